@@ -1,0 +1,27 @@
+"""Offline batch captioning and generation. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardgen.records import Request, Result
+    from shardgen.runner.generator import Generator
+    from shardgen.runner.job import run_job
+    from shardgen.settings import JobSpec
+
+__all__ = ["Generator", "JobSpec", "Request", "Result", "run_job"]
+
+# Imported on first use, so that `shardgen --help` does not wait for torch.
+_HOMES = {
+    "Generator": "runner.generator",
+    "JobSpec": "settings",
+    "Request": "records",
+    "Result": "records",
+    "run_job": "runner.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardgen' has no attribute {name!r}")
+    return getattr(import_module(f"shardgen.{_HOMES[name]}"), name)

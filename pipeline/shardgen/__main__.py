@@ -1,0 +1,3 @@
+from shardgen.cli.main import main
+
+main(prog_name="shardgen")

@@ -1,0 +1,1 @@
+"""The click commands. They import torch only when a model is needed."""

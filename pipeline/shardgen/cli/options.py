@@ -1,0 +1,86 @@
+"""Flags, variables and job files, all derived from the settings' own fields."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from shardgen.errors import BadJobError, suggestion
+from shardgen.settings import JobSpec, Settings, Within, flag, parse_options
+
+VARIABLE_PREFIX = "SHARDGEN_"
+REPEATABLE = ("input", "processor_option")
+METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
+# The order in which help starts; the other settings follow as they are declared.
+FIRST_IN_HELP = ("input", "output", "model", "prompt")
+
+
+def flags_for(kind: type[Settings]) -> list[click.Parameter]:
+    """Values stay text and default to None here: the settings validate them, wherever they came from."""
+    options: list[click.Parameter] = []
+    for name in dict.fromkeys([*(name for name in FIRST_IN_HELP if name in kind.model_fields), *kind.model_fields]):
+        field = kind.model_fields[name]
+        if field.annotation is bool:
+            options.append(click.Option([f"{flag(name)}/--no-{flag(name)[2:]}"], default=None, help=field.description))
+            continue
+        metavar = METAVARS.get(name, "N" if any(isinstance(mark, Within) for mark in field.metadata) else "TEXT")
+        if get_origin(field.annotation) is Literal:
+            metavar = "|".join(get_args(field.annotation))
+        shown = f" Default: {field.default}." if not field.is_required() and field.default else ""
+        options.append(
+            click.Option([flag(name)], multiple=name in REPEATABLE, metavar=metavar, help=f"{field.description}{shown}")
+        )
+    return options
+
+
+def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Raw values. Flags beat variables, which beat the file; processor options do so key by key."""
+    given = {name: value for name, value in flags.items() if value is not None and value != ()}
+    values: dict[str, Any] = {}
+    for layer in (_read_job_file(job_file) if job_file else {}, _read_variables(environment), given):
+        if "processor_option" in layer:
+            try:
+                layer["processor_option"] = values.get("processor_option", {}) | parse_options(
+                    layer["processor_option"]
+                )
+            except (ValueError, TypeError):
+                raise BadJobError(f"processor_option must be KEY=VALUE, not {layer['processor_option']!r}") from None
+        values |= layer
+    return values
+
+
+def _read_job_file(name: str) -> dict[str, Any]:
+    try:
+        data = Path(name).read_bytes()
+        # Windows editors and PowerShell write byte-order marks, and UTF-16.
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise BadJobError(f"cannot read job file {name}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BadJobError(f"job file {name} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise BadJobError(f"job file {name} is not valid TOML: {error}") from error
+
+
+def _read_variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for variable, text in environment.items():
+        name = variable.removeprefix(VARIABLE_PREFIX).lower()
+        # Kubernetes sets the last kind for every Service whose name starts with "shardgen".
+        if not variable.startswith(VARIABLE_PREFIX) or not text or re.search(r"(^|_)(service|port)(_|$)", name):
+            continue
+        if name in JobSpec.model_fields:
+            values[name] = text
+            if name in REPEATABLE and text.lstrip().startswith(("[", "{")):
+                with suppress(ValueError):  # a glob may start with a bracket too
+                    values[name] = json.loads(text)
+        elif hint := suggestion(name.upper(), [known.upper() for known in JobSpec.model_fields], cutoff=0.75):
+            raise BadJobError(f"unknown variable {variable}{hint.replace('mean ', f'mean {VARIABLE_PREFIX}')}")
+        else:
+            click.echo(f"shardgen: {variable} is not a setting, and is not used", err=True)
+    return values

@@ -1,0 +1,1 @@
+"""Planning groups, the two engines, OOM halving and verdicts."""

@@ -1,0 +1,105 @@
+"""Running a group so that one row's failure, or a lack of memory, costs no other row its result."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from shardgen.errors import JobError, describe, is_out_of_memory
+from shardgen.records import Emit, Failure
+
+Row = TypeVar("Row")
+Output = TypeVar("Output")
+Attempt = Callable[[Sequence[Row]], Sequence[Output]]  # one output a row
+
+# Attempts that must succeed in a row before the ceiling is doubled.
+PATIENCE = 8
+MAX_PATIENCE = 1024
+# After these CUDA errors, every later call in the process fails too.
+STICKY_CUDA_ERRORS = (
+    "device-side assert",
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "unspecified launch failure",
+    "uncorrectable ecc",
+    "launch timed out",
+)
+
+
+class Ceiling:
+    """The most rows to try at once: None until an OOM, and again once it has recovered."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.rows: int | None = None
+        self._batch_size = batch_size
+        self._patience, self._successes, self._probing = PATIENCE, 0, False
+
+    def lower(self, rows: int) -> None:
+        if self._probing:  # the wall is still there, so look for it less often
+            self._patience = min(2 * self._patience, MAX_PATIENCE)
+        self.rows, self._successes, self._probing = rows, 0, False
+
+    def note_success(self) -> None:
+        self._successes += 1
+        if self._successes < self._patience:
+            return
+        if self._probing:
+            self._patience = PATIENCE
+        self._successes, self._probing = 0, self.rows is not None
+        if self.rows is not None:
+            self.rows = 2 * self.rows if 2 * self.rows < self._batch_size else None
+
+
+class Halver:
+    """Halves what fails, for one stage of an engine. Each stage meets its own wall, so each has a ceiling."""
+
+    def __init__(self, stage: str, batch_size: int, emit: Emit, recover: Callable[[], None]) -> None:
+        self.ceiling = Ceiling(batch_size)
+        self._stage, self._emit, self._recover = stage, emit, recover
+
+    def run(
+        self, rows: Sequence[Row], attempt: Attempt[Row, Output], padded: Attempt[Row, Output] | None = None
+    ) -> list[Output | Failure]:
+        """One output or failure a row, in order. `padded` goes first, unless memory has lately been short."""
+        before = self.ceiling.rows
+        outputs = self._run(rows, attempt, padded if before is None else None)
+        if any(isinstance(output, Failure) and output.status == "oom" for output in outputs):
+            self.ceiling.rows = before  # the row was too large, not the group
+        return outputs
+
+    def _run(
+        self, rows: Sequence[Row], attempt: Attempt[Row, Output], padded: Attempt[Row, Output] | None = None
+    ) -> list[Output | Failure]:
+        if self.ceiling.rows is not None and len(rows) > self.ceiling.rows:
+            middle = self.ceiling.rows
+        else:
+            outcome = self._try(rows, padded or attempt)
+            if not isinstance(outcome, Failure):
+                self.ceiling.note_success()
+                return outcome
+            # The exception is gone by now, and with it the tensors that its traceback held.
+            self._recover()
+            if len(rows) == 1 and padded is None:
+                return [outcome]
+            middle = (len(rows) + 1) // 2
+            fields = {"batch_size": len(rows), "stage": self._stage}
+            if outcome.status == "oom":
+                self.ceiling.lower(middle)
+                self._emit("oom_split", level="warning", **fields)
+            else:
+                self._emit("error_split", level="warning", error=outcome.cause, **fields)
+        outputs = self._run(rows[:middle], attempt)
+        # Pieces under the ceiling are taken in a loop: recursing on the rest would go as deep as the batch.
+        while rest := rows[len(outputs) :]:
+            outputs += self._run(rest[: self.ceiling.rows], attempt)
+        return outputs
+
+    def _try(self, rows: Sequence[Row], attempt: Attempt[Row, Output]) -> list[Output | Failure] | Failure:
+        try:
+            return list(attempt(rows))
+        except Exception as error:
+            if any(sign in str(error).lower() for sign in STICKY_CUDA_ERRORS):
+                raise JobError(f"the CUDA context is broken, so this worker stops: {describe(error)}") from error
+            if is_out_of_memory(error):
+                advice = "shorten it, shrink its media or use more memory"
+                return Failure("oom", f"out of memory in {self._stage} even alone; {advice} ({describe(error)})")
+            return Failure("error", f"{self._stage} failed: {describe(error)}")

@@ -1,0 +1,133 @@
+"""The padded engine: left-padded `model.generate`, for any transformers decoder."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from shardgen.engine.base import NOT_FINITE, report_group
+from shardgen.engine.halving import Halver
+from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
+from shardgen.kernels.device import recover
+from shardgen.models.loading import LoadedModel
+from shardgen.records import Completion, Emit, Failure, Prepared
+
+
+class PaddedEngine:
+    def __init__(self, loaded: LoadedModel, limits: Limits, emit: Emit) -> None:
+        self.generated_tokens = 0
+        self._loaded, self._limits, self._emit = loaded, limits, emit
+        self._halver = Halver("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
+        self._waiting: deque[Prepared] = deque()
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    busy = has_waiting  # a step finishes all that it starts
+
+    def add(self, window: Sequence[Prepared]) -> None:
+        self._waiting.extend(in_plan_order(window))
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def step(self) -> list[Completion]:
+        group = next_group(self._waiting, self._limits, self._halver.ceiling.rows)
+        for _ in group:
+            self._waiting.popleft()
+        reports = []
+
+        def attempt(rows: Sequence[Prepared], shape: Shape | None = None) -> list[Completion]:
+            started, shape = time.perf_counter(), shape or bare_shape(rows)
+            completions = self._generate(rows, shape)
+            counts = [len(completion.tokens) for completion in completions]
+            reports.append((shape, max(row.max_new_tokens for row in rows), counts, time.perf_counter() - started))
+            self.generated_tokens += sum(counts)
+            return completions
+
+        shape = padded_shape(group, self._limits)
+        padded = partial(attempt, shape=shape) if shape != bare_shape(group) else None
+        outcomes = self._halver.run(group, attempt, padded)
+        for report in reports:  # outside the attempts, where a closed log would be blamed on a row
+            report_group(self._emit, *report)
+        return [
+            Completion(request.key, request.length, [], outcome) if isinstance(outcome, Failure) else outcome
+            for request, outcome in zip(group, outcomes, strict=True)
+        ]
+
+    @torch.inference_mode()
+    def _generate(self, rows: Sequence[Prepared], shape: Shape) -> list[Completion]:
+        loaded, model = self._loaded, self._loaded.model
+        # Filler repeats a real row, so that it suits any model's media inputs, and stops at its first token.
+        filler = shape.rows - len(rows)
+        inputs = _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token)
+        inputs = {
+            name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+            for name, tensor in inputs.items()
+        }
+        limits = [row.max_new_tokens for row in rows] + [1] * filler
+        last_columns = shape.width + torch.tensor(limits, device=model.device)
+        finite = []  # [rows] a step
+
+        def watch(_: Tensor, scores: Tensor) -> Tensor:
+            finite.append(scores.amax(-1).isfinite())
+            return scores
+
+        with _greedy(loaded, max(limits)):
+            output = model.generate(
+                **inputs,
+                logits_processor=[watch],
+                stopping_criteria=[lambda tokens, *_, **__: tokens.shape[1] >= last_columns],
+            )
+        generated, sound = output[:, shape.width :].tolist(), torch.stack(finite, dim=1).tolist()
+        return [self._cut(row, generated[index], sound[index]) for index, row in enumerate(rows)]
+
+    def _cut(self, row: Prepared, generated: list[int], finite: list[bool]) -> Completion:
+        """A row's own tokens, without the padding that followed its end."""
+        tokens: list[int] = []
+        for token, sound in zip(generated[: row.max_new_tokens], finite, strict=False):
+            if not sound:
+                return Completion(row.key, row.length, tokens, NOT_FINITE)
+            tokens.append(token)
+            if token in self._loaded.end_tokens:
+                break
+        return Completion(row.key, row.length, tokens)
+
+
+def _collate(rows: Sequence[Prepared], width: int, pad_token: int) -> dict[str, Tensor]:
+    def left_padded(tensors: list[Tensor], value: int = 0) -> Tensor:  # [1, length, ...] each
+        return torch.cat([F.pad(t, (0, 0) * (t.ndim - 2) + (width - t.shape[1], 0), value=value) for t in tensors])
+
+    tokens = [torch.tensor([row.tokens]) for row in rows]
+    return {
+        "input_ids": left_padded(tokens, pad_token),
+        "attention_mask": left_padded([torch.ones_like(own) for own in tokens]),
+        **{name: left_padded([row.per_token[name] for row in rows]) for name in rows[0].per_token},
+        **{name: torch.cat([row.media[name] for row in rows]) for name in rows[0].media},
+    }
+
+
+@contextmanager
+def _greedy(loaded: LoadedModel, max_new_tokens: int) -> Iterator[None]:
+    """`generate` fills whatever it is not told from the model's own config, penalties included. So swap that."""
+    model: Any = loaded.model
+    own = model.generation_config
+    model.generation_config = transformers.GenerationConfig(
+        do_sample=False,
+        use_cache=True,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=sorted(loaded.end_tokens) or None,
+        pad_token_id=loaded.pad_token,
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = own

@@ -1,0 +1,98 @@
+"""Which rows the continuous engine runs next, and which pages they hold. No tensors are touched here."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardgen.engine.pages import PagePool
+from shardgen.engine.planner import Limits, in_plan_order, next_group
+from shardgen.records import EmbeddedMedia, Prepared, Span
+
+# A prefill holds up every running row, so wait until this share of the batch is free.
+ADMISSION_SHARE = 1 / 16
+
+
+@dataclass(eq=False)
+class Row:
+    """A request on its way through the engine."""
+
+    key: int
+    kind: str
+    tokens: list[int]  # the prompt, then the output so far
+    prompt_length: int
+    output_limit: int
+    unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
+    media: EmbeddedMedia | None = None
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # how many of the tokens have keys and values in the pages
+
+    @classmethod
+    def of(cls, request: Prepared) -> "Row":
+        unembedded = request if request.media else None
+        return cls(request.key, request.kind, [*request.tokens], request.length, request.max_new_tokens, unembedded)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def max_new_tokens(self) -> int:
+        """How many are still allowed."""
+        return self.prompt_length + self.output_limit - len(self.tokens)
+
+    def span(self) -> Span:
+        return Span(self.tokens[self.cached :], self.cached, self.pages, None if self.cached else self.media)
+
+
+class Scheduler:
+    """Pages are taken as rows grow, not reserved for their limits. When they run out, the newest row
+    gives its pages up and is prefilled again later, so the oldest row always gets on.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self.pool, self._limits = pool, limits
+        self.waiting: deque[Row] = deque()
+        self.running: list[Row] = []  # oldest first
+
+    def add(self, window: Sequence[Prepared]) -> None:
+        self.waiting.extend(in_plan_order(map(Row.of, window)))
+
+    def take_oversized(self) -> Row | None:
+        """The next waiting row, if the whole cache could not hold it."""
+        if self.waiting and self.pool.pages_for(self.waiting[0].length) > self.pool.total:
+            return self.waiting.popleft()
+        return None
+
+    def admit(self, max_group: int | None, max_running: int | None) -> list[Row]:
+        """Starts the next group if there is room for it, and returns it with pages for its tokens."""
+        batch_size = max_running or self._limits.batch_size
+        room = batch_size - len(self.running)
+        if not self.waiting or room < min(max(1, batch_size * ADMISSION_SHARE), len(self.waiting)):
+            return []
+        group = []
+        for row in next_group(self.waiting, self._limits, min(room, max_group or room)):
+            # Leave a page for each running row to grow into, or the newcomer would be put out at once.
+            if self.pool.pages_for(row.length) + len(self.running) > self.pool.free:
+                break
+            self.pool.extend(row.pages, row.length)
+            self.running.append(self.waiting.popleft())
+            group.append(row)
+        return group
+
+    def grow(self) -> list[Row]:
+        """The rows to decode, each with room for its newest token."""
+        ready = 0
+        while ready < len(self.running):
+            row = self.running[ready]
+            if self.pool.extend(row.pages, row.length):
+                ready += 1
+            else:
+                newest = self.running[-1]
+                self.release(newest)
+                self.waiting.appendleft(newest)
+        return list(self.running)
+
+    def release(self, row: Row) -> None:
+        self.running.remove(row)
+        self.pool.release(row.pages)
+        row.cached = 0

@@ -1,0 +1,70 @@
+"""Failures that users are told about, and the exit code of each."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+MAX_CAUSE_LENGTH = 600
+
+
+class ExitCode(IntEnum):
+    DONE = 0
+    FAULT = 1
+    BAD_JOB = 2
+    UNFIT_MACHINE = 3
+    ROWS_FAILED = 4
+    STOPPED = 75
+
+
+class JobError(Exception):
+    """Ends the job with its message and no traceback."""
+
+    exit_code = ExitCode.FAULT
+
+
+class BadJobError(JobError, ValueError):
+    """A setting, an input file or the output folder is wrong, so running again cannot help."""
+
+    exit_code = ExitCode.BAD_JOB
+
+
+class UnfitMachineError(JobError, RuntimeError):
+    """This machine cannot run what was required."""
+
+    exit_code = ExitCode.UNFIT_MACHINE
+
+
+class RowsFailedError(JobError):
+    """More rows failed than the job allows."""
+
+    exit_code = ExitCode.ROWS_FAILED
+
+
+class InvalidRowError(Exception):
+    """One row cannot be made a request. The job goes on."""
+
+
+def one_line(text: str) -> str:
+    """Text from a library or a row, made short and encodable for an event or a result file."""
+    line = " ".join(text.encode(errors="replace").decode().split())
+    return line if len(line) <= MAX_CAUSE_LENGTH else line[: MAX_CAUSE_LENGTH - 3] + "..."
+
+
+def describe(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
+
+
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of a message about an unknown name; empty when no known name is near."""
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only torch's CUDA allocator has an exception class for this.
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed", "bad_alloc")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError | OSError) and any(sign in str(error).lower() for sign in signs))
+    )

@@ -1,0 +1,1 @@
+"""Attention, matrix products, what the machine offers, and the gate."""

@@ -1,0 +1,143 @@
+"""Is this machine ready for the fast kernels?
+
+transformers binds them at import and falls back quietly, so an import proves nothing. The gate runs each
+kernel and compares its numbers with a reference.
+"""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardgen.errors import UnfitMachineError, describe
+from shardgen.kernels import references
+from shardgen.kernels.device import choose_device
+
+HOPPER = (9, 0)
+# Error relative to the reference's norm. bfloat16 rounding stays under a hundredth.
+TOLERANCE = 0.03
+PACKAGES = ("shardgen", "torch", "transformers", "triton", "flash-linear-attention", "causal-conv1d")
+
+# Runs a package's kernels on a device, and yields each one's name, output and reference.
+Trial = Callable[[Any, torch.device], Iterator[tuple[str, Tensor, Tensor]]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.detail}" + (f". Fix: {self.fix}" if self.fix else "")
+
+
+def versions() -> dict[str, str | None]:
+    found = dict.fromkeys(PACKAGES) | {"cuda": torch.version.cuda, "python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def inspect_machine(device_name: str) -> list[Finding]:
+    """One finding for each thing that the fast kernels need. A missing one does not hide the others."""
+    cuda, gpu = _find_gpu(device_name)
+    return [
+        cuda,
+        _check_capability(gpu),
+        check_package(
+            "flash-linear-attention",
+            "fla.ops.gated_delta_rule",
+            try_delta_rule,
+            gpu,
+            fix="pip install flash-linear-attention (Triton also needs a C compiler and a writable cache folder)",
+        ),
+        check_package(
+            "causal-conv1d",
+            "causal_conv1d",
+            try_convolution,
+            gpu,
+            fix="build it against this torch, with nvcc: pip install --no-build-isolation causal-conv1d",
+        ),
+    ]
+
+
+def refuse_unless_ready(findings: list[Finding]) -> None:
+    if missing := [f"\n  {finding}" for finding in findings if not finding.ok]:
+        raise UnfitMachineError("this machine is not ready for the fast kernels:" + "".join(missing))
+
+
+def _find_gpu(device_name: str) -> tuple[Finding, torch.device | None]:
+    fix = "run on an NVIDIA GPU, with its driver and a CUDA build of torch"
+    try:
+        device = choose_device(device_name)
+    except UnfitMachineError as error:
+        return Finding("CUDA", False, str(error), fix), None
+    if device.type == "cuda":
+        return Finding("CUDA", True, f"{device} is {torch.cuda.get_device_name(device)}"), device
+    if torch.cuda.is_available():
+        return Finding("CUDA", False, "the device in use is the CPU", "pass --device cuda"), None
+    return Finding("CUDA", False, f"torch {torch.__version__} sees no CUDA device", fix), None
+
+
+def _check_capability(gpu: torch.device | None) -> Finding:
+    name, fix = "compute capability 9.0", "use a Hopper GPU (H100 or H200), and name it with --device cuda:N"
+    if gpu is None:
+        return Finding(name, False, "there is no GPU in use", fix)
+    capability = torch.cuda.get_device_capability(gpu)
+    ok = capability == HOPPER
+    return Finding(name, ok, f"{gpu} has {capability[0]}.{capability[1]}", None if ok else fix)
+
+
+def check_package(name: str, module_name: str, trial: Trial, device: torch.device | None, fix: str) -> Finding:
+    try:
+        module = import_module(module_name)
+    except Exception as error:  # a broken binary raises far more than ImportError
+        return Finding(name, False, f"does not import ({describe(error)})", fix)
+    if device is None:
+        return Finding(name, False, "imports, but its kernels cannot be tried without a GPU", "see CUDA")
+    try:
+        # Triton launches on the current device, not on its arguments' device.
+        with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+            for kernel, output, reference in trial(module, device):
+                off_by = float((output.float() - reference).norm() / reference.norm())
+                if not off_by <= TOLERANCE:
+                    return Finding(name, False, f"{kernel} gives wrong numbers (relative error {off_by:.2g})", fix)
+    except Exception as error:
+        return Finding(name, False, f"its kernels do not run ({describe(error)})", fix)
+    return Finding(name, True, "its kernels match the reference")
+
+
+def _random(device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes]
+
+
+def try_delta_rule(fla: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
+    heads = (2, 80, 2)  # 80 tokens cross a 64-token chunk
+    q, k, v, g, beta = _random(device, *[(*heads, 128)] * 3, heads, heads)
+    g, beta = -0.05 * g.float().abs(), beta.sigmoid()  # a slow decay, or a lost state would not show
+    expected, expected_state = references.gated_delta_rule(q, k, v, g, beta)
+    for kernel in ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"):
+        output, state = getattr(fla, kernel)(
+            q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
+        yield kernel, output, expected
+        yield kernel, state, expected_state
+
+
+def try_convolution(conv: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
+    x, weight = _random(device, (2, 64, 24), (64, 4))
+    expected = references.causal_convolution(x, weight)
+    yield "causal_conv1d_fn", conv.causal_conv1d_fn(x, weight, activation="silu"), expected
+    state = x[..., -5:-1].contiguous()
+    output = conv.causal_conv1d_update(x[..., -1:].contiguous(), state, weight, activation="silu")
+    yield "causal_conv1d_update", output, expected[..., -1:]
+    yield "causal_conv1d_update", state, x[..., -4:].float()

@@ -1,0 +1,49 @@
+"""Several linear layers that read one input, as one matrix product."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardgen.kernels.machine import free_host_memory
+
+# oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
+PACKED_FOR_ROWS = 64
+
+
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+
+def should_pack(model: nn.Module) -> bool:
+    """Packed weights are a second copy, so they are made only where that leaves room for the cache."""
+    weights = list(model.parameters())
+    size = sum(weight.nbytes for weight in weights)
+    return can_pack(weights[0].device, weights[0].dtype) and 2 * size < free_host_memory()
+
+
+class FusedLinear:
+    """Gives the outputs of `layers` side by side."""
+
+    def __init__(self, layers: Sequence[nn.Linear], pack: bool) -> None:
+        self._packed = pack
+        self._weight = _joined([layer.weight.detach() for layer in layers])
+        self._bias = None if layers[0].bias is None else _joined([layer.bias.detach() for layer in layers])
+        if pack:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, PACKED_FOR_ROWS)
+        else:
+            # The layers become views of the fused weight: the model is held once, and its own forward still works.
+            parts = self._weight.split([layer.out_features for layer in layers])
+            for layer, part in zip(layers, parts, strict=True):
+                layer.weight.data = part
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._packed:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            return product
+        return F.linear(x, self._weight, self._bias)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,0 +1,130 @@
+"""Loading a model and its processor, and the facts about them that every engine needs."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardgen.errors import BadJobError, JobError, UnfitMachineError, describe, is_out_of_memory, one_line
+
+# A tokenizer with no limit reports a huge one.
+LARGEST_REAL_CONTEXT = 10**8
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Any
+    processor: Any  # a multimodal processor, or a text model's tokenizer
+    revision: str | None = None  # the hub commit
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config()
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Models disagree with their own configs about the end token, so every declared one counts."""
+        tokens: set[int] = set()
+        for source in (self.tokenizer, self.model.config, self.text_config, self.model.generation_config):
+            declared = getattr(source, "eos_token_id", None)
+            if declared is not None:
+                tokens.update([declared] if isinstance(declared, int) else declared)
+        return frozenset(tokens)
+
+    @cached_property
+    def pad_token(self) -> int:
+        """Padding is masked out, so any token that the model can embed will do."""
+        candidates = (self.tokenizer.pad_token_id, *sorted(self.end_tokens), 0)
+        return next(token for token in candidates if token is not None and 0 <= token < self.vocabulary_size)
+
+    @cached_property
+    def context_length(self) -> int | None:
+        declared = [getattr(self.text_config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+        declared.append(self.tokenizer.model_max_length)
+        return next((int(length) for length in declared if length and 0 < length < LARGEST_REAL_CONTEXT), None)
+
+
+def silence_progress_bars() -> None:
+    """They would litter a pod's log, and fight our own bar on a terminal."""
+    transformers.utils.logging.disable_progress_bar()
+
+
+def load_model(name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> LoadedModel:
+    if revision and Path(name).is_dir():
+        raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
+    with _explained(name, revision):
+        commit = _resolve_commit(name, revision)
+        source = {"revision": commit, "trust_remote_code": False}
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        model_class, processor_class = _classes_for(name, config)
+        processor = processor_class.from_pretrained(name, **source)
+        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source)
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+            raise BadJobError(f"model {name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        loaded = LoadedModel(model.to(device).eval(), processor, commit)
+    if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
+        raise BadJobError(f"model {name} has no tokenizer files")
+    return loaded
+
+
+def _resolve_commit(name: str, revision: str | None) -> str | None:
+    """Fixes the hub commit once, so that all files come from it and the output folder can record it."""
+    if Path(name).is_dir():
+        if not Path(name, "config.json").is_file():
+            raise BadJobError(f"model folder {name} has no config.json")
+        return None
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise BadJobError(f"model folder {name} does not exist")
+    return Path(transformers.utils.cached_file(name, "config.json", revision=revision)).parent.name
+
+
+def _classes_for(name: str, config: Any) -> tuple[Any, Any]:
+    if not config.is_encoder_decoder:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True):
+            return transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+    raise BadJobError(f"model {name} is a {config.model_type}, not a decoder-only model that generates text")
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Sorts loading failures by whether running again, or elsewhere, could help."""
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        model = f"model {name}" + (f" at revision {revision}" if revision else "")
+        if is_out_of_memory(error):
+            raise UnfitMachineError(f"{model} does not fit in memory: {describe(error)}") from error
+        if passing := next(filter(_is_passing, _causes(error)), None):
+            raise JobError(f"could not fetch {model}: {describe(passing)}") from error
+        raise BadJobError(f"cannot load {model}: {one_line(str(error))}") from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_passing(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    # By name, since the hub's HTTP library differs between its releases.
+    unreachable = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return unreachable or status == 429 or status >= 500 or getattr(error, "errno", None) == errno.ENOSPC

@@ -1,0 +1,114 @@
+"""A request's prompt or messages as one conversation, with its media in the order the model meets it."""
+
+import json
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardgen.errors import InvalidRowError
+from shardgen.records import Request
+
+MEDIA_TYPES = ("image", "video")
+
+
+@dataclass
+class Turn:
+    role: str
+    parts: list[tuple[str, Any]]  # ("text", the text), or a media type and its value
+    extras: dict[str, Any] = field(default_factory=dict)  # such as tool calls, for the template
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Turn]
+
+    def values(self, kind: str) -> list[Any]:
+        return [value for turn in self.turns for part, value in turn.parts if part == kind]
+
+    def messages(self, as_parts: bool) -> list[dict[str, Any]]:
+        """Multimodal templates read a list of parts, and text templates a string."""
+
+        def content(turn: Turn) -> Any:
+            if as_parts:
+                return [{"type": kind} | ({"text": value} if kind == "text" else {}) for kind, value in turn.parts]
+            return "".join(value for _, value in turn.parts)
+
+        return [{**turn.extras, "role": turn.role, "content": content(turn)} for turn in self.turns]
+
+
+def build_conversation(request: Request, default_prompt: str | None, default_system: str | None) -> Conversation:
+    spare = {"image": deque(_listed(request.image) + _listed(request.images)), "video": deque(_listed(request.video))}
+    if messages := _parsed(request.messages):
+        turns = [_turn(message, spare) for message in messages]
+    else:
+        prompt = _text(request.prompt, "prompt")
+        turns = [Turn("user", [("text", prompt if prompt.strip() else default_prompt or "")])]
+        if not prompt.strip() and not default_prompt:
+            raise InvalidRowError("the prompt is blank or missing; fill it in, or set --prompt")
+
+    first_user = next((turn for turn in turns if turn.role == "user"), None)
+    if first_user is None or turns[-1].role == "assistant":
+        raise InvalidRowError("messages must have a user turn, and must not end with the assistant's")
+    first_user.parts[:0] = [(kind, value) for kind in MEDIA_TYPES for value in spare[kind]]
+    if all(kind == "text" and not value.strip() for kind, value in turns[-1].parts):
+        raise InvalidRowError("the last of the messages is blank")
+
+    system = _text(request.system, "system text")
+    system = system if system.strip() else default_system or ""
+    if system and turns[0].role != "system":
+        turns.insert(0, Turn("system", [("text", system)]))
+    return Conversation(turns)
+
+
+def _listed(media: Any) -> list[Any]:
+    if media is None:
+        return []
+    return list(media) if isinstance(media, list | tuple) else [media]
+
+
+def _text(value: Any, noun: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str | bytes):
+        raise InvalidRowError(f"the {noun} must be text, not {type(value).__name__}")
+    try:
+        return (value if isinstance(value, bytes) else value.encode()).decode()
+    except UnicodeError:
+        raise InvalidRowError(f"the {noun} is not valid UTF-8") from None
+
+
+def _parsed(messages: Any) -> Sequence[Any]:
+    if isinstance(messages, str | bytes):
+        try:
+            messages = json.loads(messages) if messages.strip() else None
+        except ValueError as error:
+            raise InvalidRowError(f"messages is text, but not JSON: {error}") from None
+    if not isinstance(messages, list | tuple | None):
+        raise InvalidRowError(f"messages must be a list, not {type(messages).__name__}")
+    return messages or ()
+
+
+def _turn(message: Any, spare: dict[str, deque[Any]]) -> Turn:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
+        raise InvalidRowError("each of the messages needs a role and a content")
+    content = message["content"]
+    parts = [_part(part, spare) for part in (content if isinstance(content, list | tuple) else [content])]
+    # Parquet gives every struct all of the column's fields, with null in the unused ones.
+    return Turn(message["role"], parts, {key: value for key, value in message.items() if value is not None})
+
+
+def _part(part: Any, spare: dict[str, deque[Any]]) -> tuple[str, Any]:
+    if not isinstance(part, Mapping):
+        return "text", _text(part, "content of a message")
+    kind = part.get("type")
+    if kind == "text":
+        return "text", _text(part.get("text"), "content of a message")
+    if kind not in MEDIA_TYPES:
+        raise InvalidRowError(f"a message part's type must be text, image or video, not {str(kind)[:40]!r}")
+    for key in (kind, "bytes", "path", "url"):
+        if part.get(key) is not None:
+            return kind, part[key]
+    if not spare[kind]:
+        raise InvalidRowError(f"messages has more {kind} parts than the row has {kind}s")
+    return kind, spare[kind].popleft()

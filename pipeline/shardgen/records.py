@@ -1,0 +1,117 @@
+"""The records that cross package borders."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+Status = Literal["ok", "truncated", "empty", "invalid", "oom", "error"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FAILED: tuple[Status, ...] = ("invalid", "oom", "error")
+
+Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One thing to answer. Media is bytes, a path, a `{bytes, path}` mapping or, for pictures, a PIL image."""
+
+    prompt: str | None = None
+    _: KW_ONLY
+    messages: Sequence[Mapping[str, Any]] | str | None = None
+    system: str | None = None
+    image: Media | None = None
+    images: Sequence[Media] | None = None
+    video: Media | None = None
+    max_new_tokens: int | None = None
+    id: Any = None
+    folder: str | os.PathLike[str] = "."  # where relative media paths start
+    tensors: Mapping[str, Any] | None = None
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Any], *, max_new_tokens: int | None = None, id: Any = None) -> Request:
+        """A request from a processor's output for one conversation, used as it is."""
+        return cls(tensors=tensors, max_new_tokens=max_new_tokens, id=id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The answer to one request. The fields mean what the result columns of the same names do."""
+
+    id: Any = None
+    generated_text: str | None = None
+    reasoning: str | None = None
+    status: Status
+    finish_reason: str | None = None
+    error: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    token_ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request as an engine takes it."""
+
+    key: int  # comes back on its Completion
+    tokens: list[int]
+    max_new_tokens: int
+    media: Mapping[str, Tensor] = field(default_factory=dict)  # rows are joined along dimension 0
+    per_token: Mapping[str, Tensor] = field(default_factory=dict)  # [1, len(tokens), ...]
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def kind(self) -> str:
+        """Equal for requests whose tensors can be collated."""
+        shapes = [(name, tuple(tensor.shape[1:])) for name, tensor in self.media.items()]
+        shapes += [(name, tuple(tensor.shape[2:])) for name, tensor in self.per_token.items()]
+        return repr(sorted(shapes))
+
+    @property
+    def nbytes(self) -> int:
+        # A Python int in a list takes about 40 bytes.
+        return 40 * self.length + sum(tensor.nbytes for tensor in self.media.values())
+
+
+class Failure(NamedTuple):
+    status: Status
+    cause: str
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What an engine made of one request, before its verdict."""
+
+    key: int
+    prompt_tokens: int
+    tokens: list[int]
+    failure: Failure | None = None
+
+
+class EmbeddedMedia(NamedTuple):
+    """A vision encoder's output, and the prompt positions whose embeddings it replaces."""
+
+    positions: Tensor  # [n]
+    embeddings: Tensor  # [n, hidden]
+
+
+class Span(NamedTuple):
+    """One row's part in a step: all of its tokens from position 0, or its one newest token."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]  # hold positions 0 to start + len(tokens)
+    media: EmbeddedMedia | None = None
+
+
+class Emit(Protocol):
+    def __call__(self, event: str, level: str = "info", **fields: Any) -> None: ...

@@ -1,0 +1,1 @@
+"""One worker: joins storage, preparation and an engine, and reports through events."""

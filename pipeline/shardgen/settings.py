@@ -1,0 +1,224 @@
+"""Every setting, once. Flags, job-file keys and variables are all derived from these fields."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+
+from shardgen.errors import BadJobError, suggestion
+
+# A `generation_end` event lists a count for each row, and has to stay under 16 KiB.
+MAX_BATCH_SIZE = 2048
+MAX_TOKENS = 2**24
+
+
+@dataclass(frozen=True)
+class Within:
+    """Marks a number's allowed range. Any other value is refused with that range."""
+
+    kind: type[int] | type[float]
+    low: float
+    high: float | None = None
+
+    def __str__(self) -> str:
+        noun = "a whole number" if self.kind is int else "a number"
+        return f"{noun} from {self.low} " + ("up" if self.high is None else f"to {self.high}")
+
+    def check(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        try:
+            number = self.kind(str(value))  # through text, so that neither True nor 1.5 passes for an int
+        except ValueError:
+            number = None
+        if number is None or not self.low <= number <= (2**63 if self.high is None else self.high):
+            raise ValueError(f"must be {self}, not {value!r}")
+        return number
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return BeforeValidator(self.check).__get_pydantic_core_schema__(source, handler)
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    return text
+
+
+def _one_or_more(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("must name at least one file, folder or glob")
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _device_name(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {name!r}")
+    return name
+
+
+def parse_options(value: Any) -> Any:
+    """`KEY=VALUE` texts as a mapping. A value is JSON, or else plain text."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    options = {}
+    for pair in [value] if isinstance(value, str) else value:
+        key, equals, text = str(pair).partition("=")
+        if not key or not equals:
+            raise ValueError(f"must be KEY=VALUE, not {pair!r}")
+        try:
+            options[key] = json.loads(text)
+        except ValueError:
+            options[key] = text
+    return options
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
+Location = Annotated[Text, BeforeValidator(_path_text)]
+
+
+def _setting(default: Any, meaning: str) -> Any:
+    return Field(default=default, description=meaning)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown setting {key}{suggestion(key, cls.model_fields)}")
+        return values
+
+
+class DeviceSettings(Settings):
+    device: Annotated[str, AfterValidator(_device_name)] = _setting(
+        "auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one."
+    )
+
+
+class GeneratorSettings(DeviceSettings):
+    """How requests are answered, wherever they come from."""
+
+    prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
+    system: str | None = _setting(None, "System text for rows that have none.")
+
+    revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
+        "auto", "auto is bfloat16 on CUDA and float32 on a CPU."
+    )
+    processor_option: Annotated[dict[str, Any], BeforeValidator(parse_options)] = _setting(
+        {}, "Option for the model's image or video processor, with a JSON value. Repeatable."
+    )
+    fps: Annotated[float | None, Within(float, 0.001, 1000)] = _setting(
+        None, "Frames sampled per second of video. Default: the processor's own."
+    )
+    max_frames: Annotated[int | None, Within(int, 1, 4096)] = _setting(
+        None, "Most frames taken from one video. Default: the processor's own."
+    )
+
+    engine: Literal["auto", "continuous", "padded"] = _setting(
+        "auto", "auto takes continuous where the model's family has a decoder."
+    )
+    batch_size: Annotated[int | None, Within(int, 1, MAX_BATCH_SIZE)] = _setting(
+        None, "Most rows in flight at once. Default: from free memory."
+    )
+    max_padded_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
+        16384, "Most rows times prompt width in one group."
+    )
+    max_padding_ratio: Annotated[float, Within(float, 1)] = _setting(1.25, "Longest over shortest prompt in one group.")
+    padding_multiple: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
+        1, "Pad a group's width to a multiple of this."
+    )
+    minimum_width: Annotated[int, Within(int, 0, MAX_TOKENS)] = _setting(0, "Pad a group's width to at least this.")
+    pad_batch_power2: bool = _setting(False, "Pad a group's rows to a power of two.")
+    fixed_batch_size: Annotated[int | None, Within(int, 1, MAX_BATCH_SIZE)] = _setting(
+        None, "Close every group at this many rows, and pad smaller ones up to it."
+    )
+
+    max_new_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
+        512, "Most tokens generated for a row that has no limit of its own."
+    )
+    require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes on this machine.")
+
+    @model_validator(mode="after")
+    def _check_row_padding(self) -> Self:
+        if self.fixed_batch_size and self.pad_batch_power2:
+            raise ValueError("fixed_batch_size and pad_batch_power2 both set a group's rows; choose one")
+        if self.fixed_batch_size and self.batch_size and self.fixed_batch_size > self.batch_size:
+            raise ValueError(
+                f"fixed_batch_size must be from 1 to batch_size ({self.batch_size}), not {self.fixed_batch_size}"
+            )
+        return self
+
+
+class JobSpec(GeneratorSettings):
+    """The settings of `shardgen run`, under their job-file names."""
+
+    input: Annotated[tuple[Location, ...], BeforeValidator(_one_or_more)] = _setting(
+        ..., "Parquet file, folder or glob. Repeatable."
+    )
+    output: Location = _setting(..., "Folder for the results.")
+    model: Location = _setting(..., "Hub name or local folder of a transformers model.")
+    limit: Annotated[int | None, Within(int, 1)] = _setting(
+        None, "Do only the job's first N rows; a later run completes them."
+    )
+    id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
+    prompt_column: Text | None = _setting(None, "Column with each row's prompt. Default: prompt.")
+    image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
+    video_column: Text | None = _setting(None, "Column with each row's video. Default: video.")
+    token_ids: bool = _setting(False, "Store the generated token ids.")
+
+    max_failed: Annotated[float, Within(float, 0, 1)] = _setting(
+        0.5, "Exit 4 when more than this share of the rows are invalid, oom or error."
+    )
+    strict: bool = _setting(False, "Exit 4 when any row is not ok.")
+    log_prefix: Annotated[str, Field(max_length=200, pattern=r"^[^\r\n]*$")] = _setting(
+        "", "Text put before each JSON event."
+    )
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Settings from raw values, or one plain message that names all that is wrong with them."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise BadJobError("; ".join(map(_explain, error.errors()))) from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name = f"{problem['loc'][0]} ({flag(problem['loc'][0])})"
+    if problem["type"] == "missing":
+        return f"{name} is required"
+    if problem["type"] == "value_error":
+        return f"{name} {message}"
+    return f"{name}: {message.replace('Input should', 'must')}, not {problem['input']!r}"

@@ -1,0 +1,1 @@
+"""Finding shards, reading rows and publishing result files."""

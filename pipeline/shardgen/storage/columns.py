@@ -1,0 +1,67 @@
+"""Which input columns make a request, and the requests in a batch of rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.records import Request
+from shardgen.settings import JobSpec, flag
+from shardgen.storage.shards import Shard
+
+MEDIA_FIELDS = ("image", "images", "video")
+
+
+@dataclass(frozen=True)
+class Columns:
+    id: str
+    fields: dict[str, str]  # a Request's field -> the column that fills it
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "Columns":
+        """A column that a flag names loses its usual role, and so does the column that it stands in for."""
+        named = {"prompt": spec.prompt_column, "image": spec.image_column, "video": spec.video_column}
+        taken = {spec.id_column, *named.values()}
+        taken |= {"messages" if spec.prompt_column else None, "images" if spec.image_column else None}
+        usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS)
+        fields = {field: field for field in usual if field not in taken}
+        return cls(spec.id_column or "id", fields | {field: name for field, name in named.items() if name})
+
+    def present(self, schema: pa.Schema, *fields: str) -> list[str]:
+        return [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
+
+
+def check_columns(spec: JobSpec, columns: Columns, shards: Sequence[Shard]) -> None:
+    existing = list(dict.fromkeys(name for shard in shards for name in shard.schema.names))
+    for setting in ("id_column", "prompt_column", "image_column", "video_column"):
+        name = getattr(spec, setting)
+        if name and name not in existing:
+            raise BadJobError(f"the input has no column {name} ({flag(setting)}); it has {', '.join(existing)}")
+    for shard in shards:
+        if shard.rows and not spec.prompt and not columns.present(shard.schema, "prompt", "messages"):
+            raise BadJobError(
+                f"{shard.path} has no column {spec.prompt_column or 'prompt or messages'}; "
+                f"it has {', '.join(shard.schema.names)}. Name one with --prompt-column, or give --prompt"
+            )
+
+
+def requests_in(batch: pa.RecordBatch, shard: Shard, columns: Columns) -> Iterator[Request | InvalidRowError]:
+    present = {field: batch.column(name) for field, name in columns.fields.items() if name in batch.schema.names}
+    media_columns = columns.present(batch.schema, *MEDIA_FIELDS)
+    for index in range(batch.num_rows):
+        try:
+            cells = {field: column[index].as_py() for field, column in present.items()}
+        except UnicodeDecodeError:
+            yield InvalidRowError("the row has text that is not valid UTF-8")
+            continue
+        if media_columns and not any(_has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)):
+            # Under --prompt the model would confidently describe a picture that is not there.
+            yield InvalidRowError(f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty")
+        else:
+            yield Request(**cells, folder=shard.path.parent)
+
+
+def _has_value(cell: Any) -> bool:
+    return bool(cell.strip() if isinstance(cell, str) else cell)

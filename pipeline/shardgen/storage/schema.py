@@ -1,0 +1,150 @@
+"""The one schema of a job's result files, and fitting each shard's own columns to it."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardgen.errors import BadJobError, one_line
+from shardgen.storage.columns import MEDIA_FIELDS, Columns
+from shardgen.storage.shards import Shard, read_batches
+
+PREFIX = "input_"
+# Each is the Result field of the same name.
+ANSWER_FIELDS = pa.schema(
+    {
+        "generated_text": pa.string(),
+        "reasoning": pa.string(),
+        "status": pa.string(),
+        "finish_reason": pa.string(),
+        "error": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "token_ids": pa.list_(pa.int32()),
+    }
+)
+CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+def unify_schema(shards: Sequence[Shard], columns: Columns) -> pa.Schema:
+    ids: list[pa.DataType] = []
+    carried: dict[str, list[pa.DataType]] = {}
+    filled = [shard.schema for shard in shards if shard.rows] or [shard.schema for shard in shards]
+    for schema in dict.fromkeys(filled):
+        ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
+        for name, column in _carried(pa.RecordBatch.from_pylist([], schema), columns).items():
+            carried.setdefault(name, []).append(_plain(column.type))
+    own = [("id", _common(columns.id, ids)), ("source", pa.string()), ("row", pa.int64()), *ANSWER_FIELDS]
+    return pa.schema(own + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
+
+
+def columns_left_out(shard: Shard, columns: Columns, schema: pa.Schema) -> list[str]:
+    """The shard's columns that the frozen schema has no place for."""
+    carried = _carried(pa.RecordBatch.from_pylist([], shard.schema), columns)
+    return [name for name in carried if PREFIX + name not in schema.names]
+
+
+def check_ids(shard: Shard, columns: Columns, schema: pa.Schema) -> None:
+    """Finds an id that cannot be cast now, rather than hours into the run."""
+    kind = schema.field("id").type
+    if columns.id not in shard.schema.names:
+        if shard.rows and kind != pa.string():
+            raise BadJobError(f"{shard.path} has no column {columns.id}, and this job's ids are {kind}")
+    elif _plain(shard.schema.field(columns.id).type) != kind:
+        for first, batch in read_batches(shard.path, 0, shard.rows, [columns.id]):
+            _ids(batch, first, shard, columns, kind)
+
+
+def input_side(
+    batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, schema: pa.Schema
+) -> tuple[dict[str, pa.Array], list[str]]:
+    """The result columns that come from the input, and the names of those whose values did not fit."""
+    side = {
+        "id": _ids(batch, first, shard, columns, schema.field("id").type),
+        "source": pa.repeat(shard.source, batch.num_rows),
+        "row": pa.array(range(first, first + batch.num_rows), pa.int64()),
+    }
+    carried, unfit = _carried(batch, columns), []
+    for field in schema:
+        if field.name.startswith(PREFIX):
+            name = field.name.removeprefix(PREFIX)
+            side[field.name] = pa.nulls(batch.num_rows, field.type)
+            try:
+                if name in carried:
+                    side[field.name] = _cast(carried[name], field.type)
+            except CAST_ERRORS:
+                unfit.append(name)
+    return side, unfit
+
+
+def _ids(batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, kind: pa.DataType) -> pa.Array:
+    own = batch.column(columns.id) if columns.id in batch.schema.names else pa.nulls(batch.num_rows)
+    try:
+        ids = _cast(own, kind)
+        if kind != pa.string() and _plain(own.type) not in (kind, pa.null()):
+            original = own.cast(_plain(own.type))
+            if not ids.cast(original.type).equals(original):  # "007" would become 7
+                raise pa.ArrowInvalid("some would change")
+    except CAST_ERRORS as error:
+        problem = f"the ids in {shard.path} are {own.type}, and cannot be cast to this job's {kind}"
+        raise BadJobError(f"{problem}: {one_line(str(error))}") from error
+    if ids.null_count and kind == pa.string():
+        return pc.coalesce(ids, pa.array(f"{shard.source}:{row}" for row in range(first, first + len(ids))))
+    return ids
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    return pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
+
+
+def _common(name: str, types: list[pa.DataType]) -> pa.DataType:
+    """A type that holds all of `types`: the widest, or else text, which also serves an all-null column."""
+    try:
+        schemas = [pa.schema({name: kind}) for kind in types]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except CAST_ERRORS as error:
+        if any(map(pa.types.is_nested, types)):
+            listed = " and ".join(dict.fromkeys(map(str, types)))
+            raise BadJobError(f"column {name} has types that cannot share a result column: {listed}") from error
+        return pa.string()
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """One type for the several encodings that writers choose for the same values."""
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if kind in (pa.large_string(), pa.string_view()):
+        return pa.string()
+    return pa.binary() if kind in (pa.large_binary(), pa.binary_view()) else kind
+
+
+def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
+    media = columns.present(batch.schema, *MEDIA_FIELDS)
+    messages = columns.present(batch.schema, "messages")
+    carried = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in media or (name in messages and pa.types.is_nested(column.type)):
+            column = None if pa.types.is_null(column.type) else _without_bytes(column)
+        if name != columns.id and column is not None:
+            carried[name] = column
+    return carried
+
+
+def _without_bytes(array: pa.Array) -> pa.Array | None:
+    """The array less every binary value in it, or None if that is all. `{bytes, path}` becomes the path."""
+    kind = _plain(array.type)
+    if kind == pa.binary() or pa.types.is_fixed_size_binary(kind):
+        return None
+    if pa.types.is_struct(kind):
+        children = dict(zip(kind.names, array.flatten(), strict=True))
+        if children.keys() == {"bytes", "path"}:
+            return children["path"]
+        kept = {name: rest for name, child in children.items() if (rest := _without_bytes(child)) is not None}
+        return pa.StructArray.from_arrays(list(kept.values()), list(kept), mask=array.is_null()) if kept else None
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        if (values := _without_bytes(array.flatten())) is None:
+            return None
+        ends = pc.cumulative_sum(pc.list_value_length(array).fill_null(0))
+        return pa.ListArray.from_arrays([0, *ends.to_pylist()], values, mask=array.is_null())
+    return array
