@@ -62,6 +62,12 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _encodable(text: str) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
+        raise ValueError("is not valid UTF-8")
+    return text
+
+
 def _one_or_more(value: Any) -> Any:
     if isinstance(value, list | tuple) and not value:
         raise ValueError("must name at least one file, folder or glob")
@@ -90,7 +96,8 @@ def parse_options(value: Any) -> Any:
     return options
 
 
-Text = Annotated[str, AfterValidator(_not_blank)]
+Encodable = Annotated[str, AfterValidator(_encodable)]
+Text = Annotated[Encodable, AfterValidator(_not_blank)]
 Location = Annotated[Text, BeforeValidator(_path_text)]
 
 
@@ -120,7 +127,7 @@ class GeneratorSettings(DeviceSettings):
     """How requests are answered, wherever they come from."""
 
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
-    system: str | None = _setting(None, "System text for rows that have none.")
+    system: Encodable | None = _setting(None, "System text for rows that have none.")
 
     revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(

@@ -89,7 +89,7 @@ class ContinuousEngine:
         # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
         shape = padded_shape(group, self._limits)
         padded = partial(prefill, shape=shape) if self._limits.pads_shapes else None
-        self._record(group, self._prefill.run(group, prefill, padded))
+        self._record(group, self._prefill.run(group, prefill, padded, shape.rows))
 
     def _with_media_embedded(self, group: list[Row]) -> list[Row]:
         def embed(rows: Sequence[Row]) -> list[EmbeddedMedia]:

@@ -57,17 +57,28 @@ class Halver:
         self._stage, self._emit, self._recover = stage, emit, recover
 
     def run(
-        self, rows: Sequence[Row], attempt: Attempt[Row, Output], padded: Attempt[Row, Output] | None = None
+        self,
+        rows: Sequence[Row],
+        attempt: Attempt[Row, Output],
+        padded: Attempt[Row, Output] | None = None,
+        padded_rows: int = 0,
     ) -> list[Output | Failure]:
         """One output or failure a row, in order. `padded` goes first, unless memory has lately been short."""
         before = self.ceiling.rows
-        outputs = self._run(rows, attempt, padded if before is None else None)
+        if padded and before is None:
+            outputs = self._run(rows, attempt, padded, padded_rows)
+        else:
+            outputs = self._run(rows, attempt)
         if any(isinstance(output, Failure) and output.status == "oom" for output in outputs):
             self.ceiling.rows = before  # the row was too large, not the group
         return outputs
 
     def _run(
-        self, rows: Sequence[Row], attempt: Attempt[Row, Output], padded: Attempt[Row, Output] | None = None
+        self,
+        rows: Sequence[Row],
+        attempt: Attempt[Row, Output],
+        padded: Attempt[Row, Output] | None = None,
+        padded_rows: int = 0,
     ) -> list[Output | Failure]:
         if self.ceiling.rows is not None and len(rows) > self.ceiling.rows:
             middle = self.ceiling.rows
@@ -83,7 +94,7 @@ class Halver:
             middle = (len(rows) + 1) // 2
             fields = {"batch_size": len(rows), "stage": self._stage}
             if outcome.status == "oom":
-                self.ceiling.lower(middle)
+                self.ceiling.lower(max(middle, padded_rows // 2))
                 self._emit("oom_split", level="warning", **fields)
             else:
                 self._emit("error_split", level="warning", error=outcome.cause, **fields)

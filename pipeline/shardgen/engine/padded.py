@@ -55,7 +55,7 @@ class PaddedEngine:
 
         shape = padded_shape(group, self._limits)
         padded = partial(attempt, shape=shape) if shape != bare_shape(group) else None
-        outcomes = self._halver.run(group, attempt, padded)
+        outcomes = self._halver.run(group, attempt, padded, shape.rows)
         for report in reports:  # outside the attempts, where a closed log would be blamed on a row
             report_group(self._emit, *report)
         return [

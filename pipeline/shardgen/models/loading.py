@@ -114,6 +114,9 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             raise UnfitMachineError(f"{model} does not fit in memory: {describe(error)}") from error
         if passing := next(filter(_is_passing, _causes(error)), None):
             raise JobError(f"could not fetch {model}: {describe(passing)}") from error
+        if status := next(filter(None, map(_http_status, _causes(error))), None):
+            advice = "check its name, and set HF_TOKEN if it is private or gated"
+            raise BadJobError(f"{model} is not a local folder, and the hub answers {status}; {advice}") from error
         raise BadJobError(f"cannot load {model}: {one_line(str(error))}") from error
 
 
@@ -123,8 +126,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _http_status(error: BaseException) -> int:
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
+
+
 def _is_passing(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", 0)
+    status = _http_status(error)
     # By name, since the hub's HTTP library differs between its releases.
     unreachable = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     return unreachable or status == 429 or status >= 500 or getattr(error, "errno", None) == errno.ENOSPC

@@ -29,7 +29,10 @@ class EventLog:
                 sink({"event": event["event"], **event})
             raise structlog.DropEvent
 
-        stamps = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso", utc=True, key="utc")]
+        stamps: list[Any] = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso", utc=True, key="utc"),
+        ]
         # Built whole here, so that a host program's own structlog configuration is neither read nor changed.
         self._logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": uuid.uuid4().hex[:12], "worker": 0})
 

@@ -36,7 +36,7 @@ def read_receipt(path: Path) -> Receipt | None:
     """None for a file that is absent, damaged or not ours."""
     try:
         return Receipt(**json.loads((pq.read_metadata(path).metadata or {})[RECEIPT_KEY]))
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
         return None
     except OSError as error:
         if error.errno:  # the disk's fault; pyarrow gives no errno for a garbled footer
