@@ -1,0 +1,140 @@
+"""The engine's bookkeeping, on thousands of schedules, with a decoder whose answers depend on its pages."""
+
+import random
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.planner import Limits
+from shardgen.records import Prepared
+from support.jobs import Events
+
+END, PAGE = 0, 4
+
+
+def next_token(context):
+    return hash(tuple(context)) % 11
+
+
+def alone(request):
+    context = [-token if request.media else token for token in request.tokens]
+    while len(context) < request.length + request.max_new_tokens and (len(context) == request.length or context[-1]):
+        context.append(next_token(context))
+    return context[request.length :]
+
+
+class PagedFake:
+    """Reads each row's context back from its pages, so a page that is shared or lost changes the answer."""
+
+    page_size = PAGE
+
+    def __init__(self, fault=lambda stage, rows: None):
+        self.cells, self.fault, self.steps, self.embedded = {}, fault, [], []
+
+    def embed_media(self, requests):
+        self.fault("vision", [request.tokens for request in requests])
+        self.embedded += [request.key for request in requests]
+        return [request.length for request in requests]  # the "embedding" negates the prompt
+
+    def step(self, spans, pad_to=0):
+        contexts = []
+        for span in spans:
+            for position, token in enumerate(span.tokens, span.start):
+                value = -token if position < (span.media or 0) else token
+                self.cells[span.pages[position // PAGE], position % PAGE] = value
+        for span in spans:
+            length = span.start + len(span.tokens)
+            contexts.append([self.cells[span.pages[at // PAGE], at % PAGE] for at in range(length)])
+        self.fault("decode" if spans[0].start else "prefill", contexts)
+        self.steps.append((len(spans), sum(len(span.tokens) for span in spans), pad_to))
+        return [next_token(context) for context in contexts]
+
+
+def request(key, length, limit, media=False):
+    return Prepared(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
+
+
+def run(requests, limits, pages, decoder, window=1000):
+    events, completions, waiting = Events(), [], list(requests)
+    engine = ContinuousEngine(decoder, pages, frozenset([END]), limits, events, lambda: None)
+    for _ in range(20_000):
+        if not engine.has_waiting:
+            engine.add(waiting[:window])
+            del waiting[:window]
+        if not engine.busy:
+            break
+        completions += engine.step()
+        scheduler = engine.scheduler
+        held = [page for row in scheduler.running for page in row.pages]
+        assert len(held) == len(set(held)) == pages - scheduler.pool.free
+        assert all(0 <= page < pages for page in held) and not any(row.pages for row in scheduler.waiting)
+        assert len(scheduler.running) <= limits.batch_size
+    assert engine.scheduler.pool.free == pages
+    assert sorted(completion.key for completion in completions) == [request.key for request in requests]
+    return sorted(completions, key=lambda completion: completion.key), events
+
+
+shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans()), min_size=1, max_size=30)
+any_limits = st.builds(Limits, st.integers(1, 12), st.integers(1, 200), st.floats(1, 4), pad_batch_power2=st.booleans())
+
+
+@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30))
+def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window):
+    requests = [request(key, *shape) for key, shape in enumerate(shapes)]
+    decoder = PagedFake()
+    completions, events = run(requests, limits, pages, decoder, window)
+    for asked, completion in zip(requests, completions, strict=True):
+        expected = alone(asked)
+        if asked.length + len(expected) - 1 <= pages * PAGE:
+            assert (completion.tokens, completion.failure) == (expected, None)
+        else:
+            assert completion.failure.status == "oom"
+    reported = [count for event in events.named("generation_end") for count in event["generated_tokens"]]
+    assert sorted(reported) == sorted(len(completion.tokens) for completion in completions if completion.tokens)
+    assert len(decoder.embedded) == len(set(decoder.embedded))  # a row that is put out keeps its embedding
+
+
+@given(shapes, any_limits, st.floats(0, 1), st.integers(), st.data())
+def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limits, chance, seed, data):
+    requests = [request(key, *shape) for key, shape in enumerate(shapes)]
+    faults = st.tuples(st.sampled_from(["vision", "prefill", "decode"]), st.sampled_from(["oom", "error"]))
+    doomed, rng = data.draw(st.dictionaries(st.integers(0, len(shapes) - 1), faults)), random.Random(seed)
+
+    def fault(stage, contexts):
+        for context in contexts:
+            where, status = doomed.get(abs(context[0]) - 100, (None, None))
+            if where == stage:
+                raise torch.OutOfMemoryError("injected") if status == "oom" else ValueError("injected")
+        if len(contexts) > 1 and rng.random() < chance:
+            raise torch.OutOfMemoryError("injected")
+
+    completions, _ = run(requests, limits, 200, PagedFake(fault))
+    for asked, completion in zip(requests, completions, strict=True):
+        where, status = doomed.get(asked.key, (None, None))
+        if {"vision": asked.media, "prefill": True, "decode": len(alone(asked)) > 1, None: False}[where]:
+            assert completion.failure.status == status and where in completion.failure.cause
+        else:
+            assert (completion.tokens, completion.failure) == (alone(asked), None)
+
+
+def test_new_rows_join_while_others_are_decoding():
+    decoder = PagedFake()
+    run([request(key, 5, 20) for key in range(40)], Limits(4, 100, 2), 100, decoder)
+    last_prefill = max(index for index, (rows, tokens, _) in enumerate(decoder.steps) if tokens > rows)
+    assert {rows for rows, tokens, _ in decoder.steps[:last_prefill] if tokens == rows} == {4}
+
+
+def test_a_high_limit_reserves_no_pages():
+    decoder = PagedFake()
+    run([request(key, 3, 10_000) for key in range(8)], Limits(8, 100, 2), 100, decoder)
+    assert decoder.steps[0][0] == 8
+
+
+def test_shape_padding_fixes_a_prefills_token_count():
+    decoder, limits = PagedFake(), Limits(8, 100, 2, padding_multiple=8, pad_batch_power2=True)
+    _, events = run([request(key, 5 + key, 1) for key in range(3)], limits, 100, decoder)
+    assert decoder.steps == [(3, 18, 32)]
+    (event,) = events
+    assert (event["batch_size"], event["padded_batch_size"], event["input_width"]) == (3, 4, 8)

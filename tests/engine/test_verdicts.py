@@ -1,0 +1,29 @@
+import pytest
+
+from shardgen.engine.verdicts import Judge
+from shardgen.records import Completion, Failure
+from support.tiny import byte_tokenizer
+
+
+@pytest.mark.parametrize(
+    ("output", "failure", "status", "reason", "text"),
+    [
+        (" hi\n<|im_end|>", None, "ok", "eos", "hi"),
+        ("hi<end>", None, "ok", "eos", "hi"),
+        ("hi", None, "truncated", "length", "hi"),
+        ("  ", None, "truncated", "length", ""),
+        ("<|im_end|>", None, "empty", "eos", ""),
+        (" <s>\n<|im_end|>", None, "empty", "eos", ""),
+        ("", Failure("oom", "why"), "oom", None, None),
+        ("hi", Failure("error", "why"), "error", None, "hi"),
+    ],
+)
+def test_verdicts(output, failure, status, reason, text):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<end>"])  # an end marker that is not flagged as special
+    judge = Judge(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])))
+    tokens = tokenizer.encode(output, add_special_tokens=False)
+    result = judge(Completion(0, 9, tokens, failure))
+    assert (result.status, result.finish_reason, result.generated_text) == (status, reason, text)
+    assert (result.prompt_tokens, result.completion_tokens) == (9, len(tokens))
+    assert (result.error is None) == (status == "ok")

@@ -1,0 +1,78 @@
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from shardgen.errors import BadJobError
+from shardgen.models.loading import LoadedModel, load_model
+from support import tiny
+from support.jobs import run_command, write_shard
+
+
+def load(folder, revision=None):
+    return load_model(str(folder), revision, torch.device("cpu"), torch.float32)
+
+
+def test_end_tokens_are_the_union_of_all_that_are_declared():
+    model, processor = tiny.smolvlm()
+    model.config.eos_token_id, model.config.text_config.eos_token_id = 1, [2, 3]
+    model.generation_config.eos_token_id = 4
+    assert LoadedModel(model, processor).end_tokens == {1, 2, 3, 4, 258}
+
+
+def test_a_pad_token_that_the_model_cannot_embed_is_not_used():
+    model, tokenizer = tiny.text_model()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    assert LoadedModel(model, tokenizer).pad_token < model.config.vocab_size
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"junk"), "cannot load model"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (drop_a_weight, "lacks 1 of its weights, such as model.norm.weight"),
+        (transformers.T5Config().save_pretrained, "not a decoder-only model"),
+        (transformers.BertConfig().save_pretrained, "not a decoder-only model"),
+    ],
+)
+def test_a_model_that_cannot_be_used_is_refused_with_the_cause(llama_folder, tmp_path, damage, message):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    damage(folder)
+    with pytest.raises(BadJobError, match=message):
+        load(folder)
+
+
+def test_a_revision_of_a_local_folder_is_refused(llama_folder):
+    with pytest.raises(BadJobError, match="local folder"):
+        load(llama_folder, "main")
+
+
+@pytest.mark.parametrize(("status", "code", "message"), [(404, 2, "check its name"), (501, 1, "could not fetch")])
+def test_an_unknown_model_is_a_bad_job_and_a_failing_hub_is_a_passing_fault(tmp_path, status, code, message):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+        do_GET = do_HEAD
+
+    shard = write_shard(tmp_path / "a.parquet", prompt=["hi"])
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        outcome = run_command(tmp_path / "out", "--input", shard, "--model", "nobody/nothing", env=env)
+        hub.shutdown()
+    assert outcome.code == outcome.end["exit_code"] == code
+    assert message in outcome.stderr and "nobody/nothing" in outcome.stderr and "Traceback" not in outcome.stderr

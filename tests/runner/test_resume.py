@@ -1,0 +1,92 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from support.jobs import prompts, write_shard
+
+
+@pytest.fixture(autouse=True)
+def shards(tmp_path):
+    for name in "abc":
+        write_shard(tmp_path / f"in/{name}.parquet", prompt=prompts(5, name))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.parquet")}
+
+
+def test_a_finished_job_is_skipped_without_loading_the_model(job, tmp_path):
+    first = job()
+    before = contents(first.output)
+    os.utime(tmp_path / "in/a.parquet", (0, 0))
+    moved = shutil.move(tmp_path / "in", tmp_path / "moved")
+    again = job(input=moved, engine="padded", batch_size=2)
+    assert again.code == again.end["rows_generated"] == 0 and again.end["counts"] == first.end["counts"]
+    assert [event["rows"] for event in again.events.named("shard_skipped")] == [5, 5, 5]
+    assert not again.events.named("model_loaded") and contents(again.output) == before
+
+
+def test_only_missing_damaged_and_new_shards_are_done(job, tmp_path):
+    table = job().table
+    a, b, _ = sorted((tmp_path / "out").glob("*.parquet"))
+    a.unlink()
+    b.write_bytes(b.read_bytes()[:-20])
+    write_shard(tmp_path / "in/d.parquet", prompt=["new"])
+    again = job()
+    assert [event["shard"] for event in again.events.named("shard_end")] == ["a.parquet", "b.parquet", "d.parquet"]
+    assert again.end["rows_generated"] == 11 and again.table.slice(0, 15) == table
+
+
+def test_a_limited_run_is_completed_without_redoing_its_rows(job, tmp_path):
+    trial = job(limit=7, token_ids=True)
+    assert trial.column("source") == ["a.parquet"] * 5 + ["b.parquet"] * 2
+    assert [event["partial"] for event in trial.events.named("shard_end")] == [False, True]
+    generated = [job(limit=limit, token_ids=True).end["rows_generated"] for limit in (7, 6, 9, None, 3)]
+    assert generated == [0, 0, 2, 6, 0]
+    assert trial.table == job(output=tmp_path / "whole", token_ids=True).table
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"max_new_tokens": 7}, {"system": "secret"}, {"model": "other/model"}, {"dtype": "bfloat16"}, {"token_ids": True}],
+    ids=str,
+)
+def test_other_answers_are_never_mixed_in(job, change):
+    before = contents(job(limit=7).output)
+    outcome = job(**change)
+    assert outcome.code == 2 and f"different job: {next(iter(change))}" in outcome.end["error"]
+    assert contents(outcome.output) == before and "secret" not in outcome.end["error"]
+
+
+def test_a_rerun_keeps_the_first_runs_dtype(job):
+    job(limit=1, dtype="bfloat16")
+    assert job().events.named("model_loaded")[0]["dtype"] == "bfloat16"
+
+
+def test_an_edited_input_is_not_skipped(job, tmp_path):
+    job()
+    write_shard(tmp_path / "in/b.parquet", prompt=prompts(5, "B"))
+    outcome = job()
+    assert outcome.code == 2 and "b.parquet has changed" in outcome.end["error"]
+
+
+def test_a_removed_input_keeps_its_results(job, tmp_path):
+    job()
+    (tmp_path / "in/b.parquet").unlink()
+    outcome = job()
+    assert outcome.code == 0 and len(outcome.table) == 15 and outcome.events.named("results_without_input")
+
+
+def test_a_second_input_folder_is_new_work(job, tmp_path):
+    job()
+    write_shard(tmp_path / "more/a.parquet", prompt=["new"])
+    outcome = job(input=[tmp_path / "in", tmp_path / "more"])
+    assert outcome.end["rows_generated"] == 1 and outcome.column("source")[-1] == "more/a.parquet"
+
+
+def test_a_newer_format_is_refused(job):
+    path = job(limit=1).output / "_shardgen/job.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    assert "format 99" in job().end["error"]

@@ -1,0 +1,74 @@
+import pytest
+
+from shardgen.errors import BadJobError
+from shardgen.storage.discovery import find_files, label_roots, name_sources
+
+FILES = [
+    "in/a.parquet",
+    "in/day=1/a.parquet",
+    "in/day=2/a.PARQUET",
+    "in/photo.jpg",
+    "in/_SUCCESS",
+    "in/.a.parquet",
+    "in/_temporary/a.parquet",
+    "in/out/result.parquet",
+    "x/data/a.parquet",
+    "y/data/a.parquet",
+    "odd [1]/a b.bin",
+]
+ALL = ["a.parquet", "day=1/a.parquet", "day=2/a.PARQUET"]
+
+
+@pytest.fixture(autouse=True)
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in FILES:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "in/day=1/loop").symlink_to(tmp_path / "in/day=1")
+
+
+def sources(tmp_path, inputs, known=None, output="in/out"):
+    files = find_files(inputs, tmp_path / output)
+    return name_sources(files, label_roots(files, known or {}))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        (["in"], ALL),
+        (["in/*"], ALL),
+        (["in", "in/a.parquet", "./in/"], ALL),
+        (["in/day=1/a.parquet"], ["a.parquet"]),
+        (["in/*/*.parquet"], ["day=1/a.parquet"]),
+        (["odd [1]/a b.bin"], ["a b.bin"]),
+        (["y/data", "x/data"], ["y/data/a.parquet", "x/data/a.parquet"]),
+        (["in/day=1", "x/data"], ["day=1/a.parquet", "data/a.parquet"]),
+    ],
+)
+def test_sources(tmp_path, inputs, expected):
+    assert sources(tmp_path, inputs) == expected
+
+
+def test_a_file_url(tmp_path):
+    assert sources(tmp_path, [(tmp_path / "odd [1]/a b.bin").as_uri()]) == ["a b.bin"]
+
+
+def test_a_second_root_renames_nothing(tmp_path):
+    known = {str(tmp_path / "x/data"): ""}
+    assert sources(tmp_path, ["x/data", "y/data"], known) == ["a.parquet", "y/data/a.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("location", "output", "message"),
+    [
+        ("gone", "out", "does not exist"),
+        ("in/*.csv", "out", "no Parquet files"),
+        ("odd [1]", "out", "no Parquet files"),
+        ("in", "in", "lies in the output folder"),
+        ("s3://key:secret@bucket/a", "out", "^s3:// locations are not supported"),
+    ],
+)
+def test_refusals(tmp_path, location, output, message):
+    with pytest.raises(BadJobError, match=message):
+        sources(tmp_path, [location], output=output)

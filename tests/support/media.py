@@ -1,0 +1,35 @@
+"""Pictures and clips made on the spot."""
+
+import io
+
+import av
+import numpy as np
+from PIL import Image
+
+
+def picture(seed=0, size=(48, 40)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def clip(frames, rate=10, stamps=None, format="matroska", codec="ffv1"):
+    """`stamps` are the frames' times in units of 1 / rate."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=rate)
+        stream.width, stream.height = frames[0].size
+        for stamp, image in zip(stamps or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts = stamp
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def noise_clip(seed=0, frames=20):
+    return clip([picture(seed + number) for number in range(frames)])

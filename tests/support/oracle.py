@@ -1,0 +1,32 @@
+"""transformers' own forward pass on one row at a time: what every engine must agree with."""
+
+import torch
+import torch.nn.functional as F
+
+# Batching reorders floating-point sums, so logits this close may swap places.
+NEAR_TIE = 2e-3
+
+
+@torch.inference_mode()
+def logits_after(model, inputs, generated):
+    """[len(generated) + 1, vocabulary]: after the prompt, and after each generated token."""
+    inputs = dict(inputs)
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([generated], dtype=torch.long)], dim=1)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = F.pad(inputs["mm_token_type_ids"], (0, len(generated)))
+    return model(**inputs, use_cache=False).logits[0, -len(generated) - 1 :]
+
+
+def assert_greedy(model, inputs, tokens):
+    logits = logits_after(model, inputs, tokens[:-1])
+    shortfall = logits.amax(-1) - logits[range(len(tokens)), tokens]
+    assert shortfall.max() <= NEAR_TIE
+
+
+def chat_inputs(processor, prompt, images=(), **options):
+    media = {"images": [list(images)], **options} if images else {}
+    parts = [*({"type": "image"} for _ in images), {"type": "text", "text": prompt}]
+    chat = [{"role": "user", "content": parts if hasattr(processor, "tokenizer") else prompt}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
