@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from shardgen import JobSpec, run_job
@@ -9,6 +10,9 @@ from support.jobs import Events, Outcome
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():  # Triton reads this when a kernel is defined, so it is set before any import
+    os.environ["TRITON_INTERPRET"] = "1"
 
 for name in [name for name in os.environ if name.startswith("SHARDGEN_")]:
     del os.environ[name]

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from PIL.Image import Image
     from torch import Tensor
 
@@ -98,10 +99,17 @@ class Completion:
 
 
 class EmbeddedMedia(NamedTuple):
-    """A vision encoder's output, and the prompt positions whose embeddings it replaces."""
+    """What a row's pictures add to its tokens."""
 
-    positions: Tensor  # [n]
+    indices: NDArray[Any]  # [n] prompt tokens, whose embeddings are replaced
     embeddings: Tensor  # [n, hidden]
+    positions: NDArray[Any] | None = None  # [3, prompt tokens], where rotary positions are not 0, 1, 2, ...
+    position_shift: int = 0  # of the tokens after the prompt
+    two_way: bool = False  # whether a picture's tokens see each other both ways
+
+
+# Stands for a page behind a sliding window, or for filler's pages and slot. Nothing reads what goes there.
+SCRATCH = -1
 
 
 class Span(NamedTuple):
@@ -109,7 +117,8 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[int]  # hold positions 0 to start + len(tokens)
+    pages: Sequence[Sequence[int]]  # a table for each page pool, covering positions 0 to start + len(tokens)
+    slot: int  # of its recurrent state
     media: EmbeddedMedia | None = None
 
 

@@ -75,8 +75,8 @@ def _one_or_more(value: Any) -> Any:
 
 
 def _device_name(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise ValueError(f"must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if not re.fullmatch(r"auto|cpu|cuda(:(all|0|[1-9]\d?))?", name):
+        raise ValueError(f"must be auto, cpu, cuda, cuda:N or cuda:all, not {name!r}")
     return name
 
 
@@ -119,7 +119,7 @@ class Settings(BaseModel):
 
 class DeviceSettings(Settings):
     device: Annotated[str, AfterValidator(_device_name)] = _setting(
-        "auto", "cpu, cuda or cuda:N; auto takes CUDA where there is one."
+        "auto", "cpu, cuda, cuda:N, or cuda:all to spread the model; auto takes CUDA where there is one."
     )
 
 

@@ -63,7 +63,7 @@ def test_job_files_as_windows_saves_them(spec_of, encoding):
         (["--max-padding-ratio", "nan"], {}, "a number from 1 up"),
         (["--limit", "ten"], {}, "a whole number from 1 up"),
         (["--engine", "fast"], {}, "'auto', 'continuous' or 'padded'"),
-        (["--device", "gpu"], {}, "auto, cpu, cuda or cuda:N"),
+        (["--device", "gpu"], {}, "auto, cpu, cuda, cuda:N or cuda:all"),
         (["--prompt", " "], {}, "must not be blank"),
         (["--prompt", "caf\udce9"], {}, "prompt (--prompt)"),
         (["--system", "caf\udce9"], {}, "system (--system)"),

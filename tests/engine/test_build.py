@@ -3,7 +3,7 @@ import torch
 
 from shardgen import Generator, Request
 from shardgen.engine import build
-from shardgen.models.llama import LlamaDecoder
+from shardgen.models.paged import PagedDecoder
 from support import tiny
 from support.jobs import prompts, write_shard
 from support.oracle import assert_greedy, chat_inputs
@@ -55,13 +55,13 @@ def test_little_memory_means_a_smaller_cache_and_the_same_answers(engine, job, t
 
 
 def test_a_cache_that_cannot_be_allocated_shrinks(monkeypatch):
-    allocate = LlamaDecoder.allocate
+    allocate = PagedDecoder.allocate
 
-    def scarce(self, pages):
-        if pages > 5:
+    def scarce(self, pages, slots):
+        if pages[0] > 5:
             raise torch.OutOfMemoryError("injected")
-        allocate(self, pages)
+        allocate(self, pages, slots)
 
-    monkeypatch.setattr(LlamaDecoder, "allocate", scarce)
+    monkeypatch.setattr(PagedDecoder, "allocate", scarce)
     short, long = Generator(*tiny.text_model(), max_new_tokens=2).generate([Request("a"), Request("a" * 500)])
     assert short.token_ids and long.status == "oom" and "KV cache" in long.error

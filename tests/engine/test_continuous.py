@@ -8,30 +8,26 @@ from hypothesis import strategies as st
 
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.planner import Limits
-from shardgen.records import Prepared
+from shardgen.models.decoder import CacheSpec
+from shardgen.records import SCRATCH, Prepared
 from support.jobs import Events
 
-END, PAGE = 0, 4
-
-
-def next_token(context):
-    return hash(tuple(context)) % 11
+END, PAGE, WINDOW = 0, 4, 6
 
 
 def alone(request):
     context = [-token if request.media else token for token in request.tokens]
     while len(context) < request.length + request.max_new_tokens and (len(context) == request.length or context[-1]):
-        context.append(next_token(context))
+        context.append(hash((*context[-WINDOW:], *context, sum(context))) % 11)
     return context[request.length :]
 
 
 class PagedFake:
-    """Reads each row's context back from its pages, so a page that is shared or lost changes the answer."""
+    """Reads each row's context back from its pages and slot, so one that is shared or lost changes the answer."""
 
-    page_size = PAGE
-
-    def __init__(self, fault=lambda stage, rows: None):
-        self.cells, self.fault, self.steps, self.embedded = {}, fault, [], []
+    def __init__(self, fault=lambda stage, rows: None, recurrent=True):
+        self.spec = CacheSpec(PAGE, (WINDOW, None), (1, 1), slot_bytes=int(recurrent))
+        self.cells, self.sums, self.fault, self.steps, self.embedded = {}, {}, fault, [], []
 
     def embed_media(self, requests):
         self.fault("vision", [request.tokens for request in requests])
@@ -39,26 +35,38 @@ class PagedFake:
         return [request.length for request in requests]  # the "embedding" negates the prompt
 
     def step(self, spans, pad_to=0):
-        contexts = []
+        assert len({bool(span.start) for span in spans}) == 1
         for span in spans:
-            for position, token in enumerate(span.tokens, span.start):
-                value = -token if position < (span.media or 0) else token
-                self.cells[span.pages[position // PAGE], position % PAGE] = value
-        for span in spans:
-            length = span.start + len(span.tokens)
-            contexts.append([self.cells[span.pages[at // PAGE], at % PAGE] for at in range(length)])
-        self.fault("decode" if spans[0].start else "prefill", contexts)
+            self.sums[span.slot] = self.sums[span.slot] if span.start else 0
+            for place, token in enumerate(span.tokens, span.start):
+                value = -token if place < (span.media or 0) else token
+                self.sums[span.slot] += value
+                for pool, table in enumerate(span.pages):
+                    self.cells[pool, table[place // PAGE], place % PAGE] = value
+        contexts = [self._read(span, 1, 10**6) for span in spans]
+        self.fault("decode" if len(set(contexts[0])) > 1 else "prefill", contexts)
         self.steps.append((len(spans), sum(len(span.tokens) for span in spans), pad_to))
-        return [next_token(context) for context in contexts]
+        sums = [
+            self.sums[span.slot] if self.spec.slot_bytes else sum(c) for span, c in zip(spans, contexts, strict=True)
+        ]
+        return [
+            hash((*self._read(s, 0, WINDOW), *c, total)) % 11 for s, c, total in zip(spans, contexts, sums, strict=True)
+        ]
+
+    def _read(self, span, pool, window):
+        length, table = span.start + len(span.tokens), span.pages[pool]
+        places = range(max(0, length - window), length)
+        assert SCRATCH not in [table[place // PAGE] for place in places]
+        return [self.cells[pool, table[place // PAGE], place % PAGE] for place in places]
 
 
 def request(key, length, limit, media=False):
     return Prepared(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
 
 
-def run(requests, limits, pages, decoder, window=1000):
+def run(requests, limits, pages, decoder, window=1000, sliding_pages=100):
     events, completions, waiting = Events(), [], list(requests)
-    engine = ContinuousEngine(decoder, pages, frozenset([END]), limits, events, lambda: None)
+    engine = ContinuousEngine(decoder, (sliding_pages, pages), frozenset([END]), limits, events, lambda: None)
     for _ in range(20_000):
         if not engine.has_waiting:
             engine.add(waiting[:window])
@@ -67,11 +75,13 @@ def run(requests, limits, pages, decoder, window=1000):
             break
         completions += engine.step()
         scheduler = engine.scheduler
-        held = [page for row in scheduler.running for page in row.pages]
-        assert len(held) == len(set(held)) == pages - scheduler.pool.free
-        assert all(0 <= page < pages for page in held) and not any(row.pages for row in scheduler.waiting)
-        assert len(scheduler.running) <= limits.batch_size
-    assert engine.scheduler.pool.free == pages
+        allocator, holdings = scheduler.allocator, scheduler.running.values()
+        for index, pool in enumerate(allocator.pools):
+            held = [page for holding in holdings for page in holding.tables[index] if page != SCRATCH]
+            assert len(held) == len(set(held)) == pool.total - pool.free and set(held) <= set(range(pool.total))
+        assert all(len(set(holding.tables[0]) - {SCRATCH}) <= 3 for holding in holdings)  # the window's, at most
+        assert sorted([holding.slot for holding in holdings] + allocator.free_slots) == list(range(limits.batch_size))
+    assert all(pool.free == pool.total for pool in engine.scheduler.allocator.pools)
     assert sorted(completion.key for completion in completions) == [request.key for request in requests]
     return sorted(completions, key=lambda completion: completion.key), events
 
@@ -80,11 +90,11 @@ shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans(
 any_limits = st.builds(Limits, st.integers(1, 12), st.integers(1, 200), st.floats(1, 4), pad_batch_power2=st.booleans())
 
 
-@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30))
-def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window):
+@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(3, 30))
+def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window, sliding):
     requests = [request(key, *shape) for key, shape in enumerate(shapes)]
     decoder = PagedFake()
-    completions, events = run(requests, limits, pages, decoder, window)
+    completions, events = run(requests, limits, pages, decoder, window, sliding)
     for asked, completion in zip(requests, completions, strict=True):
         expected = alone(asked)
         if asked.length + len(expected) - 1 <= pages * PAGE:
@@ -96,8 +106,8 @@ def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, l
     assert len(decoder.embedded) == len(set(decoder.embedded))  # a row that is put out keeps its embedding
 
 
-@given(shapes, any_limits, st.floats(0, 1), st.integers(), st.data())
-def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limits, chance, seed, data):
+@given(shapes, any_limits, st.floats(0, 1), st.integers(), st.booleans(), st.data())
+def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limits, chance, seed, recurrent, data):
     requests = [request(key, *shape) for key, shape in enumerate(shapes)]
     faults = st.tuples(st.sampled_from(["vision", "prefill", "decode"]), st.sampled_from(["oom", "error"]))
     doomed, rng = data.draw(st.dictionaries(st.integers(0, len(shapes) - 1), faults)), random.Random(seed)
@@ -110,7 +120,7 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
         if len(contexts) > 1 and rng.random() < chance:
             raise torch.OutOfMemoryError("injected")
 
-    completions, _ = run(requests, limits, 200, PagedFake(fault))
+    completions, _ = run(requests, limits, 200, PagedFake(fault, recurrent))
     for asked, completion in zip(requests, completions, strict=True):
         where, status = doomed.get(asked.key, (None, None))
         if {"vision": asked.media, "prefill": True, "decode": len(alone(asked)) > 1, None: False}[where]:

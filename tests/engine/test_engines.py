@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from shardgen import Generator, Request
-from shardgen.models.llama import LlamaDecoder
-from shardgen.models.smolvlm import TILES_AT_ONCE
+from shardgen.models.paged import PagedDecoder
+from shardgen.models.vision import PATCHES_AT_ONCE
 from support import tiny
+from support.families import FAMILIES
 from support.jobs import prompts, write_shard
 from support.media import noise_clip, picture
 from support.oracle import assert_greedy, chat_inputs
@@ -74,13 +75,23 @@ def mixed_requests():
         Request("two", images=[picture(3), picture(4, (20, 60))]),
         Request("a clip", video=noise_clip()),
         Request("another clip", video=noise_clip(50, frames=30)),
+        Request("a still", video=noise_clip(frames=1)),
     ]
 
 
-def test_text_images_and_video_in_one_call_match_one_row_at_a_time(engine):
-    model, processor = tiny.smolvlm()
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3.5", "qwen3.5 moe", "gemma4 E2B", "gemma4 26B"])
+def test_text_images_and_video_in_one_call_match_one_row_at_a_time(engine, family, tmp_path):
+    model, processor = FAMILIES[family]()
     requests = mixed_requests()
-    together = Generator(model, processor, engine=engine, max_new_tokens=12, pad_batch_power2=True).generate(requests)
+    settings = {
+        "engine": engine,
+        "max_new_tokens": 12,
+        "pad_batch_power2": True,
+        "max_padding_ratio": 9,
+        "device": "cpu",
+    }
+    together = Generator(tiny.save(tmp_path, model, processor), **settings).generate(requests)
+    assert all(result.token_ids for result in together)
     assert together == Generator(model, processor, engine="padded", max_new_tokens=12, batch_size=1).generate(requests)
     assert together[0].token_ids != together[1].token_ids
     assert_greedy(model, chat_inputs(processor, "two", requests[3].images), together[3].token_ids)
@@ -88,7 +99,7 @@ def test_text_images_and_video_in_one_call_match_one_row_at_a_time(engine):
 
 def test_the_vision_encoder_is_halved_too(engine, monkeypatch, caplog):
     model, processor = tiny.smolvlm()
-    monkeypatch.setitem(TILES_AT_ONCE, "cpu", 64)
+    monkeypatch.setitem(PATCHES_AT_ONCE, "cpu", 10_000)
     generator = Generator(model, processor, engine=engine, max_new_tokens=5, max_padding_ratio=5)
     requests = [Request("go", image=picture(seed)) for seed in range(5)] + [Request("go", images=[picture()] * 2)]
     expected = generator.generate(requests)
@@ -109,7 +120,7 @@ def inject(monkeypatch):
     """Has `fault` see the rows of tokens that either engine gives the model."""
 
     def install(fault):
-        forward, logits = transformers.LlamaModel.forward, LlamaDecoder.logits
+        forward, logits = transformers.LlamaModel.forward, PagedDecoder.logits
 
         def padded(self, input_ids, **inputs):
             fault(input_ids.tolist())
@@ -120,7 +131,7 @@ def inject(monkeypatch):
             return logits(self, spans, *arguments)
 
         monkeypatch.setattr(transformers.LlamaModel, "forward", padded)
-        monkeypatch.setattr(LlamaDecoder, "logits", continuous)
+        monkeypatch.setattr(PagedDecoder, "logits", continuous)
 
     return install
 

@@ -53,5 +53,9 @@ def test_capability_is_that_of_the_device_in_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GPU")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(8, 0), (9, 0)][device.index])
     monkeypatch.setattr(gate, "check_package", lambda name, *_, **__: gate.Finding(name, True, ""))
-    missing = {name: [f.name for f in gate.inspect_machine(name) if not f.ok] for name in ("cuda:0", "cuda:1", "cpu")}
+    missing = {
+        name: [f.name for f in gate.inspect_machine(name) if not f.ok]
+        for name in ("cuda:0", "cuda:1", "cpu", "cuda:all")
+    }
+    assert missing.pop("cuda:all") == ["compute capability 9.0"]
     assert missing == {"cuda:0": ["compute capability 9.0"], "cuda:1": [], "cpu": ["CUDA", "compute capability 9.0"]}

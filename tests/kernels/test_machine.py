@@ -61,7 +61,7 @@ def test_a_cpu_quota_bounds_the_cores(tmp_path, files):
 
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(UnfitMachineError, match="cuda:99"):
-        device.choose_device("cuda:99")
+        device.choose_devices("cuda:99")
 
 
 def test_a_device_that_no_longer_answers_ends_the_worker(monkeypatch):

@@ -14,7 +14,7 @@ from support.jobs import run_command, write_shard
 
 
 def load(folder, revision=None):
-    return load_model(str(folder), revision, torch.device("cpu"), torch.float32)
+    return load_model(str(folder), revision, [torch.device("cpu")], torch.float32)
 
 
 def test_end_tokens_are_the_union_of_all_that_are_declared():

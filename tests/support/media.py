@@ -2,13 +2,14 @@
 
 import io
 
-import av
 import numpy as np
 from PIL import Image
 
 
 def picture(seed=0, size=(48, 40)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+    """Noise with a tint of its own, so that two differ also after a tower has averaged them."""
+    rng = np.random.default_rng(seed)
+    return Image.fromarray(rng.integers(0, 96, (size[1], size[0], 3), np.uint8) + rng.integers(0, 160, 3, np.uint8))
 
 
 def encoded(image, format="PNG", **options):
@@ -19,6 +20,8 @@ def encoded(image, format="PNG", **options):
 
 def clip(frames, rate=10, stamps=None, format="matroska", codec="ffv1"):
     """`stamps` are the frames' times in units of 1 / rate."""
+    import av  # here, as GPU machines may lack it
+
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format) as container:
         stream = container.add_stream(codec, rate=rate)

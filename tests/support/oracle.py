@@ -1,7 +1,9 @@
 """transformers' own forward pass on one row at a time: what every engine must agree with."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers.video_utils import VideoMetadata
 
 # Batching reorders floating-point sums, so logits this close may swap places.
 NEAR_TIE = 2e-3
@@ -15,6 +17,7 @@ def logits_after(model, inputs, generated):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = F.pad(inputs["mm_token_type_ids"], (0, len(generated)))
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     return model(**inputs, use_cache=False).logits[0, -len(generated) - 1 :]
 
 
@@ -24,9 +27,13 @@ def assert_greedy(model, inputs, tokens):
     assert shortfall.max() <= NEAR_TIE
 
 
-def chat_inputs(processor, prompt, images=(), **options):
+def chat_inputs(processor, prompt, images=(), frames=(), **options):
+    """The processor's tensors for one user turn, with the video of `frames` before the `images`."""
     media = {"images": [list(images)], **options} if images else {}
-    parts = [*({"type": "image"} for _ in images), {"type": "text", "text": prompt}]
+    if frames:
+        metadata = VideoMetadata(len(frames), fps=1, duration=len(frames), frames_indices=list(range(len(frames))))
+        media |= {"videos": [[np.stack(frames)]], "video_metadata": [metadata], "do_sample_frames": False}
+    parts = [{"type": "video"}] * bool(frames) + [{"type": "image"}] * len(images) + [{"type": "text", "text": prompt}]
     chat = [{"role": "user", "content": parts if hasattr(processor, "tokenizer") else prompt}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)

@@ -42,7 +42,9 @@ def byte_tokenizer(specials=(), chat_template=CHATML, **named):
 def randomised(model_class, config):
     torch.manual_seed(0)
     model = model_class.from_config(config).eval()
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # as initialised, recurrent state fades within a token, which would hide its faults
+            parameter.data.fill_(-4)
         if parameter.ndim == 1:  # norms start at one and biases at zero, where dropping them would not show
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.generation_config.eos_token_id = EXTRA_END_TOKENS
@@ -77,6 +79,125 @@ def smolvlm():
         pad_token_id=None,
     )
     return randomised(transformers.AutoModelForImageTextToText, config), processor
+
+
+def _parts_template(**placeholders):
+    choices = "".join(f"{{% elif part.type == '{kind}' %}}{text}" for kind, text in placeholders.items())
+    return PARTS_TEMPLATE.replace("{% else %}<{{ part.type }}>", choices)
+
+
+def qwen3_5(moe=False, **changes):
+    image, video, start, end = specials = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    tokenizer = byte_tokenizer(specials, chat_template=None)
+    patches = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**patches, size={"shortest_edge": 32 * 32, "longest_edge": 160 * 160}),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**patches, size={"shortest_edge": 64 * 64, "longest_edge": 256 * 256}),
+        chat_template=_parts_template(image=start + image + end, video=start + video + end),
+    )
+    experts = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    }
+    text = (
+        TEXT_SIZES
+        | (experts if moe else {})
+        | {
+            "vocab_size": len(tokenizer),
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "head_dim": 32,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 16,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [3, 3, 2],
+            },
+        }
+    )
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    config = (transformers.Qwen3_5MoeConfig if moe else transformers.Qwen3_5Config)(
+        text_config=text | changes,
+        vision_config={**vision, "num_position_embeddings": 16, "patch_size": 16},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(specials), strict=True)),
+    )
+    return randomised(transformers.AutoModelForImageTextToText, config), processor
+
+
+# What tells the four sizes apart.
+GEMMA_4 = {
+    "E2B": {"num_key_value_heads": 1, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "E4B": {"num_kv_shared_layers": 2},
+    "31B": {
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+    },
+}
+GEMMA_4["26B"] = GEMMA_4["31B"] | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+GEMMA_WINDOW = 40
+
+
+def gemma4(size="E4B", **changes):
+    named = {f"{name}_token": f"<|{name}|>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")}
+    tokenizer = byte_tokenizer(
+        [*named.values(), "<|video|>", "<pad>"], None, extra_special_tokens=named, pad_token="<pad>"
+    )
+    patches = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(**patches),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(**patches, num_frames=2),
+        chat_template=_parts_template(image="<|image|>", video="<|video|>"),
+    )
+    text = TEXT_SIZES | {
+        "vocab_size": len(tokenizer),
+        "vocab_size_per_layer_input": len(tokenizer),
+        "hidden_size_per_layer_input": 16,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": GEMMA_WINDOW,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 5.0,
+        "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": 258,
+        "tie_word_embeddings": False,  # tied, a random model only repeats its last token
+    }
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16, "patch_size": 4}
+    config = transformers.Gemma4Config(
+        text_config=text | GEMMA_4[size] | changes,
+        vision_config={
+            **vision,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "pooling_kernel_size": 2,
+            "position_embedding_size": 64,
+        },
+        audio_config=None,
+        tie_word_embeddings=False,
+        **{f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}|>") for kind in ("image", "video", "audio")},
+    )
+    model = randomised(transformers.AutoModelForImageTextToText, config)
+    for index, layer in enumerate(model.model.language_model.layers):
+        layer.layer_scalar.fill_(0.7 + 0.2 * index)
+        layer.self_attn.q_norm.weight.data *= 0.3  # attention is not scaled, so trained norms are small
+    return model, processor
 
 
 def save(folder, model, processor):

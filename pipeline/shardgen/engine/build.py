@@ -1,29 +1,43 @@
-"""Choosing an engine for a model, and sizing it from the memory that is free."""
+"""Choosing an engine for a model, sizing it from the memory that is free, and proving it before use."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from shardgen.engine.base import Engine
+from shardgen.engine.canary import CanaryError, check_decoder
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.padded import PaddedEngine
 from shardgen.engine.planner import Limits
-from shardgen.errors import BadJobError, UnfitMachineError, is_out_of_memory
-from shardgen.kernels.attention import reads_in_place
-from shardgen.kernels.device import free_memory, recover
-from shardgen.models.decoder import Decoder, UnsupportedModelError
+from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheSize, size_cache
+from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
+from shardgen.kernels.device import free_memory, measure_peak, recover
+from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder
+from shardgen.models.graphs import cuda_capture
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Emit
+from shardgen.models.paged import PagedDecoder
+from shardgen.records import Emit, Prepared
 
-# Shares of free memory. A host must also hold prepared requests, and kills a process that asks for too much.
+# Shares of free memory, where peaks are only estimated. A host must also hold prepared requests, and kills a
+# process that asks for too much.
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.7}
 PREFILL_SHARE = 0.2
+# Of what a GPU has left beside the measured peak. The rest is for graphs, and for rows longer than the budget.
+MEASURED_CACHE_SHARE = 0.9
 # Past these, matrix products run no faster a row.
 MOST_ROWS = {"cpu": 128, "cuda": 512}
-# For the default batch size only: the planner and the page pool hold real rows to the real room.
-TYPICAL_ROW_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asked for."""
+
+    engine: str
+    batch_size: int | None  # None to have it chosen; either way it replaces the one in `limits`
+    limits: Limits
+    require_fast_kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,75 +47,131 @@ class BuiltEngine:
     facts: dict[str, Any]  # for the `model_loaded` event
 
 
-def build_engine(
-    loaded: LoadedModel, name: str, batch_size: int | None, limits_for: Callable[[int], Limits], emit: Emit
-) -> BuiltEngine:
-    """`limits_for` gives the user's limits at a batch size, which is chosen here when there is none."""
-    device, dtype = loaded.model.device, loaded.model.dtype
-    decoder = None
-    if name != "padded":
-        try:
-            decoder = build_decoder(loaded.model)
-        except UnsupportedModelError as reason:
-            if name == "continuous":
-                raise BadJobError(f"the continuous engine cannot run this model: {reason}; use padded") from None
-            message = f"using the slower padded engine: {reason}"
-            emit("engine_fallback", level="warning", engine="padded", reason=str(reason), message=message)
+def is_on_gpu(loaded: LoadedModel) -> bool:
+    return bool(loaded.model.device.type == "cuda")
 
-    free, kind = free_memory(device), "cuda" if device.type == "cuda" else "cpu"
-    cache_bytes, prefill_bytes = _bytes_per_token(loaded)
-    # `generate` copies its cache to grow it.
-    token_bytes = decoder.page_bytes // decoder.page_size if decoder else 2 * cache_bytes
-    cache_tokens = int(free * CACHE_SHARE[kind] / token_bytes)
-    limits = limits_for(batch_size or max(1, min(MOST_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)))
-    budget = min(limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / prefill_bytes)))
-    limits = replace(limits, max_padded_tokens=budget)
 
-    engine: Engine
-    if decoder:
-        longest = -(-(loaded.context_length or cache_tokens) // decoder.page_size)
-        pages = _allocate(decoder, min(cache_tokens // decoder.page_size, limits.batch_size * (longest + 1)))
-        cache_tokens = pages * decoder.page_size
-        engine = ContinuousEngine(decoder, pages, loaded.end_tokens, limits, emit, partial(recover, device))
-        kernels = {
-            "linear": "onednn_packed" if decoder.packed else "torch",
-            "attention": "in_place" if reads_in_place(device, dtype) else "gathered",
-        }
+def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
+    """`samples` are a few short requests of unequal length, for measuring memory and for the canary."""
+    if wishes.engine == "padded":
+        return _build_padded(loaded, wishes, emit)
+    try:
+        return _build_continuous(loaded, wishes, samples, emit)
+    except UnsupportedModelError as error:
+        reason = str(error)
+        if wishes.engine == "continuous":
+            raise BadJobError(f"the continuous engine cannot run this model: {reason}; use padded") from None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise UnfitMachineError(
+                f"the model's weights leave too little memory to run it: {describe(error)}"
+            ) from error
+        if not is_on_gpu(loaded):
+            raise
+        # Triton has many ways to say that a kernel does not build.
+        reason = f"the canary failed: {error if isinstance(error, CanaryError) else describe(error)}"
+        if wishes.engine == "continuous" or wishes.require_fast_kernels:
+            raise UnfitMachineError(f"the continuous engine does not work on this machine; {reason}") from error
+    recover(loaded.model.device)  # out here, where the failed decoder's caches can be freed
+    message = f"using the slower padded engine: {reason}"
+    emit("engine_fallback", level="warning", engine="padded", reason=reason, message=message)
+    return _build_padded(loaded, wishes, emit)
+
+
+def _build_padded(loaded: LoadedModel, wishes: Wishes, emit: Emit) -> BuiltEngine:
+    kind = "cuda" if is_on_gpu(loaded) else "cpu"
+    devices = {parameter.device for parameter in loaded.model.parameters()}
+    tightest = min(map(free_memory, devices))
+    # Half, as `generate` copies its cache to grow it. A spread model spreads its cache too.
+    cache_tokens = int(tightest * len(devices) * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_a_token)
+    rows = wishes.batch_size or max(
+        wishes.limits.fixed_batch_size or 1, min(MOST_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)
+    )
+    budget = _estimate_budget(loaded, wishes, tightest)
+    limits = replace(wishes.limits, batch_size=rows, max_padded_tokens=budget, cache_tokens=cache_tokens)
+    kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
+    return BuiltEngine(PaddedEngine(loaded, limits, emit), limits, _facts("padded", limits, cache_tokens, kernels))
+
+
+def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
+    model, on_gpu = loaded.model, is_on_gpu(loaded)
+    decoder = build_decoder(model)
+    most_rows = max(MOST_ROWS["cuda" if on_gpu else "cpu"], wishes.limits.fixed_batch_size or 1)
+    if on_gpu:
+        budget, peak = _measure_budget(loaded, decoder, wishes, wishes.batch_size or most_rows, samples)
+        memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
-        engine = PaddedEngine(loaded, replace(limits, cache_tokens=cache_tokens), emit)
-        kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
-    facts = {
-        "engine": "continuous" if decoder else "padded",
-        "batch_size": limits.batch_size,
-        "max_padded_tokens": budget,
-        "cache_tokens": cache_tokens,
-        "kernels": kernels,
-    }
+        free = free_memory(model.device)
+        budget, memory = _estimate_budget(loaded, wishes, free), int(free * CACHE_SHARE["cpu"])
+    size = _allocate(decoder, memory, wishes.batch_size, most_rows, loaded.context_length or 2**24)
+
+    canary_error = None
+    if on_gpu:
+        _capture_graphs(loaded, decoder, emit)
+        canary_error = round(check_decoder(decoder, size, model, samples), 5)
+        if decoder.kernel_names.get("delta_prefill") == "torch":
+            message = "prefill is slow: flash-linear-attention needs to be installed, and a 16-bit dtype"
+            emit("slow_kernels", level="warning", kernel="delta_prefill", message=message)
+
+    limits = replace(wishes.limits, batch_size=size.rows, max_padded_tokens=budget)
+    engine = ContinuousEngine(decoder, size.pages, loaded.end_tokens, limits, emit, partial(recover, model.device))
+    cache_tokens = size.pages[-1] * decoder.spec.page_size if size.pages else 0
+    facts = _facts("continuous", limits, cache_tokens, decoder.kernel_names) | {"canary_error": canary_error}
     return BuiltEngine(engine, limits, facts)
 
 
-def _bytes_per_token(loaded: LoadedModel) -> tuple[int, int]:
-    """Estimates for any family: of the KV cache, and of the activations at the peak of a prefill."""
-    config, width = loaded.text_config, loaded.model.dtype.itemsize
-
-    def size(name: str, default: int) -> int:
-        value = getattr(config, name, None)
-        return value if isinstance(value, int) and value > 0 else default
-
-    hidden, heads = loaded.model.get_input_embeddings().weight.shape[1], size("num_attention_heads", 1)
-    kv = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
-    activations = 8 * hidden + 4 * size("intermediate_size", 4 * hidden)
-    return 2 * size("num_hidden_layers", 32) * kv * width, activations * width
+def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, str]) -> dict[str, Any]:
+    sizes = {"batch_size": limits.batch_size, "max_padded_tokens": limits.max_padded_tokens}
+    return {"engine": engine, **sizes, "cache_tokens": cache_tokens, "kernels": kernels}
 
 
-def _allocate(decoder: Decoder, pages: int) -> int:
-    """Another process may have taken memory since it was measured, so settle for less if need be."""
-    while pages:
+def _estimate_budget(loaded: LoadedModel, wishes: Wishes, free: int) -> int:
+    return min(wishes.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_a_token)))
+
+
+def _measure_budget(
+    loaded: LoadedModel, decoder: PagedDecoder, wishes: Wishes, rows: int, samples: Sequence[Prepared]
+) -> tuple[int, int]:
+    """A token budget whose peak leaves at least half of the free memory for the cache, and that peak."""
+    device, budget = loaded.model.device, wishes.limits.max_padded_tokens
+    while True:
         try:
-            decoder.allocate(pages)
-            return pages
+            peak = measure_peak(device, partial(decoder.rehearse, rows, budget, samples))
+            if 2 * peak <= free_memory(device) or budget == 1:
+                return budget, peak
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or budget == 1:
+                raise
+        recover(device)
+        budget, rows = budget // 2, max(1, rows // 2)
+        if decoder.vision:
+            decoder.vision.budget //= 2
+
+
+def _allocate(decoder: PagedDecoder, memory: int, batch_size: int | None, most_rows: int, context: int) -> CacheSize:
+    """Another process may have taken memory since it was measured, so settle for less if need be."""
+    while memory > 0:
+        size = size_cache(decoder.spec, memory, batch_size, most_rows, context)
+        if not all(size.pages):
+            break
+        try:
+            decoder.allocate(size.pages, size.rows)
+            return size
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        pages //= 2
-    raise UnfitMachineError("the model's weights leave no memory for a KV cache")
+        decoder.release()
+        memory //= 2
+    raise MemoryError("there is no room for a cache")
+
+
+def _capture_graphs(loaded: LoadedModel, decoder: PagedDecoder, emit: Emit) -> None:
+    """Graphs only save time, so a model that cannot be captured runs without them."""
+    reason = "they need a 16-bit dtype"
+    if decoder.stack.backend.kernels.graph_safe:
+        try:
+            return decoder.capture_graphs(cuda_capture())
+        except RuntimeError as error:
+            reason = describe(error)
+        recover(loaded.model.device)
+    return emit("slow_kernels", level="warning", kernel="decode", message=f"decoding without CUDA graphs: {reason}")

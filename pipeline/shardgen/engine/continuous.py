@@ -7,7 +7,7 @@ from functools import partial
 
 from shardgen.engine.base import NOT_FINITE, report_group
 from shardgen.engine.halving import Halver
-from shardgen.engine.pages import PagePool
+from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits, Shape, bare_shape, padded_shape
 from shardgen.engine.scheduler import Row, Scheduler
 from shardgen.models.decoder import NO_TOKEN, Decoder
@@ -29,14 +29,14 @@ class ContinuousEngine:
     def __init__(
         self,
         decoder: Decoder,
-        pages: int,
+        pages: Sequence[int],
         end_tokens: frozenset[int],
         limits: Limits,
         emit: Emit,
         recover: Callable[[], None],
     ) -> None:
         self.generated_tokens = 0
-        self._decoder, self._pages, self._end_tokens = decoder, pages, end_tokens
+        self.decoder, self._pages, self._end_tokens = decoder, pages, end_tokens
         self._limits, self._emit = limits, emit
         self._vision, self._prefill, self._decode = (
             Halver(stage, limits.batch_size, emit, recover) for stage in ("vision", "prefill", "decode")
@@ -44,7 +44,8 @@ class ContinuousEngine:
         self.clear()
 
     def clear(self) -> None:
-        self.scheduler = Scheduler(PagePool(self._pages, self._decoder.page_size), self._limits)
+        allocator = Allocator(self.decoder.spec, self._pages, self._limits.batch_size)
+        self.scheduler = Scheduler(allocator, self._limits)
         self._logs: dict[int, GroupLog] = {}  # by row key
         self._finished: list[Completion] = []
 
@@ -62,8 +63,7 @@ class ContinuousEngine:
     def step(self) -> list[Completion]:
         scheduler = self.scheduler
         if row := scheduler.take_oversized():
-            room = scheduler.pool.total * scheduler.pool.page_size
-            cause = f"the row needs {row.length} tokens of KV cache and memory holds {room}; use more memory"
+            cause = f"the KV cache cannot hold the row's {row.length} tokens even alone; use more memory"
             self._finish(row, Failure("oom", cause))
         elif group := scheduler.admit(self._prefill.ceiling.rows, self._decode.ceiling.rows):
             self._start(group)
@@ -93,7 +93,7 @@ class ContinuousEngine:
 
     def _with_media_embedded(self, group: list[Row]) -> list[Row]:
         def embed(rows: Sequence[Row]) -> list[EmbeddedMedia]:
-            return self._decoder.embed_media([row.unembedded for row in rows if row.unembedded])
+            return self.decoder.embed_media([row.unembedded for row in rows if row.unembedded])
 
         if rows := [row for row in group if row.unembedded]:
             for row, outcome in zip(rows, self._vision.run(rows, embed), strict=True):
@@ -106,7 +106,14 @@ class ContinuousEngine:
         return group
 
     def _advance(self, rows: Sequence[Row], pad_to: int = 0) -> list[int]:
-        return self._decoder.step([row.span() for row in rows], pad_to)
+        if not all(row.cached for row in rows):  # a step is all prompts or none
+            _start_over(rows)
+        try:
+            return self.decoder.step([self.scheduler.span(row) for row in rows], pad_to)
+        except Exception:
+            if self.decoder.spec.slot_bytes:  # some layers' state has moved on, and cannot be moved back
+                _start_over(rows)
+            raise
 
     def _record(self, rows: Sequence[Row], outcomes: Sequence[int | Failure]) -> None:
         for row, outcome in zip(rows, outcomes, strict=True):
@@ -132,3 +139,9 @@ class ContinuousEngine:
             if not log.unfinished:
                 elapsed = time.perf_counter() - log.started
                 report_group(self._emit, log.shape, log.output_limit, list(log.generated.values()), elapsed)
+
+
+def _start_over(rows: Sequence[Row]) -> None:
+    """The rows keep their pages and tokens, and their next step reads those tokens as a prompt."""
+    for row in rows:
+        row.cached = 0

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardgen.engine.base import NOT_FINITE, report_group
 from shardgen.engine.halving import Halver
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
-from shardgen.kernels.device import recover
+from shardgen.kernels.device import inputs_for, recover
 from shardgen.models.loading import LoadedModel
 from shardgen.records import Completion, Emit, Failure, Prepared
 
@@ -68,11 +68,7 @@ class PaddedEngine:
         loaded, model = self._loaded, self._loaded.model
         # Filler repeats a real row, so that it suits any model's media inputs, and stops at its first token.
         filler = shape.rows - len(rows)
-        inputs = _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token)
-        inputs = {
-            name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-            for name, tensor in inputs.items()
-        }
+        inputs = inputs_for(model, _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token))
         limits = [row.max_new_tokens for row in rows] + [1] * filler
         last_columns = shape.width + torch.tensor(limits, device=model.device)
         finite = []  # [rows] a step

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from shardgen.engine.pages import PagePool
+from shardgen.engine.pages import Allocator, Holding
 from shardgen.engine.planner import Limits, in_plan_order, next_group
 from shardgen.records import EmbeddedMedia, Prepared, Span
 
@@ -23,8 +23,7 @@ class Row:
     output_limit: int
     unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
     media: EmbeddedMedia | None = None
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # how many of the tokens have keys and values in the pages
+    cached: int = 0  # how many of the tokens the cache has taken in
 
     @classmethod
     def of(cls, request: Prepared) -> "Row":
@@ -40,26 +39,27 @@ class Row:
         """How many are still allowed."""
         return self.prompt_length + self.output_limit - len(self.tokens)
 
-    def span(self) -> Span:
-        return Span(self.tokens[self.cached :], self.cached, self.pages, None if self.cached else self.media)
-
 
 class Scheduler:
     """Pages are taken as rows grow, not reserved for their limits. When they run out, the newest row
     gives its pages up and is prefilled again later, so the oldest row always gets on.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
-        self.pool, self._limits = pool, limits
+    def __init__(self, allocator: Allocator, limits: Limits) -> None:
+        self.allocator, self._limits = allocator, limits
         self.waiting: deque[Row] = deque()
-        self.running: list[Row] = []  # oldest first
+        self.running: dict[Row, Holding] = {}  # oldest first
+
+    def span(self, row: Row) -> Span:
+        holding = self.running[row]
+        return Span(row.tokens[row.cached :], row.cached, holding.tables, holding.slot, row.media)
 
     def add(self, window: Sequence[Prepared]) -> None:
         self.waiting.extend(in_plan_order(map(Row.of, window)))
 
     def take_oversized(self) -> Row | None:
         """The next waiting row, if the whole cache could not hold it."""
-        if self.waiting and self.pool.pages_for(self.waiting[0].length) > self.pool.total:
+        if self.waiting and not self.allocator.could_hold(self.waiting[0].length):
             return self.waiting.popleft()
         return None
 
@@ -72,27 +72,21 @@ class Scheduler:
         group = []
         for row in next_group(self.waiting, self._limits, min(room, max_group or room)):
             # Leave a page for each running row to grow into, or the newcomer would be put out at once.
-            if self.pool.pages_for(row.length) + len(self.running) > self.pool.free:
+            if not (holding := self.allocator.take(row.length, spare_pages=len(self.running))):
                 break
-            self.pool.extend(row.pages, row.length)
-            self.running.append(self.waiting.popleft())
+            self.running[self.waiting.popleft()] = holding
             group.append(row)
         return group
 
     def grow(self) -> list[Row]:
         """The rows to decode, each with room for its newest token."""
-        ready = 0
-        while ready < len(self.running):
-            row = self.running[ready]
-            if self.pool.extend(row.pages, row.length):
-                ready += 1
-            else:
-                newest = self.running[-1]
+        for row in list(self.running):
+            while row in self.running and not self.allocator.extend(self.running[row], row.length):
+                newest = next(reversed(self.running))
                 self.release(newest)
                 self.waiting.appendleft(newest)
         return list(self.running)
 
     def release(self, row: Row) -> None:
-        self.running.remove(row)
-        self.pool.release(row.pages)
+        self.allocator.release(self.running.pop(row))
         row.cached = 0

@@ -2,22 +2,30 @@
 
 import gc
 import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardgen.errors import JobError, UnfitMachineError, describe
 from shardgen.kernels.machine import free_host_memory, usable_cores
 
 
-def choose_device(name: str) -> torch.device:
+def choose_devices(name: str) -> list[torch.device]:
+    """One device, except for cuda:all."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+        return [torch.device("cpu")]
     if not torch.cuda.is_available():
         raise UnfitMachineError(f"device {name} was asked for, but torch {torch.__version__} sees no CUDA device")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if name == "cuda:all":
+        return gpus
     index = int(name.partition(":")[2] or torch.cuda.current_device())
-    if index >= torch.cuda.device_count():
-        raise UnfitMachineError(f"device {name} was asked for, but there are {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
+    if index >= len(gpus):
+        raise UnfitMachineError(f"device {name} was asked for, but there are {len(gpus)} GPUs")
+    return [gpus[index]]
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -38,6 +46,36 @@ def free_memory(device: torch.device) -> int:
         return free_host_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def on_device(device: torch.device) -> AbstractContextManager[None]:
+    """Triton kernels and CUDA graphs go to the current device, not to their arguments' device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor from which a copy to `device` does not make the host wait."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return staged(tensor, device).to(device, non_blocking=True)
+
+
+def inputs_for(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Host tensors on a transformers model's device, with pixels in its dtype."""
+    moved = {name: upload(tensor, model.device) for name, tensor in tensors.items()}
+    return {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in moved.items()}
+
+
+def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
+    """The GPU memory that `work` takes at its height, with what the allocator wastes."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    work()
+    torch.cuda.synchronize(device)
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def recover(device: torch.device) -> None:

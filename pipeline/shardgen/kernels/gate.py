@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from shardgen.errors import UnfitMachineError, describe
-from shardgen.kernels import references
-from shardgen.kernels.device import choose_device
+from shardgen.kernels import delta
+from shardgen.kernels.device import choose_devices, on_device
 
 HOPPER = (9, 0)
 # Error relative to the reference's norm. bfloat16 rounding stays under a hundredth.
@@ -48,10 +48,11 @@ def versions() -> dict[str, str | None]:
 
 def inspect_machine(device_name: str) -> list[Finding]:
     """One finding for each thing that the fast kernels need. A missing one does not hide the others."""
-    cuda, gpu = _find_gpu(device_name)
+    cuda, gpus = _find_gpus(device_name)
+    gpu = gpus[0] if gpus else None
     return [
         cuda,
-        _check_capability(gpu),
+        _check_capability(gpus),
         check_package(
             "flash-linear-attention",
             "fla.ops.gated_delta_rule",
@@ -74,26 +75,27 @@ def refuse_unless_ready(findings: list[Finding]) -> None:
         raise UnfitMachineError("this machine is not ready for the fast kernels:" + "".join(missing))
 
 
-def _find_gpu(device_name: str) -> tuple[Finding, torch.device | None]:
+def _find_gpus(device_name: str) -> tuple[Finding, list[torch.device]]:
     fix = "run on an NVIDIA GPU, with its driver and a CUDA build of torch"
     try:
-        device = choose_device(device_name)
+        devices = choose_devices(device_name)
     except UnfitMachineError as error:
-        return Finding("CUDA", False, str(error), fix), None
-    if device.type == "cuda":
-        return Finding("CUDA", True, f"{device} is {torch.cuda.get_device_name(device)}"), device
+        return Finding("CUDA", False, str(error), fix), []
+    if devices[0].type == "cuda":
+        return Finding(
+            "CUDA", True, ", ".join(f"{gpu} is {torch.cuda.get_device_name(gpu)}" for gpu in devices)
+        ), devices
     if torch.cuda.is_available():
-        return Finding("CUDA", False, "the device in use is the CPU", "pass --device cuda"), None
-    return Finding("CUDA", False, f"torch {torch.__version__} sees no CUDA device", fix), None
+        return Finding("CUDA", False, "the device in use is the CPU", "pass --device cuda"), []
+    return Finding("CUDA", False, f"torch {torch.__version__} sees no CUDA device", fix), []
 
 
-def _check_capability(gpu: torch.device | None) -> Finding:
-    name, fix = "compute capability 9.0", "use a Hopper GPU (H100 or H200), and name it with --device cuda:N"
-    if gpu is None:
-        return Finding(name, False, "there is no GPU in use", fix)
-    capability = torch.cuda.get_device_capability(gpu)
-    ok = capability == HOPPER
-    return Finding(name, ok, f"{gpu} has {capability[0]}.{capability[1]}", None if ok else fix)
+def _check_capability(gpus: list[torch.device]) -> Finding:
+    found = {gpu: torch.cuda.get_device_capability(gpu) for gpu in gpus}
+    ok = set(found.values()) == {HOPPER}
+    detail = ", ".join(f"{gpu} has {major}.{minor}" for gpu, (major, minor) in found.items())
+    fix = "use a Hopper GPU (H100 or H200), and name it with --device cuda:N"
+    return Finding("compute capability 9.0", ok, detail or "there is no GPU in use", None if ok else fix)
 
 
 def check_package(name: str, module_name: str, trial: Trial, device: torch.device | None, fix: str) -> Finding:
@@ -104,8 +106,7 @@ def check_package(name: str, module_name: str, trial: Trial, device: torch.devic
     if device is None:
         return Finding(name, False, "imports, but its kernels cannot be tried without a GPU", "see CUDA")
     try:
-        # Triton launches on the current device, not on its arguments' device.
-        with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+        with torch.inference_mode(), on_device(device):
             for kernel, output, reference in trial(module, device):
                 off_by = float((output.float() - reference).norm() / reference.norm())
                 if not off_by <= TOLERANCE:
@@ -124,7 +125,7 @@ def try_delta_rule(fla: Any, device: torch.device) -> Iterator[tuple[str, Tensor
     heads = (2, 80, 2)  # 80 tokens cross a 64-token chunk
     q, k, v, g, beta = _random(device, *[(*heads, 128)] * 3, heads, heads)
     g, beta = -0.05 * g.float().abs(), beta.sigmoid()  # a slow decay, or a lost state would not show
-    expected, expected_state = references.gated_delta_rule(q, k, v, g, beta)
+    expected, expected_state = map(torch.stack, zip(*map(delta.delta_rule, q, k, v, g, beta), strict=True))
     for kernel in ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"):
         output, state = getattr(fla, kernel)(
             q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True
@@ -135,7 +136,7 @@ def try_delta_rule(fla: Any, device: torch.device) -> Iterator[tuple[str, Tensor
 
 def try_convolution(conv: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
     x, weight = _random(device, (2, 64, 24), (64, 4))
-    expected = references.causal_convolution(x, weight)
+    expected = delta.convolve(x.mT, weight).mT
     yield "causal_conv1d_fn", conv.causal_conv1d_fn(x, weight, activation="silu"), expected
     state = x[..., -5:-1].contiguous()
     output = conv.causal_conv1d_update(x[..., -1:].contiguous(), state, weight, activation="silu")

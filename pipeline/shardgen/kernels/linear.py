@@ -12,15 +12,12 @@ from shardgen.kernels.machine import free_host_memory
 PACKED_FOR_ROWS = 64
 
 
-def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
 def should_pack(model: nn.Module) -> bool:
     """Packed weights are a second copy, so they are made only where that leaves room for the cache."""
     weights = list(model.parameters())
-    size = sum(weight.nbytes for weight in weights)
-    return can_pack(weights[0].device, weights[0].dtype) and 2 * size < free_host_memory()
+    if weights[0].device.type != "cpu" or weights[0].dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        return False
+    return 2 * sum(weight.nbytes for weight in weights) < free_host_memory()
 
 
 class FusedLinear:

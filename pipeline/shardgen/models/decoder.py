@@ -1,6 +1,7 @@
 """The border between the continuous engine and a model family."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from shardgen.records import EmbeddedMedia, Prepared, Span
@@ -13,17 +14,24 @@ class UnsupportedModelError(Exception):
     """The model has a feature that no decoder implements. The message names it."""
 
 
-class Decoder(Protocol):
-    page_size: int  # tokens
-    page_bytes: int
+@dataclass(frozen=True)
+class CacheSpec:
+    """What rows cost a decoder. Layers with the same attention window share a pool of pages."""
 
-    def allocate(self, pages: int) -> None:
-        """Makes the KV cache, with pages numbered from 0."""
+    page_size: int  # tokens
+    windows: tuple[int | None, ...]  # one a pool; None, for full attention, comes last
+    page_bytes: tuple[int, ...]  # one a pool
+    slot_bytes: int = 0  # a row's recurrent state
+
+
+class Decoder(Protocol):
+    spec: CacheSpec
 
     def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]: ...
 
     def step(self, spans: Sequence[Span], pad_to: int = 0) -> list[int]:
-        """Each span's greedy next token. Filler brings the step to `pad_to` tokens.
+        """Each span's greedy next token. The spans are all prompts, or all newest tokens.
 
-        A step that raised may be tried again with any part of its spans.
+        Filler brings prompts to `pad_to` tokens. A step that raised leaves pages fit for another try, but
+        may have advanced recurrent state, which only a prompt sets right.
         """

@@ -1,23 +1,65 @@
-"""Which decoder runs a model."""
+"""Which decoder runs a model, and on which kernels."""
 
 from typing import Any
 
+import torch
+
 from shardgen.kernels.linear import should_pack
+from shardgen.kernels.portable import Kernels
+from shardgen.models.blocks import Backend, Stack
 from shardgen.models.decoder import UnsupportedModelError
-from shardgen.models.llama import LLAMA_STYLE, LlamaDecoder
-from shardgen.models.smolvlm import SmolVLMDecoder
+from shardgen.models.gemma4 import Gemma4Stack
+from shardgen.models.llama import LlamaStack
+from shardgen.models.paged import PagedDecoder
+from shardgen.models.qwen3_5 import Qwen35Stack
+from shardgen.models.vision import Gemma4Vision, Qwen35Vision, SmolVLMVision, Vision
+
+# By class name, not by config: a subclass or a wrapper may compute something else.
+LLAMA_STYLE = ("Llama", "Mistral", "Qwen2", "Qwen3")
+QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
+TEXT_MODELS = {f"{family}ForCausalLM" for family in (*LLAMA_STYLE, *QWEN_3_5, "Gemma4")}
+# The attribute that holds the text model, and the vision adapter.
+VISION_MODELS: dict[str, tuple[str, type[Vision]]] = {
+    "SmolVLMForConditionalGeneration": ("text_model", SmolVLMVision),
+    "Gemma4ForConditionalGeneration": ("language_model", Gemma4Vision),
+    **{f"{family}ForConditionalGeneration": ("language_model", Qwen35Vision) for family in QWEN_3_5},
+}
 
 
-def build_decoder(model: Any) -> LlamaDecoder:
+def build_decoder(model: Any, backend: Backend | None = None) -> PagedDecoder:
     """Raises UnsupportedModelError, with the reason, for a model that only `generate` can run."""
-    # By class, not by config: a subclass or a wrapper may compute something else.
     name = type(model).__name__
+    if name not in TEXT_MODELS and name not in VISION_MODELS:
+        raise UnsupportedModelError(f"there is no decoder for {name} (model type {model.config.model_type})")
     if getattr(model.config, "quantization_config", None):
         raise UnsupportedModelError("its weights are quantized (quantization_config)")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedModelError("its weights are spread over several devices")
-    if name == "SmolVLMForConditionalGeneration":
-        return SmolVLMDecoder(model, should_pack(model))
-    if name.removesuffix("ForCausalLM") in LLAMA_STYLE:
-        return LlamaDecoder(model.model, model.lm_head, should_pack(model))
-    raise UnsupportedModelError(f"there is no decoder for {name} (model type {model.config.model_type})")
+    backend = backend or choose_backend(model)
+    if name in TEXT_MODELS:
+        return PagedDecoder(_stack(model, model.model, backend), None)
+    attribute, vision = VISION_MODELS[name]
+    return PagedDecoder(_stack(model, getattr(model.model, attribute), backend), vision(model))
+
+
+def choose_backend(model: Any) -> Backend:
+    # In float32 fla's chunk kernel does not run, and our attention blocks do not fit in shared memory.
+    if model.device.type == "cuda" and model.dtype != torch.float32:
+        from shardgen.kernels.gpu.fused import FusedKernels
+
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        return Backend(FusedKernels(delta_rule="linear_attention" in layer_types), pack=False)
+    in_place = model.device.type == "cpu" and model.dtype == torch.float32
+    return Backend(Kernels(in_place_attention=in_place), should_pack(model))
+
+
+def _stack(model: Any, backbone: Any, backend: Backend) -> Stack:
+    family = type(backbone).__name__.removesuffix("Model").removesuffix("Text")
+    if family in LLAMA_STYLE:
+        return LlamaStack(backbone, model.lm_head, backend)
+    if family in QWEN_3_5:
+        return Qwen35Stack(backbone, model.lm_head, backend)
+    if family == "Gemma4":
+        tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return Gemma4Stack(backbone, model.lm_head, backend, [token for token in tokens if token is not None])
+    raise UnsupportedModelError(f"there is no decoder for its text model, {type(backbone).__name__}")

@@ -12,9 +12,12 @@ import torch
 import transformers
 
 from shardgen.errors import BadJobError, JobError, UnfitMachineError, describe, is_out_of_memory, one_line
+from shardgen.kernels.device import free_memory
 
 # A tokenizer with no limit reports a huge one.
 LARGEST_REAL_CONTEXT = 10**8
+# Of each GPU's free memory, when a model is spread. The rest is for the cache.
+WEIGHTS_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,35 @@ class LoadedModel:
         declared.append(self.tokenizer.model_max_length)
         return next((int(length) for length in declared if length and 0 < length < LARGEST_REAL_CONTEXT), None)
 
+    @property
+    def cache_bytes_a_token(self) -> int:
+        """An estimate that suits any family, as is the next."""
+        heads, hidden = self._size("num_attention_heads", 1), self._hidden_size
+        per_layer = self._size("num_key_value_heads", heads) * self._size("head_dim", hidden // heads)
+        return int(2 * self._size("num_hidden_layers", 32) * per_layer * self.model.dtype.itemsize)
+
+    @property
+    def prefill_bytes_a_token(self) -> int:
+        widest = self._size("intermediate_size", 4 * self._hidden_size)
+        return int((8 * self._hidden_size + 4 * widest) * self.model.dtype.itemsize)
+
+    @property
+    def _hidden_size(self) -> int:
+        return int(self.model.get_input_embeddings().weight.shape[1])
+
+    def _size(self, name: str, default: int) -> int:
+        # Not `getattr` alone: a config raises for a size that differs between its layers.
+        name = self.text_config.attribute_map.get(name, name)
+        value = vars(self.text_config).get(name)
+        return value if isinstance(value, int) and value > 0 else default
+
 
 def silence_progress_bars() -> None:
     """They would litter a pod's log, and fight our own bar on a terminal."""
     transformers.utils.logging.disable_progress_bar()
 
 
-def load_model(name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> LoadedModel:
+def load_model(name: str, revision: str | None, devices: list[torch.device], dtype: torch.dtype) -> LoadedModel:
     if revision and Path(name).is_dir():
         raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
     with _explained(name, revision):
@@ -72,13 +97,24 @@ def load_model(name: str, revision: str | None, device: torch.device, dtype: tor
         config = transformers.AutoConfig.from_pretrained(name, **source)
         model_class, processor_class = _classes_for(name, config)
         processor = processor_class.from_pretrained(name, **source)
-        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source)
+        spread = _spread_over(devices) if len(devices) > 1 else {}
+        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **spread)
+        if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+            raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise BadJobError(f"model {name} lacks {len(missing)} of its weights, such as {missing[0]}")
-        loaded = LoadedModel(model.to(device).eval(), processor, commit)
+        loaded = LoadedModel((model if spread else model.to(devices[0])).eval(), processor, commit)
     if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
         raise BadJobError(f"model {name} has no tokenizer files")
     return loaded
+
+
+def _spread_over(gpus: list[torch.device]) -> dict[str, Any]:
+    if not transformers.utils.is_accelerate_available():
+        raise UnfitMachineError("spreading a model over several GPUs needs accelerate: pip install accelerate")
+    room: dict[int | str, int] = {gpu.index: int(free_memory(gpu) * WEIGHTS_SHARE) for gpu in gpus}
+    # What does not fit is sent to the CPU, where the caller finds it. With no room there it would go to disk.
+    return {"device_map": "balanced", "max_memory": room | {"cpu": 2**60}}
 
 
 def _resolve_commit(name: str, revision: str | None) -> str | None:
@@ -111,7 +147,9 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except Exception as error:
         model = f"model {name}" + (f" at revision {revision}" if revision else "")
         if is_out_of_memory(error):
-            raise UnfitMachineError(f"{model} does not fit in memory: {describe(error)}") from error
+            raise UnfitMachineError(
+                f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
+            ) from error
         if passing := next(filter(_is_passing, _causes(error)), None):
             raise JobError(f"could not fetch {model}: {describe(passing)}") from error
         if status := next(filter(None, map(_http_status, _causes(error))), None):

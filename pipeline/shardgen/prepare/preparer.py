@@ -114,7 +114,8 @@ class Preparer:
 
         fps = self._settings.fps or own("fps") or DEFAULT_FPS
         most = self._settings.max_frames or own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
-        clips = [load_video(video, folder, fps, most) for video in videos]
+        # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
+        clips = [load_video(video, folder, fps, most).filled_to(own("temporal_patch_size") or 1) for video in videos]
         metadata = []
         for clip in clips:
             rate = clip.total_frames / clip.duration

@@ -1,6 +1,6 @@
 """Sampling a clip's frames evenly over its real running time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,11 @@ class Clip:
     times: list[float]  # seconds from the first frame
     duration: float
     total_frames: int
+
+    def filled_to(self, multiple: int) -> "Clip":
+        """With its last frame repeated until their number is a multiple."""
+        picks = [*range(len(self.times)), *[-1] * (-len(self.times) % multiple)]
+        return replace(self, frames=self.frames[picks], times=[self.times[pick] for pick in picks])
 
 
 def load_video(value: Any, folder: Path, fps: float, max_frames: int) -> Clip:

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardgen.errors import BadJobError
 from shardgen.kernels import gate
-from shardgen.kernels.device import choose_device, choose_dtype
+from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.loading import LoadedModel, load_model
 from shardgen.records import Request, Result
 from shardgen.runner.inference import Inference
@@ -34,8 +34,8 @@ class Generator:
         if valid.require_fast_kernels:
             gate.refuse_unless_ready(gate.inspect_machine(valid.device if by_name else str(model.device)))
         if by_name:
-            device = choose_device(valid.device)
-            loaded = load_model(os.fspath(model), valid.revision, device, choose_dtype(valid.dtype, device))
+            devices = choose_devices(valid.device)
+            loaded = load_model(os.fspath(model), valid.revision, devices, choose_dtype(valid.dtype, devices[0]))
         else:
             loaded = LoadedModel(model.eval(), processor)
         self._inference = Inference(loaded, valid, _log)

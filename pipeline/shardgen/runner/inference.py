@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Generator, Iterable
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import fields
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from shardgen.engine.build import build_engine
+from shardgen.engine.build import Wishes, build_engine, is_on_gpu
 from shardgen.engine.planner import Limits
 from shardgen.engine.verdicts import Judge
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, one_line
@@ -26,6 +25,8 @@ MIN_WINDOW_ROWS = 256
 WINDOW_MEMORY_SHARE = 1 / 16
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
 MAX_PREPARE_THREADS = 8
+# Three times over, it crosses page borders and a chunk of the delta rule.
+SAMPLE_TEXT = "A ferry leaves the harbour at nine, calls at three islands, and is back by dusk. Where might it stop? "
 
 
 class Inference:
@@ -37,24 +38,21 @@ class Inference:
         if not self._preparer.has_chat_template:
             emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
 
-        def limits_for(batch_size: int) -> Limits:
-            own = {name: getattr(settings, name) for name in vars(settings).keys() & Limits.__annotations__}
-            own["batch_size"] = max(batch_size, settings.fixed_batch_size or 0)
-            return Limits(**own, context_length=loaded.context_length)
-
-        built = build_engine(loaded, settings.engine, settings.batch_size, limits_for, self._emit_unless_warming_up)
+        samples = self._prepare_samples()
+        built = build_engine(loaded, _wishes(settings, loaded), samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
-        on_gpu = loaded.model.device.type == "cuda"
+        on_gpu = is_on_gpu(loaded)
         self._window_rows = max(MIN_WINDOW_ROWS, WINDOW_BATCHES * built.limits.batch_size)
         share = int(free_host_memory() * WINDOW_MEMORY_SHARE)
         self._window_bytes = min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share)
-        self._warm_up(on_gpu)
+        # On a CPU the vision tower has nothing to compile, and one picture can take many seconds.
+        self._warm_up(samples if on_gpu else samples[:1])
 
     @property
     def generated_tokens(self) -> int:
         return self._engine.generated_tokens
 
-    def answer(self, requests: Iterable[Request | InvalidRowError]) -> Generator[tuple[int, Result]]:
+    def answer(self, requests: Iterable[Request | InvalidRowError]) -> Generator[tuple[int, Result], None, None]:
         """Each request's number and result, as they finish. `requests` is read on another thread."""
         engine = self._engine
         engine.clear()
@@ -88,19 +86,25 @@ class Inference:
                 raise
             return Result(status="oom", error=f"out of memory while decoding its media ({describe(error)})")
 
-    def _warm_up(self, on_gpu: bool) -> None:
-        """Pays first-use costs before timing starts, and finds settings that no row could survive."""
+    def _prepare_samples(self) -> list[Prepared]:
+        """Short requests of unequal length. Making them also finds settings that no row could survive."""
         trials = [Request("Hello", max_new_tokens=3)]
         if self._preparer.takes("image"):
-            noise = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
-            trials.append(replace(trials[0], image=Image.fromarray(noise)))
+            picture = Image.effect_mandelbrot((448, 336), (-2, -1, 1, 1), 50)
+            trials.append(Request("What is this?", image=picture, max_new_tokens=3))
         try:
-            prepared = [self._preparer.prepare(0, trial) for trial in trials]
+            samples = [self._preparer.prepare(0, trial) for trial in trials]
         except InvalidRowError as error:
             raise BadJobError(f"with these settings even a trial request fails: {one_line(str(error))}") from error
+        for repeats in (1, 3):
+            with suppress(InvalidRowError):  # a very short context has no room for them
+                samples.append(self._preparer.prepare(0, Request(SAMPLE_TEXT * repeats, max_new_tokens=3)))
+        return samples
+
+    def _warm_up(self, samples: list[Prepared]) -> None:
+        """Pays first-use costs before timing starts."""
         self._warming_up = True
-        # On a CPU the vision tower has nothing to compile, and one picture can take many seconds.
-        for request in prepared if on_gpu else prepared[:1]:
+        for request in samples:
             self._engine.add([request])
             while self._engine.busy:
                 for completion in self._engine.step():
@@ -108,6 +112,13 @@ class Inference:
                         raise JobError(f"the model fails on a trial request: {completion.failure.cause}")
         self._warming_up, self._engine.generated_tokens = False, 0
 
-    def _emit_unless_warming_up(self, event: str, level: str = "info", **fields: Any) -> None:
+    def _emit_unless_warming_up(self, event: str, level: str = "info", **details: Any) -> None:
         if not self._warming_up:
-            self._emit(event, level, **fields)
+            self._emit(event, level, **details)
+
+
+def _wishes(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
+    same_name = {field.name: getattr(settings, field.name) for field in fields(Limits) if hasattr(settings, field.name)}
+    same_name["batch_size"] = 1  # the engine sets it
+    limits = Limits(**same_name, context_length=loaded.context_length)
+    return Wishes(settings.engine, settings.batch_size, limits, settings.require_fast_kernels)

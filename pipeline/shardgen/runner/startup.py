@@ -8,7 +8,7 @@ import torch
 
 from shardgen.errors import BadJobError
 from shardgen.kernels import gate
-from shardgen.kernels.device import choose_device, choose_dtype, use_all_cores
+from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
 from shardgen.records import Emit
 from shardgen.runner.work import Work
 from shardgen.settings import JobSpec
@@ -22,7 +22,7 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     """Says what the job runs on. The fast kernels are tried only when required, as that compiles them."""
     findings = gate.inspect_machine(spec.device) if spec.require_fast_kernels else []
     ready = all(finding.ok for finding in findings)
-    device = choose_device(spec.device) if ready else None
+    device = choose_devices(spec.device)[0] if ready else None
     use_all_cores()
     emit(
         "kernel_check",
@@ -46,9 +46,9 @@ def start_model(spec: JobSpec, work: Work, emit: Emit) -> "Inference":
     from shardgen.runner.inference import Inference
 
     silence_progress_bars()
-    record, device = work.record, choose_device(spec.device)
-    dtype = choose_dtype(record.dtype if record else spec.dtype, device)
-    loaded = load_model(spec.model, record.commit if record else spec.revision, device, dtype)
+    record, devices = work.record, choose_devices(spec.device)
+    dtype = choose_dtype(record.dtype if record else spec.dtype, devices[0])
+    loaded = load_model(spec.model, record.commit if record else spec.revision, devices, dtype)
     context = loaded.context_length
     own_limits = any(work.columns.present(task.shard.schema, "max_new_tokens") for task in work.tasks)
     if context and spec.max_new_tokens >= context and not own_limits:
@@ -65,7 +65,7 @@ def start_model(spec: JobSpec, work: Work, emit: Emit) -> "Inference":
         "model_loaded",
         model=spec.model,
         revision=loaded.revision,
-        device=str(device),
+        device=",".join(map(str, devices)),
         dtype=dtype_name,
         context_length=context,
         **inference.facts,

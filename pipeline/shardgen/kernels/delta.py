@@ -1,0 +1,59 @@
+"""The gated delta rule and its convolution in plain torch, in float32: the CPU path, and the gate's reference.
+
+For each head and token: state *= exp(g); state += outer(k, beta * (v - k @ state)); output = q @ state.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+UNIT_EPSILON = 1e-6
+
+
+def convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """Causal and depthwise, then SiLU. x: [..., tokens, channels]; weight: [channels, width]."""
+    tokens, width = x.shape[-2], weight.shape[1]
+    padded, taps = F.pad(x.float(), (0, 0, width - 1, 0)), weight.float().T.contiguous()
+    output = padded[..., :tokens, :] * taps[0]
+    for tap in range(1, width):
+        output.addcmul_(padded[..., tap : tap + tokens, :], taps[tap])
+    return F.silu(output, inplace=True)
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """One row from an empty state: its outputs and final state. q, k, v: [tokens, heads, size]."""
+    q, k = _unit_heads(q, k, v.shape[1])
+    state = q.new_zeros(v.shape[1], k.shape[-1], v.shape[-1])
+    outputs = []
+    by_head = (tensor.float().transpose(0, 1).split(CHUNK, 1) for tensor in (q, k, v, g[..., None], beta[..., None]))
+    for q, k, v, g, beta in zip(*by_head, strict=True):
+        total = g.cumsum(1)  # [heads, chunk, 1]: the log decay since the chunk began
+        between = (total - total.mT).tril().exp().tril()  # [i, j]: the decay from token j to token i
+        # Each token's write depends on those before it in the chunk, which makes a triangular system.
+        writes = torch.linalg.solve_triangular(
+            beta * between * (k @ k.mT), beta * (v - total.exp() * (k @ state)), upper=False, unitriangular=True
+        )
+        outputs.append(total.exp() * (q @ state) + (between * (q @ k.mT)) @ writes)
+        state = total[:, -1:].exp() * state + (k * (total[:, -1:] - total).exp()).mT @ writes
+    return torch.cat(outputs, 1).transpose(0, 1), state
+
+
+def delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
+    """One token for each row, updating `state` in place. q, k, v: [rows, heads, size]."""
+    q, k = (tensor[..., None, :] for tensor in _unit_heads(q, k, v.shape[1]))
+    state *= g.exp()[..., None, None]
+    state.addcmul_(k.mT, beta.float()[..., None, None] * (v.float()[..., None, :] - k @ state))
+    return (q @ state)[..., 0, :]
+
+
+def _unit_heads(q: Tensor, k: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:
+    """Normalised, the queries scaled, and each head repeated for the value heads that it serves."""
+
+    def unit(x: Tensor) -> Tensor:
+        x = x.float()
+        return (x * (x.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()).repeat_interleave(
+            value_heads // x.shape[1], 1
+        )
+
+    return unit(q) * q.shape[-1] ** -0.5, unit(k)

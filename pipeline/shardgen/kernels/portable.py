@@ -1,0 +1,93 @@
+"""Every operation that a decoder needs, in plain torch. This class is the contract that the GPU's kernels keep."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardgen.kernels import attention, delta
+from shardgen.kernels.batch import Batch
+from shardgen.kernels.layers import PAGE_SIZE, Activation, DeltaLayer, KVLayer, Norm, Rotation
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
+
+class Kernels:
+    """Inputs are [tokens, size] or [tokens, heads, size], and may be slices if their last dimension is dense."""
+
+    graph_safe = False  # whether a decode step neither waits for the device nor depends on its tensors' values
+
+    def __init__(self, in_place_attention: bool = False) -> None:
+        self.transposed_keys = in_place_attention
+        self._reader = attention.InPlaceReader if in_place_attention else attention.GatheringReader
+        self.names = {
+            "attention": "in_place" if in_place_attention else "gathered",
+            **dict.fromkeys(("delta_prefill", "delta_step", "convolution_step"), "torch"),
+        }
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
+
+    def add_norm(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1) -> Tensor:
+        """Sets x to (x + update) * scale, and returns that normalised."""
+        x += update
+        if scale != 1:
+            x *= scale
+        return self.norm(x, norm)
+
+    def gate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](gate).mul_(x)
+
+    def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
+        """Each head normalised, if there is a norm, and then rotated."""
+        x = self.norm(x, norm) if norm else x
+        size = rotation.cos.shape[-1]
+        turned = x[..., :size].roll(size // 2, -1)
+        turned[..., : size // 2].neg_()
+        turned.mul_(rotation.sin[:, None]).addcmul_(x[..., :size], rotation.cos[:, None])
+        return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
+
+    def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
+        cells = batch.cells[kv.window].long()
+        pages, offsets = cells // PAGE_SIZE, cells % PAGE_SIZE
+        kv.keys[pages, :, offsets], kv.values[pages, :, offsets] = k, v
+
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
+        """Each prompt to itself, causally. Under a window, a two-way picture's tokens also see its later ones."""
+        return attention.attend_prompts(q, k, v, batch, window, scale)
+
+    def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+        """One query a span, to its pages. Its own key and value are already stored."""
+        shape = (kv.window, kv.heads, q.shape)
+        if shape not in batch.memo:
+            batch.memo[shape] = self._reader(batch, kv, q.shape[1])
+        output: Tensor = batch.memo[shape](q, kv, scale)
+        return output
+
+    def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
+        """Convolution and delta rule for each prompt from nothing, leaving its state in its slot."""
+        outputs, width = [], layer.conv_weight.shape[1]
+        parts = (tensor.split(batch.prompt_lengths) for tensor in (channels, *layer.gates(a, b)))
+        for slot, own, g, beta in zip(batch.slots.long().split(1), *parts, strict=True):
+            output, layer.state[slot] = delta.delta_rule(*layer.split(delta.convolve(own, layer.conv_weight)), g, beta)
+            layer.recent[slot] = F.pad(own[-width:].T, (width, 0))[:, -width:]
+            outputs.append(output)
+        return torch.cat(outputs).to(channels.dtype)
+
+    def convolution_step(self, channels: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
+        slots = batch.slots.long()
+        layer.recent[slots] = recent = torch.cat([layer.recent[slots][..., 1:], channels[..., None]], -1)
+        return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype)
+
+    def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
+        slots = batch.slots.long()
+        state = layer.state[slots]
+        output = delta.delta_step(*layer.split(convolved), *layer.gates(a, b), state)
+        layer.state[slots] = state
+        return output.to(convolved.dtype)

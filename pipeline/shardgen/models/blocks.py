@@ -1,0 +1,135 @@
+"""The parts that the families' layer loops share. All read the weights that transformers loaded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardgen.kernels.batch import Batch
+from shardgen.kernels.layers import Activation, DeltaLayer, KVLayer, Norm, Rotation
+from shardgen.kernels.linear import FusedLinear
+from shardgen.kernels.portable import Kernels
+from shardgen.models.decoder import UnsupportedModelError
+
+ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+# The others choose their frequencies by the longest row in the batch.
+FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+@dataclass(frozen=True)
+class Backend:
+    kernels: Kernels
+    pack: bool  # whether to keep a second copy of the weights, laid out for the CPU
+
+    def linear(self, *layers: nn.Linear) -> FusedLinear:
+        return FusedLinear(layers, self.pack)
+
+
+class Stack(ABC):
+    """A family's text model, from packed tokens to logits."""
+
+    def __init__(self, backbone: Any, head: nn.Linear, backend: Backend) -> None:
+        _require_plain_layers(backbone, head)
+        self.backbone, self.backend = backbone, backend
+        self.kv_layers: list[KVLayer] = []
+        self.delta_layers: list[DeltaLayer] = []
+        self._head = backend.linear(head)
+
+    @abstractmethod
+    def hidden(self, batch: Batch) -> Tensor:
+        """[spans, hidden]: the final hidden state of each span's newest token. Fills the caches on the way."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x: Tensor = self.backbone.embed_tokens(tokens)
+        if batch.media:
+            x[batch.media_indices] = torch.cat(list(batch.media)).to(x.dtype)
+        return x
+
+    def rotation(self, x: Tensor, positions: Tensor, *layer_type: str) -> Rotation:
+        cos, sin = self.backbone.rotary_emb(x, positions, *layer_type)
+        return Rotation(cos[0], sin[0])
+
+
+def norm_of(module: Any, weight_offset: float = 0) -> Norm:
+    weight = module.weight.detach().float() + weight_offset if hasattr(module, "weight") else None
+    return Norm(weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps)
+
+
+class GatedMLP:
+    def __init__(self, module: Any, activation: str, backend: Backend) -> None:
+        self._kernels, self._activation = backend.kernels, ACTIVATIONS[activation]
+        self._gate_up, self._down = backend.linear(module.gate_proj, module.up_proj), backend.linear(module.down_proj)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self._gate_up(x).chunk(2, dim=1)
+        return self._down(self._kernels.gate(gate, up, self._activation))
+
+
+class Attention:
+    """Takes its form from the parts that `module` has: head norms, an output gate, values that are its keys,
+    or no keys at all, in which case it reads the `donor` layer's.
+    """
+
+    def __init__(
+        self, module: Any, window: int | None, backend: Backend, norm_offset: float = 0, donor: KVLayer | None = None
+    ) -> None:
+        self._kernels, self._size, self._scale = backend.kernels, module.head_dim, module.scaling
+        projections = [getattr(module, f"{name}_proj", None) for name in "qkv"]
+        present = [projection for projection in projections if projection is not None]
+        self._project, self._out = backend.linear(*present), backend.linear(module.o_proj)
+        self._heads_of_each = [projection.out_features // self._size for projection in present]
+        self._gated = module.q_proj.out_features == 2 * module.o_proj.in_features
+        self._q_norm, self._k_norm, self._v_norm = (
+            norm_of(getattr(module, name), norm_offset) if hasattr(module, name) else None
+            for name in ("q_norm", "k_norm", "v_norm")
+        )
+        self.kv = donor or KVLayer(self._heads_of_each[1], self._size, window)
+
+    def __call__(self, x: Tensor, batch: Batch, rotation: Rotation, newest_only: bool) -> Tensor:
+        """With `newest_only`, keys and values are stored for all tokens, but only each span's last has an output.
+
+        A layer with a donor always gets just those tokens.
+        """
+        kernels, gate = self._kernels, None
+        q, *own = self._project(x).unflatten(1, (-1, self._size)).split(self._heads_of_each, dim=1)
+        if own:
+            k = kernels.rotate(own[0], self._k_norm, rotation)
+            v = kernels.norm(own[-1], self._v_norm) if self._v_norm else own[-1]
+            kernels.store(k, v, self.kv, batch)
+            if newest_only:
+                q, rotation = batch.at_newest(q), Rotation(*map(batch.at_newest, rotation))
+        if self._gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        q = kernels.rotate(q, self._q_norm, rotation)
+        if own and batch.prompt_lengths and not newest_only:
+            mixed = kernels.attend_prompts(q, k, v, batch, self.kv.window, self._scale)
+        else:
+            mixed = kernels.attend_newest(q, self.kv, batch, self._scale)
+        return self._out((mixed if gate is None else kernels.gate(gate, mixed, "sigmoid")).flatten(1))
+
+
+def require(config: Any, layer_types: tuple[str, ...], settings: Mapping[str, tuple[Any, tuple[Any, ...]]]) -> None:
+    """Refuses a config that the decoder would compute wrongly. `settings` gives values with those implemented."""
+    unknown_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", *layer_types}
+    common = {
+        "is_causal": (getattr(config, "is_causal", True), (True,)),
+        "layer_types": (min(unknown_layers, default=None), (None,)),
+    }
+    for name, (value, implemented) in {**settings, **common}.items():
+        if value not in implemented:
+            raise UnsupportedModelError(f"the decoder does not implement {name} = {value!r}")
+
+
+def _require_plain_layers(backbone: Any, head: nn.Module) -> None:
+    """An adapter or a quantized layer has a `weight` too, but is not just that."""
+    for name, module in [*backbone.named_modules(), ("lm_head", head)]:
+        own_name = name.rpartition(".")[2]
+        is_linear = "_proj" in own_name or own_name in ("lm_head", "per_layer_input_gate")
+        if is_linear and not own_name.endswith("norm") and type(module) is not nn.Linear:
+            raise UnsupportedModelError(f"{name} is a {type(module).__name__}, not a plain linear layer")

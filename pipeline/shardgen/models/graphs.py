@@ -1,0 +1,65 @@
+"""Decode steps as CUDA graphs. A step is thousands of small launches, which Python cannot issue fast enough."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardgen.kernels.batch import Batch, Packer
+from shardgen.records import Span
+
+# Records a function. Each call of what it returns repeats the work on the same memory, and gives the same tensor.
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+
+
+def buckets_up_to(rows: int) -> list[int]:
+    """The batch sizes that are captured. They are closer where filler would be a larger share."""
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, rows, 64))
+    return [*(size for size in sizes if size < rows), rows]
+
+
+def cuda_capture() -> Capture:
+    pool = torch.cuda.graph_pool_handle()  # shared, as only one graph runs at a time
+
+    def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        work()  # compiles and tunes kernels, which cannot be done while recording
+        graph = torch.cuda.CUDAGraph()
+        # A stream of its own, as torch's shared one stays on the device that first used it.
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):  # type: ignore[arg-type,unused-ignore]
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return capture
+
+
+class DecodeGraphs:
+    """A graph for each bucket, all reading one static buffer. Filler rows use the scratch page and slot."""
+
+    def __init__(
+        self,
+        forward: Callable[[Batch], Tensor],
+        packer: Packer,
+        buffer: Tensor,
+        filler: Span,
+        rows: int,
+        capture: Capture,
+    ) -> None:
+        self._packer, self._buffer, self._filler, self._buckets = packer, buffer, filler, buckets_up_to(rows)
+        # Largest first, so that the smaller ones fit in its memory.
+        self._replays = {
+            bucket: capture(partial(forward, packer.pack([filler] * bucket, buffer)))
+            for bucket in reversed(self._buckets)
+        }
+
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """Valid until the next step."""
+        bucket = self._buckets[bisect_left(self._buckets, len(spans))]
+        self._packer.pack([*spans, *[self._filler] * (bucket - len(spans))], self._buffer)
+        return self._replays[bucket]()[: len(spans)]

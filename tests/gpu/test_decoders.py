@@ -1,0 +1,56 @@
+"""Whole decoders on the Triton kernels, decoding through graphs, against transformers' own logits."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from shardgen.engine.canary import TOLERANCE, logit_errors
+from shardgen.kernels.gpu import paged
+from shardgen.kernels.gpu.fused import FusedKernels
+from shardgen.models.blocks import Backend
+from shardgen.models.families import build_decoder
+from shardgen.records import Span
+from support.families import FAMILIES, largest_difference, mixed_rows, pairs_with_oracle, run_engine
+from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
+
+
+def fused_decoder(family):
+    model, processor = FAMILIES[family]()
+    model.to(DEVICE, DTYPE)
+    # fla is left out: it would spend minutes tuning for these tiny shapes, and has its own test at real ones.
+    return model, processor, build_decoder(model, Backend(FusedKernels(delta_rule=False), pack=False))
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3.5 moe", "gemma4 E2B", "gemma4 26B"])
+def test_logits_match(family, monkeypatch):
+    model, processor, decoder = fused_decoder(family)
+    rows = mixed_rows(processor)
+    if not ON_GPU:  # the interpreter takes a second a step
+        monkeypatch.setattr(paged, "PROGRAMS", 1)
+        rows = [(inputs, 2 + number % 2) for number, (inputs, _) in enumerate([*rows[:4], *rows[6:7]])]
+    answers = run_engine(decoder, rows, batch_size=4, after_allocating=lambda: decoder.capture_graphs(capture()))
+    assert decoder.kernel_names["decode"] == "graphs"
+    if ON_GPU:  # the median, as rounding can send a token to another of a tiny model's four experts
+        assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
+    else:
+        assert largest_difference(model, rows, answers) < 1e-4
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3.5 moe", "gemma4 E2B"])
+def test_a_step_does_not_wait_for_the_device_before_it_reads_its_tokens(family):
+    _, _, decoder = fused_decoder(family)
+    decoder.allocate([4] * len(decoder.spec.windows), 2)
+    decoder.capture_graphs(capture())
+    tables = [[0]] * len(decoder.spec.windows)
+    steps = [[Span([5, 6, 7], 0, tables, 0)], [Span([8], 3, tables, 0)]]
+    expected = [decoder.step(spans) for spans in steps]
+    # The torch stand-in for fla's prefill solves a system, and that checks its result on the host.
+    decoder.step(steps[0])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = decoder.logits(steps[1])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.max(-1).indices.tolist() == expected[1]

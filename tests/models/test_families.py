@@ -1,0 +1,138 @@
+"""Each decoder's logits against transformers' own, one row at a time, in float32.
+
+Rows of text, pictures and video share the engine three at a time, so they join and leave, and reuse pages and slots.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardgen.kernels.batch import Packer
+from shardgen.kernels.portable import Kernels
+from shardgen.models.blocks import Backend
+from shardgen.models.decoder import UnsupportedModelError
+from shardgen.models.families import build_decoder
+from shardgen.models.vision import Gemma4Vision, Qwen35Vision
+from support import tiny
+from support.families import FAMILIES, largest_difference, mixed_rows, prepared, run_engine
+
+TOLERANCE = 1e-4
+MAIN_FAMILIES = ["smolvlm", "qwen3.5", "gemma4 E4B", "gemma4 31B"]
+
+
+def difference(family, backend=None, sabotage=lambda decoder: None, **settings):
+    model, processor = FAMILIES[family]()
+    rows, decoder = mixed_rows(processor), build_decoder(model, backend)
+    sabotage(decoder)
+    return largest_difference(model, rows, run_engine(decoder, rows, **settings))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match(family):
+    assert difference(family) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_logits_match_on_the_path_for_any_device_with_filler(family):
+    backend = Backend(Kernels(), pack=False)
+    assert difference(family, backend, padding_multiple=128, fixed_batch_size=3) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family):
+    model, processor = FAMILIES[family]()
+    rows, decoder, prompts = [(inputs, 70) for inputs, _ in mixed_rows(processor)[6:8] * 2], build_decoder(model), []
+    logits = decoder.logits
+    decoder.logits = lambda spans, pad_to: (prompts.extend(s for s in spans if not s.start), logits(spans, pad_to))[1]
+    pages = sum(sorted(inputs["input_ids"].shape[1] // 32 + 2 for inputs, _ in rows)[-2:])
+    assert largest_difference(model, rows, run_engine(decoder, rows, pages=pages)) < TOLERANCE
+    assert len(prompts) > len(rows)
+
+
+def test_a_step_that_fails_halfway_does_not_advance_recurrent_state_twice():
+    calls = []
+
+    def sabotage(decoder):
+        last = decoder.stack.layers[-1]
+
+        def mlp(x):
+            calls.append(len(x))
+            if len(calls) % 7 == 0 and len(x) > 1:
+                raise torch.OutOfMemoryError("injected")
+            return last.mlp(x)
+
+        decoder.stack.layers[-1] = last._replace(mlp=mlp)
+
+    assert difference("qwen3.5", sabotage=sabotage) < TOLERANCE and max(calls[6::7]) > 1
+
+
+def spoil_batches(monkeypatch, spoil):
+    pack = Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *arguments: spoil(pack(*arguments)))
+
+
+def test_the_comparison_sees_rows_sharing_a_slot(monkeypatch):
+    spoil_batches(monkeypatch, lambda batch: replace(batch, slots=batch.slots * 0))
+    assert difference("qwen3.5") > 0.1
+
+
+def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
+    separately = Kernels.delta_prompts
+
+    def as_one(self, channels, a, b, layer, batch):
+        separately(self, channels, a, b, layer, batch)
+        joined = replace(batch, prompt_lengths=[len(channels)], slots=torch.tensor([-1]))
+        return separately(self, channels, a, b, layer, joined)
+
+    monkeypatch.setattr(Kernels, "delta_prompts", as_one)
+    assert 0.1 < difference("qwen3.5") < torch.inf
+
+
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
+def test_the_comparison_sees_a_row_reading_anothers_pages(family, monkeypatch):
+    def spoil(batch):
+        return replace(
+            batch, table_starts={window: starts[:1].expand_as(starts) for window, starts in batch.table_starts.items()}
+        )
+
+    spoil_batches(monkeypatch, lambda batch: batch if batch.prompt_lengths or batch.newest.argmax() else spoil(batch))
+    assert difference(family) > 0.1
+
+
+@pytest.mark.parametrize(("family", "vision"), [("qwen3.5", Qwen35Vision), ("gemma4 31B", Gemma4Vision)])
+def test_the_comparison_sees_pictures_treated_as_text(family, vision, monkeypatch):
+    monkeypatch.setattr(vision, "complete", lambda self, request, media: media)
+    assert difference(family) > 0.1
+
+
+def test_a_vision_pass_keeps_to_its_budget_also_within_one_video():
+    model, processor = tiny.qwen3_5()
+    requests = [prepared(inputs) for inputs, _ in mixed_rows(processor)[8:9]] * 3
+    decoder, passes = build_decoder(model), []
+    whole = decoder.embed_media(requests)
+    model.model.visual.register_forward_pre_hook(lambda _, arguments: passes.append(len(arguments[0])))
+    decoder.vision.budget = 72
+    split = decoder.embed_media(requests)
+    assert passes == [72, 72]  # each video has two steps of 24 patches
+    torch.testing.assert_close([media.embeddings for media in split], [media.embeddings for media in whole])
+
+
+def test_unpacked_fused_weights_are_held_once():
+    model, _ = tiny.text_model()
+    build_decoder(model, Backend(Kernels(), pack=False))
+    mlp = model.model.layers[0].mlp
+    assert mlp.gate_proj.weight.untyped_storage().data_ptr() == mlp.up_proj.weight.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("build", "changes"),
+    [
+        (tiny.qwen3_5, {"hidden_act": "gelu"}),
+        (tiny.gemma4, {"hidden_activation": "relu"}),
+        (tiny.gemma4, {"use_bidirectional_attention": "all"}),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(build, changes):
+    with pytest.raises(UnsupportedModelError, match=next(iter(changes))):
+        build_decoder(build(**changes)[0])

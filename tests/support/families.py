@@ -1,0 +1,113 @@
+"""Every variant that has a decoder, and a run of the real engine that keeps all of its logits."""
+
+import random
+from functools import partial
+
+import torch
+import transformers
+
+from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.planner import Limits
+from shardgen.records import Prepared
+from support import tiny
+from support.media import picture
+from support.oracle import chat_inputs, logits_after
+
+
+def rope(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, "factor": 4.0, **more}}
+
+
+def text_only(build):
+    model, processor = build()
+    return tiny.randomised(transformers.AutoModelForCausalLM, model.config.text_config), processor.tokenizer
+
+
+LLAMA_3_ROPE = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+FAMILIES = {
+    "llama": tiny.text_model,
+    "llama with biases": partial(tiny.text_model, attention_bias=True, mlp_bias=True, num_key_value_heads=4),
+    "llama, tied, with an unused window": partial(tiny.text_model, tie_word_embeddings=True, sliding_window=8),
+    "llama with linear rope and gelu": partial(tiny.text_model, hidden_act="gelu_pytorch_tanh", **rope("linear")),
+    "llama 3": partial(tiny.text_model, **LLAMA_3_ROPE),
+    "mistral": partial(tiny.text_model, "mistral", sliding_window=20),
+    "qwen2 with yarn": partial(tiny.text_model, "qwen2", **rope("yarn", original_max_position_embeddings=256)),
+    "qwen2 with a window": partial(
+        tiny.text_model, "qwen2", use_sliding_window=True, sliding_window=33, max_window_layers=1
+    ),
+    "qwen3": partial(tiny.text_model, "qwen3", head_dim=24),
+    "smolvlm": tiny.smolvlm,
+    "qwen3.5": tiny.qwen3_5,
+    "qwen3.5 moe": partial(tiny.qwen3_5, moe=True),
+    "qwen3.5 ending in a delta layer": partial(tiny.qwen3_5, layer_types=["full_attention", "linear_attention"] * 2),
+    "qwen3.5 text": partial(text_only, tiny.qwen3_5),
+    **{f"gemma4 {size}": partial(tiny.gemma4, size) for size in tiny.GEMMA_4},
+    "gemma4 text": partial(text_only, tiny.gemma4),
+}
+
+
+def prepared(inputs, max_new_tokens=3, key=0):
+    media = {name: tensor for name, tensor in inputs.items() if name not in ("input_ids", "attention_mask")}
+    per_token = {name: media.pop(name) for name in list(media) if name.endswith("token_type_ids")}
+    return Prepared(key, inputs["input_ids"][0].tolist(), max_new_tokens, media, per_token)
+
+
+def mixed_rows(processor, longest_output=70):
+    """Inputs and output lengths. Prompts end on both sides of page borders, and outputs outlast sliding windows."""
+    torch.manual_seed(1)
+    outputs = {1: longest_output, 2: 3, 31: 5, 32: 2, 33: longest_output // 2, 130: 4}
+    rows = [({"input_ids": torch.randint(256, (1, length))}, output) for length, output in outputs.items()]
+    if hasattr(processor, "tokenizer"):
+        frames = [picture(seed, (64, 96)) for seed in range(4)]
+        rows += [
+            (chat_inputs(processor, "one", [picture(1, (150, 100))]), longest_output * 2 // 3),
+            (chat_inputs(processor, "two", [picture(2), picture(3, (70, 160))]), 4),
+            (chat_inputs(processor, "clip", frames=frames), 6),
+        ]
+        if "pixel_values" not in processor.video_processor.model_input_names:
+            rows.append((chat_inputs(processor, "both", [picture(4)], frames[:2]), 3))
+    return rows
+
+
+def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, **limits):
+    """Each row's tokens and logits. The tokens are drawn at random, as a random model would repeat itself."""
+    decoder.allocate([pages] * len(decoder.spec.windows), batch_size)
+    for kv in decoder.stack.kv_layers:
+        kv.keys[:-1] = kv.values[:-1] = torch.nan
+    for layer in decoder.stack.delta_layers:
+        layer.recent[:-1] = layer.state[:-1] = torch.nan
+    after_allocating()
+    logits = [{} for _ in rows]  # by the row's length
+
+    def step(spans, pad_to=0):
+        by_slot = {holding.slot: row for row, holding in engine.scheduler.running.items()}
+        running = [by_slot[span.slot] for span in spans]
+        for row, own in zip(running, decoder.logits(spans, pad_to), strict=True):
+            logits[row.key][row.length] = own
+        return [random.Random(f"{row.key} {row.length}").randrange(256) for row in running]
+
+    decoder.step = step
+    bounds = Limits(batch_size, 1000, 1000, **limits)
+    engine = ContinuousEngine(
+        decoder, [pages] * len(decoder.spec.windows), frozenset(), bounds, lambda *_, **__: None, lambda: None
+    )
+    engine.add([prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)])
+    tokens = {}
+    while engine.busy:
+        for completion in engine.step():
+            assert completion.failure is None, completion.failure
+            tokens[completion.key] = completion.tokens
+    return [(tokens[key], torch.stack(list(own.values()))) for key, own in enumerate(logits)]
+
+
+def pairs_with_oracle(model, rows, answers):
+    return [
+        (ours, logits_after(model, inputs, tokens[:-1]))
+        for (inputs, _), (tokens, ours) in zip(rows, answers, strict=True)
+    ]
+
+
+def largest_difference(model, rows, answers):
+    """From transformers' one-row logits. NaN counts as infinite."""
+    differences = [(ours - theirs).abs().max() for ours, theirs in pairs_with_oracle(model, rows, answers)]
+    return float(torch.stack(differences).nan_to_num(torch.inf).max())
