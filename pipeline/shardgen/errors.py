@@ -1,6 +1,7 @@
 """Failures that users are told about, and the exit code of each."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -40,8 +41,23 @@ class RowsFailedError(JobError):
     exit_code = ExitCode.ROWS_FAILED
 
 
+class Stopped(BaseException):
+    """Raised by a signal. Not an Exception, so that nothing takes it for a row's fault."""
+
+
 class InvalidRowError(Exception):
     """One row cannot be made a request. The job goes on."""
+
+
+def is_utf8(text: str) -> bool:
+    """Python passes on a name's or an argument's undecodable bytes as surrogates."""
+    return not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a disk or a mount failed in a way that running again may not meet."""
+    numbers = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ENOSPC, errno.EDQUOT, errno.EMFILE)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in numbers
 
 
 def one_line(text: str) -> str:

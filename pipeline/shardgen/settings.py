@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from shardgen.errors import BadJobError, suggestion
+from shardgen.errors import BadJobError, is_utf8, suggestion
 
 # A `generation_end` event lists a count for each row, and has to stay under 16 KiB.
 MAX_BATCH_SIZE = 2048
@@ -63,7 +63,7 @@ def _not_blank(text: str) -> str:
 
 
 def _encodable(text: str) -> str:
-    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
+    if not is_utf8(text):
         raise ValueError("is not valid UTF-8")
     return text
 

@@ -148,3 +148,9 @@ def test_shape_padding_fixes_a_prefills_token_count():
     assert decoder.steps == [(3, 18, 32)]
     (event,) = events
     assert (event["batch_size"], event["padded_batch_size"], event["input_width"]) == (3, 4, 8)
+
+
+def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
+    limits = Limits(12, 1000, 2, fixed_batch_size=8)
+    _, events = run([request(key, 5, 20) for key in range(40)], limits, 100, PagedFake())
+    assert [event["batch_size"] for event in events] == [8] * 5

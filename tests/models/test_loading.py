@@ -1,13 +1,15 @@
 import shutil
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import accelerate
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, UnfitMachineError
 from shardgen.models.loading import LoadedModel, load_model
 from support import tiny
 from support.jobs import run_command, write_shard
@@ -53,6 +55,28 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_cause(llama_folder, tmp
     damage(folder)
     with pytest.raises(BadJobError, match=message):
         load(folder)
+
+
+def test_a_decoder_whose_config_does_not_call_it_one_loads(tmp_path):
+    assert load(tiny.save(tmp_path, *tiny.text_model("gpt_neox"))).model.config.model_type == "gpt_neox"
+
+
+@pytest.mark.parametrize(("room", "fits"), [(10**9, True), (10**5, False)])
+def test_a_spread_model_is_never_offloaded(llama_folder, monkeypatch, room, fits):
+    """accelerate really plans the placement. Only the copy to the GPUs is left out."""
+    load_on_cpu = transformers.AutoModelForCausalLM.from_pretrained
+
+    def plan_only(name, device_map, max_memory, **options):
+        model, report = load_on_cpu(name, **options)
+        model.hf_device_map = accelerate.infer_auto_device_map(model, max_memory, model._no_split_modules)
+        return model, report
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", plan_only)
+    monkeypatch.setattr("shardgen.models.loading.free_memory", lambda gpu: room)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with nullcontext() if fits else pytest.raises(UnfitMachineError, match="memory of 2 GPUs"):
+        loaded = load_model(llama_folder, None, [torch.device("cuda", index) for index in (0, 1)], torch.float32)
+        assert set(loaded.model.hf_device_map.values()) <= {0, 1}
 
 
 def test_a_revision_of_a_local_folder_is_refused(llama_folder):

@@ -1,6 +1,8 @@
 import threading
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import shardgen
 from shardgen import Generator, Request
@@ -36,11 +38,20 @@ def test_ready_tensors_give_the_same_answer(engine):
     assert generator.generate([ready, padded]) == generator.generate([Request("hi", image=picture()), Request("hi")])
 
 
+def test_requests_may_share_one_unread_picture(smolvlm_folder, tmp_path):
+    picture(size=(900, 900)).save(tmp_path / "a.png")
+    generator = Generator(smolvlm_folder, max_new_tokens=np.int64(3))
+    expected = generator.generate([Request("hi", image=tmp_path / "a.png")])
+    with Image.open(tmp_path / "a.png") as shared:
+        assert generator.generate([Request("hi", image=shared, max_new_tokens=np.int64(3))] * 6) == expected * 6
+
+
 def test_misuse_is_named(llama_folder):
     model, tokenizer = tiny.text_model()
     for arguments, settings, message in [
         ([model], {}, "together with its processor"),
         ([model, tokenizer], {"dtype": "float16"}, "already loaded"),
+        ([llama_folder], {"fps": 2}, "takes no video"),
         ([llama_folder], {"batchsize": 2}, "did you mean batch_size"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -62,8 +73,8 @@ def test_an_interrupted_call_leaves_nothing_behind(engine, monkeypatch):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith(("feed", "prepare"))]
 
 
-@pytest.mark.parametrize(("rows", "size"), [(10, 10**9), (10**9, 400)], ids=["by rows", "by bytes"])
-def test_the_feed_reads_only_one_window_ahead(rows, size):
+@pytest.mark.parametrize(("rows", "size", "held"), [(10, 10**9, 0), (10**9, 400, 0), (10**9, 10_000, 960)])
+def test_the_feed_reads_only_one_window_ahead(rows, size, held):
     read = []
 
     def endless():
@@ -71,7 +82,9 @@ def test_the_feed_reads_only_one_window_ahead(rows, size):
             read.append(len(read))
             yield read[-1]
 
-    feed = Feed(endless(), lambda key, item: Prepared(key, [item], 1), rows, size, threads=2)
+    feed = Feed(
+        endless(), lambda key, item: Prepared(key, [item], 1), rows, size, threads=2, held_bytes=lambda key: held
+    )
     windows = [feed.take(wait=True) for _ in range(3)]
     feed._reader.join(0.2)  # time in which to run ahead, if it could
     assert len(read) <= 4 * 10 + 2

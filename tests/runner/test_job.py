@@ -50,9 +50,9 @@ def test_events_are_stamped_and_hold_no_text(job, tmp_path):
 def test_progress_comes_while_the_model_is_busy(job, tmp_path, monkeypatch):
     answer = Inference.answer
 
-    def slow(self, requests):
+    def slow(self, *arguments):
         time.sleep(0.3)
-        yield from answer(self, requests)
+        yield from answer(self, *arguments)
 
     monkeypatch.setattr(Inference, "answer", slow)
     monkeypatch.setattr(job_module, "LOG_PROGRESS_S", 0.01)

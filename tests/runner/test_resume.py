@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from support.jobs import prompts, write_shard
+from support.media import picture
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +91,29 @@ def test_a_newer_format_is_refused(job):
     path = job(limit=1).output / "_shardgen/job.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     assert "format 99" in job().end["error"]
+
+
+@pytest.mark.parametrize(
+    "routes", [("data/en/a.parquet", "data"), ("data/*/a.parquet", "data/en"), ("data/en", "data/fr")]
+)
+def test_a_file_has_one_source_however_it_is_reached(job, tmp_path, routes):
+    write_shard(tmp_path / "data/en/a.parquet", id=[1, 2], prompt=["a", "b"])
+    write_shard(tmp_path / "data/fr/a.parquet", id=[3], prompt=["c"])
+    outcomes = [job(input=tmp_path / route) for route in (*routes, *routes, "data")]
+    assert [outcome.code for outcome in outcomes] == [0] * 5
+    assert sum(outcome.end["rows_generated"] for outcome in outcomes) == 3
+    assert sorted(outcomes[-1].column("id")) == [1, 2, 3]
+
+
+def test_a_copied_input_folder_is_the_same_work(job, tmp_path):
+    job(limit=7)
+    assert job(input=shutil.copytree(tmp_path / "in", tmp_path / "copy")).end["rows_generated"] == 8
+    assert job().end["rows_generated"] == 0
+
+
+def test_a_trial_that_failed_wholly_is_redone(job, tmp_path, smolvlm_folder):
+    write_shard(tmp_path / "photos/a.parquet", image=["late.png"] * 3)
+    settings = {"input": tmp_path / "photos", "model": smolvlm_folder, "prompt": "look"}
+    assert job(**settings, limit=2).code == 4
+    picture().save(tmp_path / "photos/late.png")
+    assert "invalid" not in job(**settings).column("status")

@@ -1,7 +1,8 @@
 import pytest
 
 from shardgen.errors import BadJobError
-from shardgen.storage.discovery import find_files, label_roots, name_sources
+from shardgen.storage.discovery import find_files
+from shardgen.storage.sources import name_sources
 
 FILES = [
     "in/a.parquet",
@@ -29,8 +30,7 @@ def tree(tmp_path, monkeypatch):
 
 
 def sources(tmp_path, inputs, known=None, output="in/out"):
-    files = find_files(inputs, tmp_path / output)
-    return name_sources(files, label_roots(files, known or {}))
+    return name_sources(find_files(inputs, tmp_path / output), known or {}, lambda *_: False)[0]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,18 @@ def test_sources(tmp_path, inputs, expected):
 
 def test_a_file_url(tmp_path):
     assert sources(tmp_path, [(tmp_path / "odd [1]/a b.bin").as_uri()]) == ["a b.bin"]
+
+
+def test_parts_with_no_suffix_are_known_by_their_content(tmp_path):
+    (tmp_path / "x/data/part-0").write_bytes(b"PAR1")
+    (tmp_path / "x/data/README").write_bytes(b"text")
+    assert sources(tmp_path, ["x/data"]) == sources(tmp_path, ["x/data/*"]) == ["a.parquet", "part-0"]
+
+
+def test_a_name_that_is_not_utf_8(tmp_path):
+    (tmp_path / "x/caf\udce9.parquet").touch()
+    with pytest.raises(BadJobError, match="rename it"):
+        sources(tmp_path, ["x"])
 
 
 def test_a_second_root_renames_nothing(tmp_path):

@@ -1,5 +1,6 @@
 import datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -84,3 +85,38 @@ def test_column_flags(job, tmp_path, smolvlm_folder):
     usual = job(model=smolvlm_folder, input=tmp_path / "usual", output=tmp_path / "other")
     assert named.column("id") == [5, 6] and named.column("input_id") == ["x", "y"]
     assert named.column("generated_text") == usual.column("generated_text") and not named.events.named("row_failed")
+
+
+def test_the_image_path_may_be_the_id(job, tmp_path, smolvlm_folder):
+    write_shard(tmp_path / "in/a.parquet", image=["a.png"], prompt=["look"])
+    picture().save(tmp_path / "in/a.png")
+    plain, named = job(model=smolvlm_folder), job(model=smolvlm_folder, id_column="image", output=tmp_path / "named")
+    assert named.column("id") == ["a.png"] and named.column("prompt_tokens") == plain.column("prompt_tokens")
+
+
+def test_a_file_without_a_named_column_brings_a_warning(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"], key=["k"])
+    write_shard(tmp_path / "in/b.parquet", prompt=["b"], Key=["k"])
+    (warning,) = job(id_column="key").events.named("columns_missing")
+    assert (warning["shard"], warning["columns"]) == ("b.parquet", ["key"])
+
+
+def test_unusual_columns_are_carried(job, tmp_path):
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2, 2), "f4"))
+    uuid = pa.StructArray.from_arrays([pa.array([b"0" * 16], pa.uuid())], ["u"])
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"], tensor=tensor, uuid=uuid, mask=[{"bytes": b"x", "path": "m"}])
+    outcome = job()
+    assert outcome.column("input_tensor") == [[1] * 4] and outcome.column("input_uuid") == uuid.to_pylist()
+    assert outcome.column("input_mask") == ["m"]
+
+
+@pytest.mark.parametrize("other", [pa.array([2**64 - 1], pa.uint64()), pa.array([0.5])], ids=["unsigned", "float"])
+def test_ids_that_no_number_type_holds_become_text(job, tmp_path, other):
+    write_shard(tmp_path / "in/a.parquet", id=[-(2**62) - 1], prompt=["a"])
+    write_shard(tmp_path / "in/b.parquet", id=other, prompt=["b"])
+    assert job().column("id") == [str(-(2**62) - 1), str(other[0].as_py())]
+
+
+def test_a_prompt_that_python_cannot_hold_is_invalid(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=pa.array([2**31 - 1], pa.date32()))
+    assert job().column("status") == ["invalid"]

@@ -1,9 +1,11 @@
+import errno
 import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardgen.errors import BadJobError
 from shardgen.storage.shards import read_batches
 
 
@@ -22,3 +24,13 @@ def test_a_large_row_group_is_not_read_whole(tmp_path):
     before = pa.total_allocated_bytes()
     peak = max(pa.total_allocated_bytes() for _ in read_batches(tmp_path / "a.parquet", 0, 256))
     assert peak - before < 80 << 20
+
+
+@pytest.mark.parametrize(("number", "raised"), [(errno.ESTALE, OSError), (errno.EACCES, BadJobError)])
+def test_a_failing_mount_is_not_blamed_on_the_file(tmp_path, monkeypatch, number, raised):
+    def fail(*_, **__):
+        raise OSError(number, "injected")
+
+    monkeypatch.setattr(pq, "ParquetFile", fail)
+    with pytest.raises(raised):
+        list(read_batches(tmp_path / "a.parquet", 0, 1))

@@ -30,4 +30,4 @@ def replay_on_cpu(work):
 
 
 def capture():
-    return cuda_capture() if ON_GPU else replay_on_cpu
+    return cuda_capture(DEVICE) if ON_GPU else replay_on_cpu

@@ -188,12 +188,16 @@ def gemma4(size="E4B", **changes):
             "num_key_value_heads": 2,
             "pooling_kernel_size": 2,
             "position_embedding_size": 64,
+            "initializer_range": 0.2,
         },
         audio_config=None,
+        initializer_range=0.2,
         tie_word_embeddings=False,
         **{f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}|>") for kind in ("image", "video", "audio")},
     )
     model = randomised(transformers.AutoModelForImageTextToText, config)
+    # It starts as all ones, which would drown the pixels and hide their order.
+    model.model.vision_tower.patch_embedder.position_embedding_table.data.normal_(std=0.2)
     for index, layer in enumerate(model.model.language_model.layers):
         layer.layer_scalar.fill_(0.7 + 0.2 * index)
         layer.self_attn.q_norm.weight.data *= 0.3  # attention is not scaled, so trained norms are small

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from shardgen.cli.options import flags_for, gather
-from shardgen.errors import ExitCode, JobError
+from shardgen.errors import ExitCode, JobError, Stopped
 from shardgen.settings import DeviceSettings, JobSpec, validate
 
 
@@ -37,7 +37,8 @@ def run(job_file: str | None, **flags: Any) -> None:
         spec = validate(JobSpec, values)
     except JobError as error:
         sys.exit(refuse_job(error, str(values.get("log_prefix", ""))))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _stop)
     sys.exit(run_job(spec))
 
 
@@ -62,3 +63,7 @@ def check(device: str | None, as_json: bool) -> None:
         click.echo("Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items() if version))
         click.echo("Ready." if ready else "Not ready. Jobs still run here, without --require-fast-kernels.")
     sys.exit(ExitCode.DONE if ready else ExitCode.UNFIT_MACHINE)
+
+
+def _stop(*_: object) -> None:
+    raise Stopped

@@ -170,7 +170,7 @@ def _capture_graphs(loaded: LoadedModel, decoder: PagedDecoder, emit: Emit) -> N
     reason = "they need a 16-bit dtype"
     if decoder.stack.backend.kernels.graph_safe:
         try:
-            return decoder.capture_graphs(cuda_capture())
+            return decoder.capture_graphs(cuda_capture(loaded.model.device))
         except RuntimeError as error:
             reason = describe(error)
         recover(loaded.model.device)

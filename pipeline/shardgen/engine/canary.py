@@ -68,8 +68,8 @@ def _decode(decoder: PagedDecoder, size: CacheSize, samples: Sequence[Prepared])
             for row, start, holding, own in zip(rows, starts, holdings, media, strict=True)
         ]
         steps.append(decoder.logits(spans))
-        # Tokens of the prompt again: the model's own choice could be a media placeholder, which its forward refuses.
-        for row in rows:
-            row.append(min(samples, key=lambda sample: bool(sample.media)).tokens[-1 - step])
+        # The prompt's ending again: the model's own choice could be a media placeholder, which its forward refuses.
+        for row, sample in zip(rows, samples, strict=True):
+            row.append(sample.tokens[max(-DECODE_STEPS + step, -sample.length)])
     logits = torch.stack(steps, dim=1)
     return [(row[sample.length : -1], own) for row, sample, own in zip(rows, samples, logits, strict=True)]

@@ -67,7 +67,9 @@ class Scheduler:
         """Starts the next group if there is room for it, and returns it with pages for its tokens."""
         batch_size = max_running or self._limits.batch_size
         room = batch_size - len(self.running)
-        if not self.waiting or room < min(max(1, batch_size * ADMISSION_SHARE), len(self.waiting)):
+        # With a fixed row count, a smaller group would be mostly filler.
+        enough = max(1, batch_size * ADMISSION_SHARE, min(self._limits.fixed_batch_size or 1, batch_size))
+        if not self.waiting or room < min(enough, len(self.waiting)):
             return []
         group = []
         for row in next_group(self.waiting, self._limits, min(room, max_group or room)):

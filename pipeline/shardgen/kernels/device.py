@@ -62,10 +62,17 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return staged(tensor, device).to(device, non_blocking=True)
 
 
+def pixels_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
 def inputs_for(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Host tensors on a transformers model's device, with pixels in its dtype."""
-    moved = {name: upload(tensor, model.device) for name, tensor in tensors.items()}
-    return {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in moved.items()}
+    """Host tensors as a transformers model takes them."""
+    return {name: pixels_as(upload(tensor, model.device), model.dtype) for name, tensor in tensors.items()}
+
+
+def reserved_gpu_memory(device: torch.device) -> int | None:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else None
 
 
 def measure_peak(device: torch.device, work: Callable[[], object]) -> int:

@@ -20,14 +20,16 @@ def buckets_up_to(rows: int) -> list[int]:
     return [*(size for size in sizes if size < rows), rows]
 
 
-def cuda_capture() -> Capture:
-    pool = torch.cuda.graph_pool_handle()  # shared, as only one graph runs at a time
+def cuda_capture(device: torch.device) -> Capture:
+    # Only one graph runs at a time, so they share memory, and that needs one stream.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        work()  # compiles and tunes kernels, which cannot be done while recording
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # compiles and tunes kernels, which cannot be done while recording
         graph = torch.cuda.CUDAGraph()
-        # A stream of its own, as torch's shared one stays on the device that first used it.
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):  # type: ignore[arg-type,unused-ignore]
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             output = work()
 
         def replay() -> Tensor:

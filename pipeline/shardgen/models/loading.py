@@ -1,6 +1,5 @@
 """Loading a model and its processor, and the facts about them that every engine needs."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from shardgen.errors import BadJobError, JobError, UnfitMachineError, describe, is_out_of_memory, one_line
+from shardgen.errors import BadJobError, JobError, UnfitMachineError, describe, is_out_of_memory, is_passing, one_line
 from shardgen.kernels.device import free_memory
 
 # A tokenizer with no limit reports a huge one.
@@ -132,7 +131,11 @@ def _classes_for(name: str, config: Any) -> tuple[Any, Any]:
     if not config.is_encoder_decoder:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True):
+        # BERT and its kin have a causal class too, which means nothing unless they were trained as decoders.
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", True
+        )
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
             return transformers.AutoModelForCausalLM, transformers.AutoTokenizer
     raise BadJobError(f"model {name} is a {config.model_type}, not a decoder-only model that generates text")
 
@@ -150,7 +153,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
             ) from error
-        if passing := next(filter(_is_passing, _causes(error)), None):
+        if passing := next(filter(_is_passing_hub_fault, _causes(error)), None):
             raise JobError(f"could not fetch {model}: {describe(passing)}") from error
         if status := next(filter(None, map(_http_status, _causes(error))), None):
             advice = "check its name, and set HF_TOKEN if it is private or gated"
@@ -168,8 +171,8 @@ def _http_status(error: BaseException) -> int:
     return int(getattr(getattr(error, "response", None), "status_code", 0))
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_passing_hub_fault(error: BaseException) -> bool:
     status = _http_status(error)
     # By name, since the hub's HTTP library differs between its releases.
     unreachable = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
-    return unreachable or status == 429 or status >= 500 or getattr(error, "errno", None) == errno.ENOSPC
+    return unreachable or status == 429 or status >= 500 or is_passing(error)

@@ -48,8 +48,8 @@ class Vision(ABC):
         owned = [self.pieces(request.media) for request in requests]
         features: list[Tensor] = []
         for batch in self._batches([piece for pieces in owned for piece in pieces]):
-            joined = (torch.cat(parts) for parts in zip(*(piece.tensors for piece in batch), strict=True))
-            features += self.encode(*(upload(tensor, self._device) for tensor in joined))
+            arguments = zip(*(piece.tensors for piece in batch), strict=True)
+            features += self.encode(*(torch.cat([upload(part, self._device) for part in parts]) for parts in arguments))
         rest = iter(features)
         return [
             self.complete(request, _placed(request, [(piece.token, next(rest)) for piece in pieces]))

@@ -1,5 +1,6 @@
 """Decoding a picture to the RGB pixels that a person would see."""
 
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardgen.prepare.media import open_media
 
+# An image from `Image.open` reads its file on first use, and several requests may share it.
+_LOADING = threading.Lock()
+
 
 def load_image(value: Any, folder: Path) -> Image.Image:
     if isinstance(value, Image.Image):
+        with _LOADING:
+            value.load()
         return _as_seen(value)
     with open_media(value, folder, "image") as stream:
         try:

@@ -1,6 +1,8 @@
 """Turning a request into tokens and pixels with the model's own chat template and processor."""
 
 from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, suggestion
+from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.conversation import Conversation, build_conversation
 from shardgen.prepare.images import load_image
@@ -33,9 +36,12 @@ class Preparer:
     def __init__(self, loaded: LoadedModel, settings: GeneratorSettings) -> None:
         self._loaded, self._settings = loaded, settings
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
+        self._device, self._dtype = loaded.model.device, loaded.model.dtype
         self._multimodal = self._processor is not self._tokenizer
         self._parts = {kind: getattr(self._processor, f"{kind}_processor", None) for kind in ("image", "video")}
         self._options = _options_by_kind(settings.processor_option, self._parts)
+        if (settings.fps or settings.max_frames) and not self.takes("video"):
+            raise BadJobError("fps and max_frames cannot apply: this model takes no video")
         owners = (self._processor, self._tokenizer)
         self._templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
 
@@ -66,9 +72,14 @@ class Preparer:
     def _output_limit(self, own: Any) -> int:
         if own is None or own != own:  # pandas writes a missing number as NaN
             return self._settings.max_new_tokens
-        if isinstance(own, bool) or not isinstance(own, int | float) or not 1 <= own <= MAX_TOKENS or own % 1:
+        if (
+            isinstance(own, bool)
+            or not isinstance(own, Real | Decimal)
+            or not 1 <= float(own) <= MAX_TOKENS
+            or float(own) % 1
+        ):
             raise InvalidRowError(f"max_new_tokens must be a whole number from 1 to {MAX_TOKENS}, not {own!r:.40}")
-        return int(own)
+        return int(float(own))
 
     def _encode(self, request: Request) -> Mapping[str, Any]:
         conversation = build_conversation(request, self._settings.prompt, self._settings.system)
@@ -139,7 +150,9 @@ class Preparer:
         per_token = {
             name: torch.atleast_2d(tensors.pop(name))[:, real] for name in PER_TOKEN_TENSORS if name in tensors
         }
-        return Prepared(key, tokens, limit, tensors, per_token if self._multimodal else {})
+        # Cast and pinned here, off the engine's thread, so that their copy to a GPU holds nothing up.
+        media = {name: staged(pixels_as(tensor, self._dtype), self._device) for name, tensor in tensors.items()}
+        return Prepared(key, tokens, limit, media, per_token if self._multimodal else {})
 
 
 def _own_tensors(request: Request) -> Mapping[str, Any]:

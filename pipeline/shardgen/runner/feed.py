@@ -36,8 +36,10 @@ class Feed(Generic[Item]):
         window_rows: int,
         window_bytes: int,
         threads: int,
+        held_bytes: Callable[[int], int] = lambda key: 0,
     ) -> None:
-        self._items, self._prepare = items, prepare
+        """`held_bytes` is what the caller keeps for an item until it has its result."""
+        self._items, self._prepare, self._held_bytes = items, prepare, held_bytes
         self._window_rows, self._window_bytes, self._threads = window_rows, window_bytes, threads
         self._ready: queue.SimpleQueue[Window] = queue.SimpleQueue()
         self._taken, self._closed = threading.Semaphore(0), threading.Event()
@@ -82,6 +84,7 @@ class Feed(Generic[Item]):
 
     def _collect(self, key: int, future: Future[Prepared | Result]) -> None:
         window, outcome = self._window, future.result()
+        window.nbytes += self._held_bytes(key)
         if isinstance(outcome, Result):
             window.refused.append((key, outcome))
         else:

@@ -1,7 +1,7 @@
 """A loaded model at work: a stream of requests in, a stream of results out."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import fields
 from typing import Any
@@ -12,6 +12,7 @@ from shardgen.engine.build import Wishes, build_engine, is_on_gpu
 from shardgen.engine.planner import Limits
 from shardgen.engine.verdicts import Judge
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, one_line
+from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory, usable_cores
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
@@ -33,6 +34,7 @@ class Inference:
     def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, emit: Emit) -> None:
         self.input_wait_s = 0.0  # for which the engine had nothing to do
         self._emit, self._warming_up = emit, False
+        self._device = loaded.model.device
         self._preparer = Preparer(loaded, settings)
         self._judge = Judge(loaded.tokenizer, loaded.end_tokens)
         if not self._preparer.has_chat_template:
@@ -52,12 +54,18 @@ class Inference:
     def generated_tokens(self) -> int:
         return self._engine.generated_tokens
 
-    def answer(self, requests: Iterable[Request | InvalidRowError]) -> Generator[tuple[int, Result], None, None]:
+    @property
+    def gpu_memory_bytes(self) -> int | None:
+        return reserved_gpu_memory(self._device)
+
+    def answer(
+        self, requests: Iterable[Request | InvalidRowError], held_bytes: Callable[[int], int] = lambda number: 0
+    ) -> Generator[tuple[int, Result], None, None]:
         """Each request's number and result, as they finish. `requests` is read on another thread."""
         engine = self._engine
         engine.clear()
         threads = min(usable_cores(), MAX_PREPARE_THREADS)
-        with closing(Feed(requests, self._prepare, self._window_rows, self._window_bytes, threads)) as feed:
+        with closing(Feed(requests, self._prepare, self._window_rows, self._window_bytes, threads, held_bytes)) as feed:
             ended, error = False, None
             while not ended or engine.busy:
                 if not ended and not engine.has_waiting:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
-from shardgen.errors import ExitCode, JobError, describe
+from shardgen.errors import ExitCode, JobError, Stopped, describe
 from shardgen.runner.events import EventLog, Sink, default_sink
 from shardgen.runner.progress import Progress
 from shardgen.runner.tally import Tally
@@ -46,7 +46,7 @@ def _run(spec: JobSpec, emit: EventLog, tally: Tally, progress: Progress) -> Non
     tally.earlier = work.published_counts
     rows_left = sum(task.rows_left for task in work.tasks)
     emit("job_start", settings=_loggable(spec), shards=len(work.tasks), rows=tally.earlier.total() + rows_left)
-    warn_of_surprises(work, emit)
+    warn_of_surprises(spec, work, emit)
     progress.start(rows_left)
     if work.unfinished or spec.require_fast_kernels:
         from shardgen.runner import startup
@@ -59,7 +59,7 @@ def _run(spec: JobSpec, emit: EventLog, tally: Tally, progress: Progress) -> Non
         work.output.create()
         inference = startup.start_model(spec, work, emit)
         progress.start_timing(inference)
-        Worker(work, tally, emit, spec.token_ids).run(inference.answer)
+        Worker(work, tally, emit, spec.token_ids).run(inference)
         progress.stop()
         progress.report()
     tally.conclude(emit)
@@ -70,7 +70,7 @@ def _outcome(run: Callable[[], None]) -> tuple[ExitCode, str | None]:
         run()
     except JobError as error:
         return error.exit_code, str(error)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Stopped):
         return ExitCode.STOPPED, "stopped by a signal. Published shards are kept; run again to do the rest"
     except Exception as error:
         if not isinstance(error, OSError):  # a full disk needs no traceback, and a bug does

@@ -43,13 +43,16 @@ class Progress:
     def report(self) -> None:
         done = sum(self._tally.counts.values()) - self._tally.earlier.total()
         left, seconds = self._rows_left - done, self.generation_s
-        rates: dict[str, Any] = dict.fromkeys(("tokens_per_second", "seconds_left", "input_wait_share"))
+        of_model: dict[str, Any] = dict.fromkeys(
+            ("tokens_per_second", "seconds_left", "input_wait_share", "gpu_memory_bytes")
+        )
         if self._inference and seconds:
-            rates["tokens_per_second"] = round(self._inference.generated_tokens / seconds, 1)
-            rates["seconds_left"] = round(left * seconds / done, 1) if done else None
-            rates["input_wait_share"] = round(min(1, self._inference.input_wait_s / seconds), 3)
+            of_model["tokens_per_second"] = round(self._inference.generated_tokens / seconds, 1)
+            of_model["seconds_left"] = round(left * seconds / done, 1) if done else None
+            of_model["input_wait_share"] = round(min(1, self._inference.input_wait_s / seconds), 3)
+            of_model["gpu_memory_bytes"] = self._inference.gpu_memory_bytes
         rows_done = self._tally.earlier.total() + done
-        self._emit("progress", rows_done=rows_done, rows_left=left, memory_bytes=resident_memory(), **rates)
+        self._emit("progress", rows_done=rows_done, rows_left=left, memory_bytes=resident_memory(), **of_model)
 
     def _tick(self) -> None:
         with suppress(JobError):  # a closed log: the main thread meets it too, and reports it

@@ -74,6 +74,6 @@ class Tally:
 
     def _commonest_cause(self) -> str:
         if not self._causes:
-            return " The results' error column has the causes"
+            return " They failed in an earlier run: see the results' error column, and delete a result file to redo it"
         cause, count = self._causes.most_common(1)[0]
         return f" The commonest cause ({count} rows) is like this one: {self._examples[cause]}"

@@ -7,12 +7,13 @@ import pyarrow as pa
 
 from shardgen.records import Emit
 from shardgen.settings import JobSpec
-from shardgen.storage.columns import MEDIA_FIELDS, Columns, check_columns
-from shardgen.storage.discovery import find_files, label_roots, local_path, name_sources
+from shardgen.storage.columns import MEDIA_FIELDS, Columns, check_columns, named_columns
+from shardgen.storage.discovery import find_files, local_path
 from shardgen.storage.output import JobRecord, OutputFolder
 from shardgen.storage.results import Receipt
 from shardgen.storage.schema import check_ids, columns_left_out, unify_schema
 from shardgen.storage.shards import Shard, inspect_shard
+from shardgen.storage.sources import name_sources
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def find_work(spec: JobSpec) -> Work:
     output = OutputFolder(local_path(spec.output))
     files = find_files(spec.input, output.path)
     record = output.load_record(spec)
-    roots = label_roots(files, record.roots if record else {})
-    shards = [inspect_shard(file.path, source) for file, source in zip(files, name_sources(files, roots), strict=True)]
+    sources, roots = name_sources(files, record.roots if record else {}, output.has_results)
+    shards = [inspect_shard(file.path, source) for file, source in zip(files, sources, strict=True)]
     columns = Columns.of(spec)
     check_columns(spec, columns, shards)
     schema = record.schema if record else unify_schema(shards, columns)
@@ -71,11 +72,11 @@ def find_work(spec: JobSpec) -> Work:
             allowed -= tasks[-1].wanted
             if not tasks[-1].finished:
                 check_ids(shard, columns, schema)
-    strays = sorted(set(output.result_names()) - {output.result_path(shard).name for shard in shards})
-    return Work(tasks, columns, schema, output, record, {**(record.roots if record else {}), **roots}, strays)
+    strays = sorted(set(output.result_names()) - {output.result_path(shard.source).name for shard in shards})
+    return Work(tasks, columns, schema, output, record, roots, strays)
 
 
-def warn_of_surprises(work: Work, emit: Emit) -> None:
+def warn_of_surprises(spec: JobSpec, work: Work, emit: Emit) -> None:
     if work.strays:
         message = f"{len(work.strays)} result files, such as {work.strays[0]}, have no input in this run and are kept"
         emit("results_without_input", level="warning", files=len(work.strays), message=message)
@@ -83,6 +84,9 @@ def warn_of_surprises(work: Work, emit: Emit) -> None:
         if new := columns_left_out(shard, work.columns, work.schema):
             message = f"{shard.source} has columns that the job's first run did not, left out: {', '.join(new)}"
             emit("columns_left_out", level="warning", shard=shard.source, columns=new, message=message)
+        if absent := [name for name in named_columns(spec).values() if name not in shard.schema.names]:
+            message = f"{shard.source} has no column {', '.join(absent)}, so its rows go without"
+            emit("columns_missing", level="warning", shard=shard.source, columns=absent, message=message)
         if not work.columns.present(shard.schema, "prompt", "messages", *MEDIA_FIELDS):
             message = (
                 f"every row of {shard.source} gets the same prompt and no media; it has the columns "

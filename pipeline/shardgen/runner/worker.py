@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -17,7 +19,8 @@ from shardgen.storage.results import ResultWriter, result_batch
 from shardgen.storage.schema import input_side
 from shardgen.storage.shards import read_batches
 
-Answer = Callable[[Iterable[Request | InvalidRowError]], Generator[tuple[int, Result], None, None]]
+if TYPE_CHECKING:
+    from shardgen.runner.inference import Inference
 
 
 @dataclass
@@ -31,6 +34,10 @@ class Chunk:
     side: dict[str, pa.Array]
     results: dict[int, Result] = field(default_factory=dict)  # by row
 
+    @cached_property
+    def bytes_a_row(self) -> int:
+        return int(sum(column.nbytes for column in self.side.values()) // self.rows)
+
 
 class Worker:
     def __init__(self, work: Work, tally: Tally, emit: Emit, keep_token_ids: bool) -> None:
@@ -40,9 +47,9 @@ class Worker:
         self._places: dict[int, tuple[Chunk, int]] = {}  # a request's number -> its chunk and row
         self._writer: ResultWriter | None = None
 
-    def run(self, answer: Answer) -> None:
+    def run(self, inference: "Inference") -> None:
         try:
-            with closing(answer(self._requests())) as answers:
+            with closing(inference.answer(self._requests(), self._held_bytes)) as answers:
                 for number, result in answers:
                     self._accept(number, result)
                     if not self._tally.looks_hopeless:
@@ -71,6 +78,9 @@ class Worker:
                     self._places[number] = (chunk, row)
                     number += 1
                     yield request
+
+    def _held_bytes(self, number: int) -> int:
+        return self._places[number][0].bytes_a_row
 
     def _accept(self, number: int, result: Result) -> None:
         chunk, row = self._places.pop(number)
@@ -101,6 +111,6 @@ class Worker:
                     rows=end,
                     partial=end < task.shard.rows,
                     counts=counts,
-                    file=work.output.result_path(task.shard).name,
+                    file=work.output.result_path(task.shard.source).name,
                     elapsed_s=round(time.perf_counter() - chunk.started, 3),
                 )

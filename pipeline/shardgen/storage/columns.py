@@ -21,9 +21,9 @@ class Columns:
 
     @classmethod
     def of(cls, spec: JobSpec) -> "Columns":
-        """A column that a flag names loses its usual role, and so does the column that it stands in for."""
+        """A column named for one field loses its usual one, as does the column that it stands in for."""
         named = {"prompt": spec.prompt_column, "image": spec.image_column, "video": spec.video_column}
-        taken = {spec.id_column, *named.values()}
+        taken = set(named.values())
         taken |= {"messages" if spec.prompt_column else None, "images" if spec.image_column else None}
         usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS)
         fields = {field: field for field in usual if field not in taken}
@@ -33,11 +33,16 @@ class Columns:
         return [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
 
 
+def named_columns(spec: JobSpec) -> dict[str, str]:
+    """By setting, the columns that the user asked for."""
+    settings = ("id_column", "prompt_column", "image_column", "video_column")
+    return {setting: name for setting in settings if (name := getattr(spec, setting))}
+
+
 def check_columns(spec: JobSpec, columns: Columns, shards: Sequence[Shard]) -> None:
     existing = list(dict.fromkeys(name for shard in shards for name in shard.schema.names))
-    for setting in ("id_column", "prompt_column", "image_column", "video_column"):
-        name = getattr(spec, setting)
-        if name and name not in existing:
+    for setting, name in named_columns(spec).items():
+        if name not in existing:
             raise BadJobError(f"the input has no column {name} ({flag(setting)}); it has {', '.join(existing)}")
     for shard in shards:
         if shard.rows and not spec.prompt and not columns.present(shard.schema, "prompt", "messages"):
@@ -53,8 +58,11 @@ def requests_in(batch: pa.RecordBatch, shard: Shard, columns: Columns) -> Iterat
     for index in range(batch.num_rows):
         try:
             cells = {field: column[index].as_py() for field, column in present.items()}
-        except UnicodeDecodeError:
-            yield InvalidRowError("the row has text that is not valid UTF-8")
+        except (ValueError, OverflowError) as error:
+            cause = "text that is not valid UTF-8" if isinstance(error, UnicodeError) else "a value of an unfit type"
+            yield InvalidRowError(
+                f"the row has {cause} in one of {', '.join(map(columns.fields.__getitem__, present))}"
+            )
             continue
         if media_columns and not any(_has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)):
             # Under --prompt the model would confidently describe a picture that is not there.

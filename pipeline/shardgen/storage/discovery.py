@@ -1,16 +1,15 @@
-"""From `--input` values to input files, each with the name that its results carry."""
+"""From `--input` values to input files."""
 
 import glob
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, is_utf8, one_line
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 
@@ -39,6 +38,8 @@ def find_files(inputs: Sequence[str], output: Path) -> list[InputFile]:
         for path in paths:
             if path.parent.resolve() == output.resolve():
                 raise BadJobError(f"input {path} lies in the output folder; choose another --output")
+            if not is_utf8(str(path)):
+                raise BadJobError(f"input {one_line(str(path))} has a name that is not UTF-8; rename it")
             found.setdefault(path.resolve(), InputFile(path, root))
     return list(found.values())
 
@@ -59,7 +60,7 @@ def _expand(path: Path, output: Path) -> tuple[Path, list[Path]]:
             continue
         if match.is_dir():
             paths.update(_walk(match, {output}))
-        elif match.suffix.lower() in SUFFIXES or not path.name.endswith("*"):  # a bare * also meets media
+        elif not path.name.endswith("*") or _is_parquet(match):  # a bare * also meets media
             paths.add(match)
     return root, sorted(paths)
 
@@ -78,7 +79,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             continue
         if entry.is_dir():
             yield from _walk(Path(entry.path), seen)
-        elif entry.name.lower().endswith(SUFFIXES):
+        elif _is_parquet(Path(entry.path)):
             yield Path(entry.path)
 
 
@@ -87,29 +88,8 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "_"))
 
 
-def label_roots(files: Sequence[InputFile], known: Mapping[str, str]) -> dict[str, str]:
-    """A prefix for the sources under each root: none for a single root, else the shortest ending that differs.
-
-    Roots in `known` keep their labels, so adding an input renames no earlier result.
-    """
-    roots = list(dict.fromkeys(file.root for file in files))
-    labels = {str(root): known[str(root)] for root in roots if str(root) in known}
-    for root in roots:
-        if str(root) not in labels:
-            endings = ["/".join(root.parts[start:]) for start in reversed(range(len(root.parts)))]
-            others = [str(other) for other in roots if other != root]
-            distinct = (
-                ending
-                for ending in endings
-                if ending not in labels.values() and not any(other.endswith(f"/{ending}") for other in others)
-            )
-            labels[str(root)] = next(distinct, str(root)) if others else ""
-    return labels
-
-
-def name_sources(files: Sequence[InputFile], labels: Mapping[str, str]) -> list[str]:
-    sources = [Path(labels[str(file.root)], file.path.relative_to(file.root)).as_posix() for file in files]
-    source, count = Counter(sources).most_common(1)[0]
-    if count > 1:
-        raise BadJobError(f"two input files would both be called {source}; rename one of their folders")
-    return sources
+def _is_parquet(path: Path) -> bool:
+    if path.suffix or not path.is_file():
+        return path.suffix.lower() in SUFFIXES
+    with path.open("rb") as file:  # Hive and Athena write their parts with no suffix
+        return file.read(4) == b"PAR1"

@@ -13,11 +13,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError, describe
+from shardgen.errors import BadJobError, JobError, describe, is_passing
+from shardgen.records import FAILED
 from shardgen.settings import JobSpec, flag
 from shardgen.storage.atomic import publish
 from shardgen.storage.results import Receipt, ResultWriter, read_receipt
-from shardgen.storage.shards import Shard
+from shardgen.storage.shards import Shard, inspect_shard
 
 FORMAT_VERSION = 1
 # These change what a result file holds. The others change only speed, or how much of the job is done.
@@ -88,29 +89,37 @@ class OutputFolder:
             self._scratch.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._scratch).close()
         except OSError as error:
-            raise BadJobError(f"cannot write to output {self.path}: {error.strerror}") from error
+            kind = JobError if is_passing(error) else BadJobError
+            raise kind(f"cannot write to output {self.path}: {error.strerror}") from error
 
     def save_record(self, record: JobRecord) -> None:
         schema = base64.b64encode(record.schema.serialize()).decode()
         text = json.dumps({"format": FORMAT_VERSION, **vars(record), "schema": schema}, indent=2)
         publish(io.BytesIO(text.encode()), self._record_path, self._scratch)
 
-    def result_path(self, shard: Shard) -> Path:
+    def result_path(self, source: str) -> Path:
         """Readable, and by its hash unique to the source. It depends on nothing else."""
-        stem = re.sub(r"[^A-Za-z0-9-]+", "_", shard.source.rpartition(".")[0] or shard.source)[-100:].strip("_-")
-        return self.path / f"{stem or 'shard'}-{hashlib.sha256(shard.source.encode()).hexdigest()[:12]}.parquet"
+        stem = re.sub(r"[^A-Za-z0-9-]+", "_", source.rpartition(".")[0] or source)[-100:].strip("_-")
+        return self.path / f"{stem or 'shard'}-{hashlib.sha256(source.encode()).hexdigest()[:12]}.parquet"
+
+    def has_results(self, input_path: Path, source: str) -> bool:
+        receipt = read_receipt(self.result_path(source))
+        return receipt is not None and receipt.input_signature == inspect_shard(input_path, source).signature
 
     def receipt(self, shard: Shard) -> Receipt | None:
-        receipt = read_receipt(self.result_path(shard))
+        receipt = read_receipt(self.result_path(shard.source))
         if receipt and receipt.input_signature != shard.signature:
             raise BadJobError(
                 f"input {shard.path} has changed since its results were written. "
-                f"Delete {self.result_path(shard)} to redo it, or choose another --output"
+                f"Delete {self.result_path(shard.source)} to redo it, or choose another --output"
             )
+        # A trial in which every row failed showed a fault of the job's. The full run must not inherit its rows.
+        if receipt and sum(receipt.counts.get(status, 0) for status in FAILED) == receipt.rows < shard.rows:
+            return None
         return receipt
 
     def writer(self, shard: Shard, schema: pa.Schema) -> ResultWriter:
-        return ResultWriter(shard, self.result_path(shard), self._scratch, schema)
+        return ResultWriter(shard, self.result_path(shard.source), self._scratch, schema)
 
     def _read_record(self) -> JobRecord:
         try:
@@ -128,7 +137,7 @@ class OutputFolder:
 def _changes(record: JobRecord, spec: JobSpec) -> list[str]:
     pairs = {name: (record.settings.get(name), value) for name, value in answer_settings(spec).items()}
     # A rerun that names no revision or dtype takes the recorded ones.
-    if spec.revision not in (None, record.revision, record.commit):
+    if spec.revision not in (None, record.revision or "main", record.commit):
         pairs["revision"] = (record.commit, spec.revision)
     if spec.dtype != "auto":
         pairs["dtype"] = (record.dtype, spec.dtype)

@@ -32,15 +32,17 @@ def unify_schema(shards: Sequence[Shard], columns: Columns) -> pa.Schema:
     filled = [shard.schema for shard in shards if shard.rows] or [shard.schema for shard in shards]
     for schema in dict.fromkeys(filled):
         ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
-        for name, column in _carried(pa.RecordBatch.from_pylist([], schema), columns).items():
+        for name, column in _carried(_no_rows(schema), columns).items():
             carried.setdefault(name, []).append(_plain(column.type))
+    if len(set(ids) - {pa.null()}) > 1 and any(map(pa.types.is_floating, ids)):
+        ids.append(pa.string())  # a float would round large ids
     own = [("id", _common(columns.id, ids)), ("source", pa.string()), ("row", pa.int64()), *ANSWER_FIELDS]
     return pa.schema(own + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
 
 
 def columns_left_out(shard: Shard, columns: Columns, schema: pa.Schema) -> list[str]:
     """The shard's columns that the frozen schema has no place for."""
-    carried = _carried(pa.RecordBatch.from_pylist([], shard.schema), columns)
+    carried = _carried(_no_rows(shard.schema), columns)
     return [name for name in carried if PREFIX + name not in schema.names]
 
 
@@ -93,12 +95,18 @@ def _ids(batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, kind
     return ids
 
 
+def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], names=schema.names)
+
+
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
 
 
 def _common(name: str, types: list[pa.DataType]) -> pa.DataType:
     """A type that holds all of `types`: the widest, or else text, which also serves an all-null column."""
+    if pa.uint64() in types and any(map(pa.types.is_signed_integer, types)):
+        return pa.string()
     try:
         schemas = [pa.schema({name: kind}) for kind in types]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -124,7 +132,8 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
     messages = columns.present(batch.schema, "messages")
     carried = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in media or (name in messages and pa.types.is_nested(column.type)):
+        nested = pa.types.is_nested(column.type)
+        if name in media or (nested and (name in messages or "struct<bytes: " in str(column.type))):
             column = None if pa.types.is_null(column.type) else _without_bytes(column)
         if name != columns.id and column is not None:
             carried[name] = column

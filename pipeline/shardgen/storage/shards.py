@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardgen.errors import BadJobError, one_line
+from shardgen.errors import BadJobError, is_passing, one_line
 
 BATCH_ROWS = 256
 BATCH_BYTES = 16 << 20
@@ -67,6 +67,6 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError):
+        if is_passing(error):
             raise
         raise BadJobError(f"cannot read {path} as Parquet: {one_line(str(error))}") from error

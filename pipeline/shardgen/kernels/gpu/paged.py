@@ -8,8 +8,8 @@ from torch import Tensor
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.layers import PAGE_SIZE, KVLayer
 
-# A small batch's pages are split over about this many programs, which is two for each of an H200's processors.
-PROGRAMS = 264
+# A small batch's pages are split over about this many programs, which is four for each of an H200's processors.
+PROGRAMS = 528
 MAX_SPLITS = 16
 # The least that `tl.dot` takes in any dimension.
 MIN_BLOCK = 16
