@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint pins gpu-check
+.PHONY: install demo test lint pins seaweedfs gpu-check
 
 install: .venv/installed
 
@@ -19,11 +19,18 @@ install: .venv/installed
 		fla-core einops causal-conv1d
 	mv $@.new $@
 
+# The S3 server for the tests, which skip what needs it where there is none.
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+seaweedfs: .venv/seaweedfs/bin/weed
+.venv/seaweedfs/bin/weed: | .venv/installed
+	@test -n "$(CONDA)" || { echo "SeaweedFS comes from conda-forge: install micromamba, or put weed on PATH"; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs
+
 demo: install
 	$(BIN)/python jobs/demo.py
 
 test: install $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

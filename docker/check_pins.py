@@ -20,7 +20,7 @@ def main() -> None:
     command = ["install", "--dry-run", "--no-build-isolation", "--constraint", HERE / "constraints.txt"]
     no_build = {"CAUSAL_CONV1D_FORCE_BUILD": "TRUE", "CAUSAL_CONV1D_SKIP_CUDA_BUILD": "TRUE"}
     log = subprocess.check_output(
-        [sys.executable, "-m", "pip", *command, "shardgen[cuda]"], env=os.environ | no_build, text=True
+        [sys.executable, "-m", "pip", *command, "shardgen[cuda,s3]"], env=os.environ | no_build, text=True
     )
     names = re.findall(r"^(?:Requirement already satisfied:|Collecting) ([\w.-]+)", log, re.MULTILINE)
     needed = {re.sub(r"[_.]", "-", name.lower()) for name in names}

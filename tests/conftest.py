@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from shardgen import JobSpec, run_job
-from support import tiny
+from support import seaweed, tiny
 from support.jobs import Events, Outcome
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():  # Triton reads this when a kernel is defined, so it is set before any import
     os.environ["TRITON_INTERPRET"] = "1"
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in [name for name in os.environ if name.startswith("SHARDGEN_")]:
     del os.environ[name]
 
@@ -37,10 +38,25 @@ def engine(request):
 def job(tmp_path, llama_folder):
     """Runs a job in this process: by default the tiny Llama, from tmp_path/in to tmp_path/out."""
 
-    def run(**settings):
+    def run(on_event=lambda event: None, isolate=False, **settings):
         defaults = {"input": tmp_path / "in", "output": tmp_path / "out", "model": llama_folder}
         values = defaults | {"max_new_tokens": 6, "device": "cpu"} | settings
         events = Events()
-        return Outcome(run_job(JobSpec(**values), on_event=events.append), events, values["output"])
+        code = run_job(JobSpec(**values), on_event=lambda e: events.append(e) or on_event(e), isolate=isolate)
+        return Outcome(code, events, values["output"])
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not seaweed.PROGRAM:
+        pytest.skip("the S3 tests need SeaweedFS: put `weed` on PATH, or run `make seaweedfs`")
+    with seaweed.Server(tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture(params=["disk", "s3"])
+def root(request, tmp_path):
+    """An empty folder, as a URL or a path."""
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3_server").new_folder()

@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 MAX_CAUSE_LENGTH = 600
@@ -41,8 +42,21 @@ class RowsFailedError(JobError):
     exit_code = ExitCode.ROWS_FAILED
 
 
+class BrokenDeviceError(JobError):
+    """After some CUDA errors every later call in the process fails too."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(f"the CUDA context is broken, so this worker stops: {describe(error)}")
+
+
+class StoppedError(JobError):
+    """A signal or the deadline has ended the run."""
+
+    exit_code = ExitCode.STOPPED
+
+
 class Stopped(BaseException):
-    """Raised by a signal. Not an Exception, so that nothing takes it for a row's fault."""
+    """Unwinds a thread when the run has to end. Not an Exception, so that nothing takes it for a row's fault."""
 
 
 class InvalidRowError(Exception):
@@ -54,15 +68,30 @@ def is_utf8(text: str) -> bool:
     return not any("\ud800" <= character <= "\udfff" for character in text)
 
 
+def is_mount_fault(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)
+
+
 def is_passing(error: BaseException) -> bool:
-    """Whether a disk or a mount failed in a way that running again may not meet."""
-    numbers = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ENOSPC, errno.EDQUOT, errno.EMFILE)
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) in numbers
+    """Whether a disk, a mount or memory failed in a way that running again may not meet."""
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return isinstance(error, MemoryError) or is_full or is_mount_fault(error)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def without_secrets(text: str) -> str:
+    """With each URL's password and query taken out."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^\s/@]*:[^\s@]*@", "", text))
 
 
 def one_line(text: str) -> str:
-    """Text from a library or a row, made short and encodable for an event or a result file."""
-    line = " ".join(text.encode(errors="replace").decode().split())
+    """Text from a library or a row, made short, encodable and safe for an event or a result file."""
+    line = without_secrets(" ".join(text[: 20 * MAX_CAUSE_LENGTH].encode(errors="replace").decode().split()))
     return line if len(line) <= MAX_CAUSE_LENGTH else line[: MAX_CAUSE_LENGTH - 3] + "..."
 
 

@@ -182,9 +182,9 @@ class JobSpec(GeneratorSettings):
     """The settings of `shardgen run`, under their job-file names."""
 
     input: Annotated[tuple[Location, ...], BeforeValidator(_one_or_more)] = _setting(
-        ..., "Parquet file, folder or glob. Repeatable."
+        ..., "Parquet file, folder or glob, on a disk or in a store such as s3://. Repeatable."
     )
-    output: Location = _setting(..., "Folder for the results.")
+    output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
     model: Location = _setting(..., "Hub name or local folder of a transformers model.")
     limit: Annotated[int | None, Within(int, 1)] = _setting(
         None, "Do only the job's first N rows; a later run completes them."
@@ -194,6 +194,21 @@ class JobSpec(GeneratorSettings):
     image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
     video_column: Text | None = _setting(None, "Column with each row's video. Default: video.")
     token_ids: bool = _setting(False, "Store the generated token ids.")
+
+    shard_rows: Annotated[int, Within(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")
+    start_shard: Annotated[int, Within(int, 0)] = _setting(0, "Leave out the shards numbered below this.")
+    checkpoint_seconds: Annotated[float, Within(float, 0, 86400)] = _setting(30, "Save finished rows this often.")
+    deadline: Annotated[float | None, Within(float, 0.001, 10**8)] = _setting(
+        None, "Save and exit 75 after this many seconds."
+    )
+    retry_failed: bool = _setting(False, "Redo the rows that are not ok; --max-new-tokens may be higher for them.")
+    overwrite: bool = _setting(False, "Redo the results that changed settings or inputs affect.")
+    stall_seconds: Annotated[float, Within(float, 1)] = _setting(
+        600, "Call it a hang when decoding one row, or one of the model's operations, takes this long."
+    )
+    store_retry_seconds: Annotated[float, Within(float, 0, 86400)] = _setting(
+        120, "Retry a failing store or mount for this long, and then exit 1."
+    )
 
     max_failed: Annotated[float, Within(float, 0, 1)] = _setting(
         0.5, "Exit 4 when more than this share of the rows are invalid, oom or error."

@@ -22,7 +22,7 @@ def spec_of(monkeypatch, tmp_path):
 
     def parse(*arguments, file=None, **env):
         specs = []
-        monkeypatch.setattr(job, "run_job", specs.append)
+        monkeypatch.setattr(job, "run_job", lambda spec, **_: specs.append(spec))
         if file is not None:
             Path("job.toml").write_bytes(file.encode() if isinstance(file, str) else file)
         result = CliRunner().invoke(main, ["run", *["job.toml"] * (file is not None), *arguments], env=env)

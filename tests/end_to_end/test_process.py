@@ -3,15 +3,13 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
-
-from support.jobs import COMMAND, prompts, run_command, write_shard
+from support import faults
+from support.jobs import COMMAND, write_shard
 
 
 def command(tmp_path, model, *more):
@@ -32,21 +30,12 @@ def test_a_terminal_gets_a_summary_and_no_json(tmp_path, llama_folder):
     assert b"[bold]a.parquet row 2: invalid" in screen and b"1 invalid." in screen and b"Results are in" in screen
 
 
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGTERM, 75), (signal.SIGKILL, -9)])
-def test_a_stopped_job_resumes_at_its_first_unpublished_shard(tmp_path, llama_folder, sent, code):
-    write_shard(tmp_path / "in/a.parquet", prompt=["first " * 20])
-    write_shard(tmp_path / "in/b.parquet", prompt=prompts(600))
-    # One row at a time fills the pipe with events, so the job cannot finish before we stop it.
-    flags = ["--max-new-tokens", "2", "--batch-size", "1", "--log-prefix", "JOB "]
-    with subprocess.Popen(command(tmp_path, llama_folder, *flags), stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout:
-            if json.loads(line.removeprefix("JOB "))["event"] == "shard_end":
-                process.send_signal(sent)
-    assert process.returncode == code and line.startswith("JOB {") and ("job_end" in line) == (code == 75)
-
-    again = run_command(tmp_path / "out", "--input", tmp_path / "in", "--model", llama_folder, *flags[:2])
-    assert again.end["rows_generated"] == 600 and again.column("row") == [0, *range(600)]
-    assert not list(again.output.glob("_shardgen/tmp/*"))
+def test_the_prefix_is_on_every_line_also_from_a_library_that_prints(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    flags, env = ["--log-prefix", "JOB ", "--max-new-tokens", "2"], os.environ | faults.environment(tmp_path, "noise")
+    done = subprocess.run(command(tmp_path, llama_folder, *flags), capture_output=True, text=True, env=env, check=True)
+    assert all(json.loads(line[4:]) and line[:4] == "JOB " for line in done.stdout.splitlines())
+    assert "job_end" in done.stdout and "noise" in done.stderr
 
 
 def test_a_closed_standard_output_is_a_clear_error(tmp_path, llama_folder):

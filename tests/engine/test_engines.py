@@ -92,6 +92,7 @@ def test_text_images_and_video_in_one_call_match_one_row_at_a_time(engine, famil
     }
     together = Generator(tiny.save(tmp_path, model, processor), **settings).generate(requests)
     assert all(result.token_ids for result in together)
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path)  # in some releases it resamples differently
     assert together == Generator(model, processor, engine="padded", max_new_tokens=12, batch_size=1).generate(requests)
     assert together[0].token_ids != together[1].token_ids
     assert_greedy(model, chat_inputs(processor, "two", requests[3].images), together[3].token_ids)

@@ -8,6 +8,7 @@ from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
 from support import tiny
 from support.media import encoded, noise_clip, picture
 from support.oracle import chat_inputs
@@ -24,7 +25,7 @@ def vision():
 
 
 def prepare(loaded, request, **settings):
-    return Preparer(loaded, GeneratorSettings(**{"max_new_tokens": 8} | settings)).prepare(0, request)
+    return Preparer(loaded, GeneratorSettings(**{"max_new_tokens": 8} | settings), Stores()).prepare(0, request)
 
 
 def seen(loaded, request, **settings):

@@ -8,7 +8,7 @@ import shardgen
 from shardgen import Generator, Request
 from shardgen.engine.verdicts import Judge
 from shardgen.records import Prepared
-from shardgen.runner.feed import Feed
+from shardgen.runner.feed import Feed, Item
 from support import tiny
 from support.jobs import prompts
 from support.media import picture
@@ -80,12 +80,10 @@ def test_the_feed_reads_only_one_window_ahead(rows, size, held):
     def endless():
         while True:
             read.append(len(read))
-            yield read[-1]
+            yield Item(read[-1], Request("a", image=b"picture" if len(read) % 2 else None), held)
 
-    feed = Feed(
-        endless(), lambda key, item: Prepared(key, [item], 1), rows, size, threads=2, held_bytes=lambda key: held
-    )
-    windows = [feed.take(wait=True) for _ in range(3)]
+    feed = Feed(endless(), lambda key, request: Prepared(key, [key], 1), rows, size, threads=2)
+    windows = [feed.take(timeout=60) for _ in range(3)]
     feed._reader.join(0.2)  # time in which to run ahead, if it could
     assert len(read) <= 4 * 10 + 2
     feed.close()

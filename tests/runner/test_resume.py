@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 
@@ -36,7 +35,7 @@ def test_only_missing_damaged_and_new_shards_are_done(job, tmp_path):
     b.write_bytes(b.read_bytes()[:-20])
     write_shard(tmp_path / "in/d.parquet", prompt=["new"])
     again = job()
-    assert [event["shard"] for event in again.events.named("shard_end")] == ["a.parquet", "b.parquet", "d.parquet"]
+    assert [event["source"] for event in again.events.named("shard_end")] == ["a.parquet", "b.parquet", "d.parquet"]
     assert again.end["rows_generated"] == 11 and again.table.slice(0, 15) == table
 
 
@@ -85,12 +84,6 @@ def test_a_second_input_folder_is_new_work(job, tmp_path):
     write_shard(tmp_path / "more/a.parquet", prompt=["new"])
     outcome = job(input=[tmp_path / "in", tmp_path / "more"])
     assert outcome.end["rows_generated"] == 1 and outcome.column("source")[-1] == "more/a.parquet"
-
-
-def test_a_newer_format_is_refused(job):
-    path = job(limit=1).output / "_shardgen/job.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
-    assert "format 99" in job().end["error"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pytest
 from shardgen.errors import BadJobError
 from shardgen.storage.discovery import find_files
 from shardgen.storage.sources import name_sources
+from shardgen.stores.location import Stores
 
 FILES = [
     "in/a.parquet",
@@ -30,7 +31,8 @@ def tree(tmp_path, monkeypatch):
 
 
 def sources(tmp_path, inputs, known=None, output="in/out"):
-    return name_sources(find_files(inputs, tmp_path / output), known or {}, lambda *_: False)[0]
+    at = Stores().at
+    return name_sources(find_files(list(map(at, inputs)), at(output)), known or {}, lambda *_: False)[0]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,9 @@ def sources(tmp_path, inputs, known=None, output="in/out"):
     [
         (["in"], ALL),
         (["in/*"], ALL),
+        (["in/**"], ALL),
+        (["in/**/a.parquet"], ALL[:2]),
+        (["in/day=[2-9]"], ALL[2:]),
         (["in", "in/a.parquet", "./in/"], ALL),
         (["in/day=1/a.parquet"], ["a.parquet"]),
         (["in/*/*.parquet"], ["day=1/a.parquet"]),
@@ -78,7 +83,7 @@ def test_a_second_root_renames_nothing(tmp_path):
         ("in/*.csv", "out", "no Parquet files"),
         ("odd [1]", "out", "no Parquet files"),
         ("in", "in", "lies in the output folder"),
-        ("s3://key:secret@bucket/a", "out", "^s3:// locations are not supported"),
+        ("s3://key:secret@bucket/a", "out", "^a s3:// location holds a password"),
     ],
 )
 def test_refusals(tmp_path, location, output, message):

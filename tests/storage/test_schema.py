@@ -98,7 +98,7 @@ def test_a_file_without_a_named_column_brings_a_warning(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["a"], key=["k"])
     write_shard(tmp_path / "in/b.parquet", prompt=["b"], Key=["k"])
     (warning,) = job(id_column="key").events.named("columns_missing")
-    assert (warning["shard"], warning["columns"]) == ("b.parquet", ["key"])
+    assert (warning["source"], warning["columns"]) == ("b.parquet", ["key"])
 
 
 def test_unusual_columns_are_carried(job, tmp_path):

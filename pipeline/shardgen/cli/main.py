@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -11,7 +10,7 @@ from typing import Any
 import click
 
 from shardgen.cli.options import flags_for, gather
-from shardgen.errors import ExitCode, JobError, Stopped
+from shardgen.errors import ExitCode, JobError
 from shardgen.settings import DeviceSettings, JobSpec, validate
 
 
@@ -37,9 +36,7 @@ def run(job_file: str | None, **flags: Any) -> None:
         spec = validate(JobSpec, values)
     except JobError as error:
         sys.exit(refuse_job(error, str(values.get("log_prefix", ""))))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _stop)
-    sys.exit(run_job(spec))
+    sys.exit(run_job(spec, isolate=True))
 
 
 @main.command(params=flags_for(DeviceSettings))
@@ -65,5 +62,19 @@ def check(device: str | None, as_json: bool) -> None:
     sys.exit(ExitCode.DONE if ready else ExitCode.UNFIT_MACHINE)
 
 
-def _stop(*_: object) -> None:
-    raise Stopped
+@main.command()
+@click.argument("output")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--all-shards", is_flag=True, help="List every shard, not just the first that are not done.")
+def status(output: str, as_json: bool, all_shards: bool) -> None:
+    """Progress, verdicts, and an audit that each input row has exactly one result. Exits 4 if not."""
+    from shardgen.cli.status_text import status_text
+    from shardgen.runner.status import read_status
+
+    try:
+        found = read_status(output)
+    except (JobError, OSError) as error:
+        click.echo(f"shardgen: {error}", err=True)
+        sys.exit(error.exit_code if isinstance(error, JobError) else ExitCode.FAULT)
+    click.echo(json.dumps(asdict(found)) if as_json else status_text(found, all_shards))
+    sys.exit(ExitCode.DONE if found.audit.ok else ExitCode.ROWS_FAILED)

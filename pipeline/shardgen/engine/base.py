@@ -1,7 +1,7 @@
 """What the two engines have in common."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from shardgen.engine.planner import Shape
 from shardgen.records import Completion, Emit, Failure, Prepared
@@ -9,10 +9,19 @@ from shardgen.records import Completion, Emit, Failure, Prepared
 NOT_FINITE = Failure("error", "the model's logits were NaN or infinite; try a wider dtype, and check the weights")
 
 
+class Observer(NamedTuple):
+    """What an engine tells its caller in the middle of a step."""
+
+    starting: Callable[[Sequence[int]], None] = lambda keys: None  # the model is about to work on these rows
+    finished: Callable[[Completion], None] = lambda completion: None  # ahead of its group; `step` still returns it
+    may_stop: Callable[[], None] = lambda: None  # raises to end a long step
+
+
 class Engine(Protocol):
     """Every request that is added comes back from `step` as exactly one completion, in any order."""
 
     generated_tokens: int
+    observer: Observer
 
     @property
     def has_waiting(self) -> bool:

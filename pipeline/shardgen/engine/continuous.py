@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from shardgen.engine.base import NOT_FINITE, report_group
+from shardgen.engine.base import NOT_FINITE, Observer, report_group
 from shardgen.engine.halving import Halver
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits, Shape, bare_shape, padded_shape
@@ -35,7 +35,7 @@ class ContinuousEngine:
         emit: Emit,
         recover: Callable[[], None],
     ) -> None:
-        self.generated_tokens = 0
+        self.generated_tokens, self.observer = 0, Observer()
         self.decoder, self._pages, self._end_tokens = decoder, pages, end_tokens
         self._limits, self._emit = limits, emit
         self._vision, self._prefill, self._decode = (
@@ -93,6 +93,7 @@ class ContinuousEngine:
 
     def _with_media_embedded(self, group: list[Row]) -> list[Row]:
         def embed(rows: Sequence[Row]) -> list[EmbeddedMedia]:
+            self.observer.starting([row.key for row in rows])
             return self.decoder.embed_media([row.unembedded for row in rows if row.unembedded])
 
         if rows := [row for row in group if row.unembedded]:
@@ -108,6 +109,7 @@ class ContinuousEngine:
     def _advance(self, rows: Sequence[Row], pad_to: int = 0) -> list[int]:
         if not all(row.cached for row in rows):  # a step is all prompts or none
             _start_over(rows)
+        self.observer.starting([row.key for row in rows])
         try:
             return self.decoder.step([self.scheduler.span(row) for row in rows], pad_to)
         except Exception:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from shardgen.errors import JobError, describe, is_out_of_memory
+from shardgen.errors import BrokenDeviceError, describe, is_out_of_memory
 from shardgen.records import Emit, Failure
 
 Row = TypeVar("Row")
@@ -109,7 +109,7 @@ class Halver:
             return list(attempt(rows))
         except Exception as error:
             if any(sign in str(error).lower() for sign in STICKY_CUDA_ERRORS):
-                raise JobError(f"the CUDA context is broken, so this worker stops: {describe(error)}") from error
+                raise BrokenDeviceError(error) from error
             if is_out_of_memory(error):
                 advice = "shorten it, shrink its media or use more memory"
                 return Failure("oom", f"out of memory in {self._stage} even alone; {advice} ({describe(error)})")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from shardgen.engine.base import NOT_FINITE, report_group
+from shardgen.engine.base import NOT_FINITE, Observer, report_group
 from shardgen.engine.halving import Halver
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
 from shardgen.kernels.device import inputs_for, recover
@@ -22,7 +22,7 @@ from shardgen.records import Completion, Emit, Failure, Prepared
 
 class PaddedEngine:
     def __init__(self, loaded: LoadedModel, limits: Limits, emit: Emit) -> None:
-        self.generated_tokens = 0
+        self.generated_tokens, self.observer = 0, Observer()
         self._loaded, self._limits, self._emit = loaded, limits, emit
         self._halver = Halver("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
         self._waiting: deque[Prepared] = deque()
@@ -77,14 +77,22 @@ class PaddedEngine:
             finite.append(scores.amax(-1).isfinite())
             return scores
 
+        def after_token(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+            """Hands each row over as it ends, so that it can be saved long before its group is done."""
+            length = tokens.shape[1] - shape.width
+            for index, token in enumerate(tokens[: len(rows), -1].tolist()):
+                if index not in ended and (token in loaded.end_tokens or length == limits[index]):
+                    sound = torch.stack(finite, dim=1)[index].tolist()
+                    ended[index] = self._cut(rows[index], tokens[index, shape.width :].tolist(), sound)
+                    self.observer.finished(ended[index])
+            self.observer.may_stop()
+            return tokens.shape[1] >= last_columns
+
+        ended: dict[int, Completion] = {}
+        self.observer.starting([row.key for row in rows])
         with _greedy(loaded, max(limits)):
-            output = model.generate(
-                **inputs,
-                logits_processor=[watch],
-                stopping_criteria=[lambda tokens, *_, **__: tokens.shape[1] >= last_columns],
-            )
-        generated, sound = output[:, shape.width :].tolist(), torch.stack(finite, dim=1).tolist()
-        return [self._cut(row, generated[index], sound[index]) for index, row in enumerate(rows)]
+            model.generate(**inputs, logits_processor=[watch], stopping_criteria=[after_token])
+        return [ended[index] for index in range(len(rows))]
 
     def _cut(self, row: Prepared, generated: list[int], finite: list[bool]) -> Completion:
         """A row's own tokens, without the padding that followed its end."""

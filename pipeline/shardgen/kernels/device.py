@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardgen.errors import JobError, UnfitMachineError, describe
+from shardgen.errors import BrokenDeviceError, UnfitMachineError
 from shardgen.kernels.machine import free_host_memory, usable_cores
 
 
@@ -93,4 +93,4 @@ def recover(device: torch.device) -> None:
             torch.cuda.synchronize(device)
             torch.cuda.empty_cache()
         except RuntimeError as error:
-            raise JobError(f"the CUDA context is broken, so this worker stops: {describe(error)}") from error
+            raise BrokenDeviceError(error) from error

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 import transformers
 
-from shardgen.errors import BadJobError, JobError, UnfitMachineError, describe, is_out_of_memory, is_passing, one_line
+from shardgen.errors import (
+    BadJobError,
+    JobError,
+    UnfitMachineError,
+    causes,
+    describe,
+    is_out_of_memory,
+    is_passing,
+    one_line,
+)
 from shardgen.kernels.device import free_memory
 
 # A tokenizer with no limit reports a huge one.
@@ -153,18 +162,12 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
             ) from error
-        if passing := next(filter(_is_passing_hub_fault, _causes(error)), None):
+        if passing := next(filter(_is_passing_hub_fault, causes(error)), None):
             raise JobError(f"could not fetch {model}: {describe(passing)}") from error
-        if status := next(filter(None, map(_http_status, _causes(error))), None):
+        if status := next(filter(None, map(_http_status, causes(error))), None):
             advice = "check its name, and set HF_TOKEN if it is private or gated"
             raise BadJobError(f"{model} is not a local folder, and the hub answers {status}; {advice}") from error
         raise BadJobError(f"cannot load {model}: {one_line(str(error))}") from error
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _http_status(error: BaseException) -> int:

@@ -1,19 +1,19 @@
 """Decoding a picture to the RGB pixels that a person would see."""
 
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardgen.prepare.media import open_media
+from shardgen.stores.location import Location
 
 # An image from `Image.open` reads its file on first use, and several requests may share it.
 _LOADING = threading.Lock()
 
 
-def load_image(value: Any, folder: Path) -> Image.Image:
+def load_image(value: Any, folder: Location) -> Image.Image:
     if isinstance(value, Image.Image):
         with _LOADING:
             value.load()

@@ -1,15 +1,16 @@
 """Turning a request into tokens and pixels with the model's own chat template and processor."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from decimal import Decimal
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.video_utils import VideoMetadata
 
-from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, suggestion
+from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, suggestion
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.conversation import Conversation, build_conversation
@@ -17,6 +18,7 @@ from shardgen.prepare.images import load_image
 from shardgen.prepare.video import load_video
 from shardgen.records import Prepared, Request
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
+from shardgen.stores.location import Location, Stores
 
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 # For processors that name no sampling of their own.
@@ -33,8 +35,8 @@ RESERVED_OPTIONS = {
 
 
 class Preparer:
-    def __init__(self, loaded: LoadedModel, settings: GeneratorSettings) -> None:
-        self._loaded, self._settings = loaded, settings
+    def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, stores: Stores, raised_limit: int = 0) -> None:
+        self._loaded, self._settings, self._stores, self._raised_limit = loaded, settings, stores, raised_limit
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
         self._device, self._dtype = loaded.model.device, loaded.model.dtype
         self._multimodal = self._processor is not self._tokenizer
@@ -53,12 +55,13 @@ class Preparer:
         return self._parts[kind] is not None
 
     def prepare(self, key: int, request: Request) -> Prepared:
-        limit = self._output_limit(request.max_new_tokens)
+        own_limit = _own_limit(request.max_new_tokens)
+        limit = own_limit or self._settings.max_new_tokens
         try:
             tensors = self._encode(request) if request.tensors is None else _own_tensors(request)
             prepared = self._from_tensors(key, tensors, limit)
         except Exception as error:
-            if isinstance(error, InvalidRowError) or is_out_of_memory(error):
+            if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
                 raise
             raise InvalidRowError(f"the model's template or processor refused it: {describe(error)}") from error
         context = self._loaded.context_length
@@ -67,23 +70,13 @@ class Preparer:
                 f"the prompt is too long: {prepared.length} tokens plus max_new_tokens {limit} "
                 f"exceed the model's context length of {context}; shorten it or lower max_new_tokens"
             )
+        if self._raised_limit > limit and not own_limit:
+            return replace(prepared, max_new_tokens=min(self._raised_limit, (context or 2**63) - prepared.length))
         return prepared
-
-    def _output_limit(self, own: Any) -> int:
-        if own is None or own != own:  # pandas writes a missing number as NaN
-            return self._settings.max_new_tokens
-        if (
-            isinstance(own, bool)
-            or not isinstance(own, Real | Decimal)
-            or not 1 <= float(own) <= MAX_TOKENS
-            or float(own) % 1
-        ):
-            raise InvalidRowError(f"max_new_tokens must be a whole number from 1 to {MAX_TOKENS}, not {own!r:.40}")
-        return int(float(own))
 
     def _encode(self, request: Request) -> Mapping[str, Any]:
         conversation = build_conversation(request, self._settings.prompt, self._settings.system)
-        media = self._load_media(conversation, Path(request.folder))
+        media = self._load_media(conversation, os.fspath(request.folder))
         text = self._render(conversation)
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
         bos = self._tokenizer.bos_token
@@ -104,9 +97,12 @@ class Preparer:
         )
         return text
 
-    def _load_media(self, conversation: Conversation, folder: Path) -> dict[str, Any]:
+    def _load_media(self, conversation: Conversation, start: str) -> dict[str, Any]:
         """The processor's arguments for the conversation's media."""
         images, videos = conversation.values("image"), conversation.values("video")
+        if not images and not videos:
+            return {}
+        folder = self._stores.at(start)
         for kind, values in (("image", images), ("video", videos)):
             if values and not self.takes(kind):
                 raise InvalidRowError(f"the row has {kind} input, which this model does not take")
@@ -119,7 +115,7 @@ class Preparer:
             arguments |= self._video_arguments(videos, folder)
         return arguments
 
-    def _video_arguments(self, videos: list[Any], folder: Path) -> dict[str, Any]:
+    def _video_arguments(self, videos: list[Any], folder: Location) -> dict[str, Any]:
         def own(*names: str) -> Any:
             return next(filter(None, (getattr(self._parts["video"], name, None) for name in names)), None)
 
@@ -153,6 +149,19 @@ class Preparer:
         # Cast and pinned here, off the engine's thread, so that their copy to a GPU holds nothing up.
         media = {name: staged(pixels_as(tensor, self._dtype), self._device) for name, tensor in tensors.items()}
         return Prepared(key, tokens, limit, media, per_token if self._multimodal else {})
+
+
+def _own_limit(own: Any) -> int | None:
+    if own is None or own != own:  # pandas writes a missing number as NaN
+        return None
+    if (
+        isinstance(own, bool)
+        or not isinstance(own, Real | Decimal)
+        or not 1 <= float(own) <= MAX_TOKENS
+        or float(own) % 1
+    ):
+        raise InvalidRowError(f"max_new_tokens must be a whole number from 1 to {MAX_TOKENS}, not {own!r:.40}")
+    return int(float(own))
 
 
 def _own_tensors(request: Request) -> Mapping[str, Any]:

@@ -1,7 +1,6 @@
 """Sampling a clip's frames evenly over its real running time."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, Any
 
 import av
@@ -10,6 +9,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from shardgen.prepare.media import open_media
+from shardgen.stores.location import Location
 
 # Assumed for a stream that has neither timestamps nor a frame rate.
 FALLBACK_RATE = 25
@@ -28,7 +28,7 @@ class Clip:
         return replace(self, frames=self.frames[picks], times=[self.times[pick] for pick in picks])
 
 
-def load_video(value: Any, folder: Path, fps: float, max_frames: int) -> Clip:
+def load_video(value: Any, folder: Location, fps: float, max_frames: int) -> Clip:
     with open_media(value, folder, "video") as stream:
         total, duration = _measure(stream)
         count = max(1, min(round(duration * fps), max_frames, total))

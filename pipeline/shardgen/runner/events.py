@@ -3,7 +3,6 @@
 import json
 import sys
 import threading
-import uuid
 from collections.abc import Callable
 from typing import Any, TextIO
 
@@ -21,7 +20,7 @@ MAX_EVENT_BYTES = 15_000
 class EventLog:
     """Stamps events and hands them to a sink, one at a time, from any thread."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, run_id: str) -> None:
         lock = threading.Lock()
 
         def deliver(_: Any, __: str, event: Any) -> Any:
@@ -34,7 +33,7 @@ class EventLog:
             structlog.processors.TimeStamper("iso", utc=True, key="utc"),
         ]
         # Built whole here, so that a host program's own structlog configuration is neither read nor changed.
-        self._logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": uuid.uuid4().hex[:12], "worker": 0})
+        self._logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": run_id, "worker": 0})
 
     def __call__(self, event: str, level: str = "info", **fields: Any) -> None:
         getattr(self._logger, level)(event, **fields)

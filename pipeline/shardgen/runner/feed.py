@@ -6,13 +6,23 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from shardgen.records import Prepared, Result
+from shardgen.errors import InvalidRowError
+from shardgen.records import Prepared, Request, Result
 
-Item = TypeVar("Item")
+# A decoder that hangs must not keep a failed or stopped run from ending.
+CLOSING_S = 1
+
+Outcome = Prepared | Result | None
+
+
+class Item(NamedTuple):
+    key: int
+    request: Request | InvalidRowError | None  # None only to count `held_bytes`
+    held_bytes: int = 0  # what the caller keeps until the item has its result
 
 
 @dataclass
@@ -26,20 +36,18 @@ class Window:
     error: BaseException | None = None  # what ended the input early
 
 
-class Feed(Generic[Item]):
+class Feed:
     """Keeps one window ready while the engine works on the one before it."""
 
     def __init__(
         self,
         items: Iterable[Item],
-        prepare: Callable[[int, Item], Prepared | Result],
+        prepare: Callable[[int, Request | InvalidRowError], Prepared | Result],
         window_rows: int,
         window_bytes: int,
         threads: int,
-        held_bytes: Callable[[int], int] = lambda key: 0,
     ) -> None:
-        """`held_bytes` is what the caller keeps for an item until it has its result."""
-        self._items, self._prepare, self._held_bytes = items, prepare, held_bytes
+        self._items, self._prepare = items, prepare
         self._window_rows, self._window_bytes, self._threads = window_rows, window_bytes, threads
         self._ready: queue.SimpleQueue[Window] = queue.SimpleQueue()
         self._taken, self._closed = threading.Semaphore(0), threading.Event()
@@ -47,9 +55,9 @@ class Feed(Generic[Item]):
         self._reader = threading.Thread(target=self._read, name="feed", daemon=True)
         self._reader.start()
 
-    def take(self, wait: bool) -> Window | None:
+    def take(self, timeout: float) -> Window | None:
         try:
-            window = self._ready.get(block=wait)
+            window = self._ready.get(timeout=timeout)
         except queue.Empty:
             return None
         self._taken.release()
@@ -58,18 +66,21 @@ class Feed(Generic[Item]):
     def close(self) -> None:
         self._closed.set()
         self._taken.release()
-        self._reader.join()
+        self._reader.join(CLOSING_S)
         torch.set_num_threads(self._torch_threads)  # the pool changed the count that new threads start with
 
     def _read(self) -> None:
         self._window = Window()
-        under_way: deque[tuple[int, Future[Prepared | Result]]] = deque()
+        under_way: deque[tuple[int, int, Future[Prepared | Result] | Outcome]] = deque()
         error = None
         try:
             with ThreadPoolExecutor(self._threads, "prepare", initializer=_use_one_core) as pool:
                 try:
-                    for key, item in enumerate(self._items):
-                        under_way.append((key, pool.submit(self._prepare, key, item)))
+                    for key, request, held_bytes in self._items:
+                        if isinstance(request, Request) and _may_have_media(request):
+                            under_way.append((key, held_bytes, pool.submit(self._prepare, key, request)))
+                        else:  # text takes less time than handing it to another thread
+                            under_way.append((key, held_bytes, self._prepare(key, request) if request else None))
                         if len(under_way) > self._threads:
                             self._collect(*under_way.popleft())
                         if self._closed.is_set():
@@ -82,19 +93,26 @@ class Feed(Generic[Item]):
         self._window.last, self._window.error = True, error
         self._ready.put(self._window)
 
-    def _collect(self, key: int, future: Future[Prepared | Result]) -> None:
-        window, outcome = self._window, future.result()
-        window.nbytes += self._held_bytes(key)
+    def _collect(self, key: int, held_bytes: int, pending: Future[Prepared | Result] | Outcome) -> None:
+        window, outcome = self._window, pending.result() if isinstance(pending, Future) else pending
+        window.nbytes += held_bytes
         if isinstance(outcome, Result):
             window.refused.append((key, outcome))
-        else:
+        elif outcome:
             window.requests.append(outcome)
             window.nbytes += outcome.nbytes
         if len(window.requests) + len(window.refused) >= self._window_rows or window.nbytes >= self._window_bytes:
             self._window = Window()
             self._ready.put(window)
-            del window, outcome, future  # or the pixels would outlive their use
-            self._taken.acquire()
+            del window, outcome, pending  # or the pixels would outlive their use
+            if not self._closed.is_set():
+                self._taken.acquire()
+
+
+def _may_have_media(request: Request) -> bool:
+    return any(
+        part is not None for part in (request.image, request.images, request.video, request.messages, request.tensors)
+    )
 
 
 def _use_one_core() -> None:

@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +12,10 @@ from shardgen.kernels import gate
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.loading import LoadedModel, load_model
 from shardgen.records import Request, Result
-from shardgen.runner.inference import Inference
+from shardgen.runner.feed import Item
+from shardgen.runner.inference import Inference, Surroundings
 from shardgen.settings import GeneratorSettings, validate
+from shardgen.stores.location import Stores
 
 
 class Generator:
@@ -38,7 +39,7 @@ class Generator:
             loaded = load_model(os.fspath(model), valid.revision, devices, choose_dtype(valid.dtype, devices[0]))
         else:
             loaded = LoadedModel(model.eval(), processor)
-        self._inference = Inference(loaded, valid, _log)
+        self._inference = Inference(loaded, valid, _log, Surroundings(Stores(emit=_log)))
         self._lock = threading.Lock()
 
     @property
@@ -52,8 +53,9 @@ class Generator:
         for request in listed:
             if not isinstance(request, Request):
                 raise TypeError(f"generate takes Request objects, not {type(request).__name__}")
-        with self._lock, closing(self._inference.answer(listed)) as answers:
-            results = dict(answers)
+        results: dict[int, Result] = {}
+        with self._lock:
+            self._inference.answer([Item(*pair) for pair in enumerate(listed)], results.__setitem__)
         return [replace(results[number], id=request.id) for number, request in enumerate(listed)]
 
 

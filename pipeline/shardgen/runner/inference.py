@@ -1,13 +1,14 @@
 """A loaded model at work: a stream of requests in, a stream of results out."""
 
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from PIL import Image
 
+from shardgen.engine.base import Observer
 from shardgen.engine.build import Wishes, build_engine, is_on_gpu
 from shardgen.engine.planner import Limits
 from shardgen.engine.verdicts import Judge
@@ -16,9 +17,12 @@ from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory, usable_cores
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
-from shardgen.records import Emit, Prepared, Request, Result
-from shardgen.runner.feed import Feed
+from shardgen.records import Completion, Emit, Prepared, Request, Result
+from shardgen.runner.board import Board
+from shardgen.runner.feed import Feed, Item
+from shardgen.runner.stop import POLL_S, Stop
 from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
 
 # A window is this many batches: more give the planner tighter groups, and cost memory.
 WINDOW_BATCHES = 8
@@ -30,12 +34,23 @@ MAX_PREPARE_THREADS = 8
 SAMPLE_TEXT = "A ferry leaves the harbour at nine, calls at three islands, and is back by dusk. Where might it stop? "
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What a job adds to plain generation."""
+
+    stores: Stores = field(default_factory=Stores)
+    board: Board = field(default_factory=Board)
+    stop: Stop = field(default_factory=Stop)
+    raised_limit: int = 0  # in place of max_new_tokens, as far as a row's context has room
+
+
 class Inference:
-    def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, emit: Emit) -> None:
+    def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, emit: Emit, around: Surroundings) -> None:
+        self._board, self._stop = around.board, around.stop
         self.input_wait_s = 0.0  # for which the engine had nothing to do
         self._emit, self._warming_up = emit, False
         self._device = loaded.model.device
-        self._preparer = Preparer(loaded, settings)
+        self._preparer = Preparer(loaded, settings, around.stores, around.raised_limit)
         self._judge = Judge(loaded.tokenizer, loaded.end_tokens)
         if not self._preparer.has_chat_template:
             emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
@@ -58,27 +73,38 @@ class Inference:
     def gpu_memory_bytes(self) -> int | None:
         return reserved_gpu_memory(self._device)
 
-    def answer(
-        self, requests: Iterable[Request | InvalidRowError], held_bytes: Callable[[int], int] = lambda number: 0
-    ) -> Generator[tuple[int, Result], None, None]:
-        """Each request's number and result, as they finish. `requests` is read on another thread."""
-        engine = self._engine
+    def answer(self, items: Iterable[Item], deliver: Callable[[int, Result], None]) -> None:
+        """Delivers each request's result under its key, as it finishes. `items` is read on another thread."""
+        engine, delivered = self._engine, set()  # in this step, as an engine may report a row before the step ends
+
+        def finish(completion: Completion) -> None:
+            if completion.key not in delivered:
+                delivered.add(completion.key)
+                deliver(completion.key, self._judge(completion))
+
         engine.clear()
+        engine.observer = Observer(self._board.running, finish, self._stop.check)
         threads = min(usable_cores(), MAX_PREPARE_THREADS)
-        with closing(Feed(requests, self._prepare, self._window_rows, self._window_bytes, threads, held_bytes)) as feed:
+        with closing(Feed(items, self._prepare, self._window_rows, self._window_bytes, threads)) as feed:
             ended, error = False, None
             while not ended or engine.busy:
+                self._stop.check()
                 if not ended and not engine.has_waiting:
                     started = time.perf_counter()
-                    window = feed.take(wait=not engine.busy)
+                    window = feed.take(timeout=0 if engine.busy else POLL_S)
                     self.input_wait_s += time.perf_counter() - started
                     if window:
                         ended, error = window.last, window.error
                         engine.add(window.requests)
                         window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
-                        yield from window.refused
+                        for key, result in window.refused:
+                            deliver(key, result)
                 if engine.busy:
-                    yield from ((completion.key, self._judge(completion)) for completion in engine.step())
+                    completions = engine.step()
+                    self._board.running([])
+                    for completion in completions:
+                        finish(completion)
+                    delivered.clear()
             if error:
                 raise error
 
@@ -86,7 +112,8 @@ class Inference:
         try:
             if isinstance(request, InvalidRowError):
                 raise request
-            return self._preparer.prepare(key, request)
+            with self._board.preparing(key):
+                return self._preparer.prepare(key, request)
         except InvalidRowError as error:
             return Result(status="invalid", error=one_line(str(error)))
         except Exception as error:
@@ -126,7 +153,7 @@ class Inference:
 
 
 def _wishes(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
-    same_name = {field.name: getattr(settings, field.name) for field in fields(Limits) if hasattr(settings, field.name)}
+    same_name = {own.name: getattr(settings, own.name) for own in fields(Limits) if hasattr(settings, own.name)}
     same_name["batch_size"] = 1  # the engine sets it
     limits = Limits(**same_name, context_length=loaded.context_length)
     return Wishes(settings.engine, settings.batch_size, limits, settings.require_fast_kernels)

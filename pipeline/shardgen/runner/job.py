@@ -1,107 +1,66 @@
-"""`shardgen run`: the order of a job's steps, and how each way of ending becomes an exit code."""
+"""`shardgen run` and `run_job`: where a job's work is done, and its last event."""
 
-import hashlib
 import sys
-import traceback
-from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
-from typing import Any
 
-from shardgen.errors import ExitCode, JobError, Stopped, describe
+from shardgen.errors import JobError
+from shardgen.runner.context import Ending, Run, new_id
 from shardgen.runner.events import EventLog, Sink, default_sink
-from shardgen.runner.progress import Progress
+from shardgen.runner.stop import Stop
 from shardgen.runner.tally import Tally
-from shardgen.runner.work import find_work, warn_of_surprises
-from shardgen.runner.worker import Worker
 from shardgen.settings import JobSpec
-from shardgen.storage.output import PRIVATE_SETTINGS
+from shardgen.storage.output import OutputFolder
+from shardgen.stores.location import Stores
 
 LOG_PROGRESS_S = 10
 TERMINAL_PROGRESS_S = 0.5
 
 
-def run_job(spec: JobSpec, *, on_event: Sink | None = None) -> int:
+def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None = None) -> int:
     """Runs or resumes a job, and returns the exit code of `shardgen run`.
 
     Events go to standard output, or as dictionaries to `on_event`, which may be called from other threads.
+
+    With `isolate` the work is done in a child process, as the command does it, so that a row which crashes or hangs
+    that process can be found. By default that is so when an earlier run has died, or `stall_seconds` is given.
     """
-    on_terminal = on_event is None and sys.stdout.isatty()
-    emit = EventLog(on_event or default_sink(spec.log_prefix))
-    tally = Tally(spec.max_failed, spec.strict)
-    progress = Progress(tally, emit, TERMINAL_PROGRESS_S if on_terminal else LOG_PROGRESS_S)
+    run_id, stop = new_id(), Stop()
+    emit = EventLog(on_event or default_sink(spec.log_prefix), run_id)
+    run = Run(spec, run_id, emit, stop, TERMINAL_PROGRESS_S if not on_event and sys.stdout.isatty() else LOG_PROGRESS_S)
     # Standard output is for events alone, whatever a library prints.
-    with redirect_stdout(sys.stdout if on_event else sys.stderr):
-        code, message = _outcome(lambda: _run(spec, emit, tally, progress))
-    progress.stop()
-    return _end(emit, code, message, tally, progress.generation_s)
+    with stop.watching(spec.deadline), redirect_stdout(sys.stdout if on_event else sys.stderr):
+        if isolate or (isolate is None and _needs_isolation(spec)):
+            from shardgen.runner.supervisor import supervise
+
+            ending = supervise(run)
+        else:
+            from shardgen.runner.steps import take_steps
+
+            ending = take_steps(run)
+        return _end(emit, ending)
 
 
 def refuse_job(error: JobError, log_prefix: str) -> int:
     """Ends a job whose settings could not be read, in the way that monitors expect of any job."""
-    return _end(EventLog(default_sink(log_prefix)), error.exit_code, str(error), Tally(), 0)
+    return _end(EventLog(default_sink(log_prefix), new_id()), Ending(error.exit_code, str(error), Tally().totals(0)))
 
 
-def _run(spec: JobSpec, emit: EventLog, tally: Tally, progress: Progress) -> None:
-    work = find_work(spec)
-    tally.earlier = work.published_counts
-    rows_left = sum(task.rows_left for task in work.tasks)
-    emit("job_start", settings=_loggable(spec), shards=len(work.tasks), rows=tally.earlier.total() + rows_left)
-    warn_of_surprises(spec, work, emit)
-    progress.start(rows_left)
-    if work.unfinished or spec.require_fast_kernels:
-        from shardgen.runner import startup
-
-        startup.check_machine(spec, emit)
-    for task in work.tasks:
-        if task.finished:
-            emit("shard_skipped", shard=task.shard.source, rows=task.start)
-    if work.unfinished:
-        work.output.create()
-        inference = startup.start_model(spec, work, emit)
-        progress.start_timing(inference)
-        Worker(work, tally, emit, spec.token_ids).run(inference)
-        progress.stop()
-        progress.report()
-    tally.conclude(emit)
+def _needs_isolation(spec: JobSpec) -> bool:
+    with suppress(JobError):  # the job itself will say what is wrong with its output
+        if OutputFolder(Stores(patience_s=0).at(spec.output)).files("running"):
+            return not spec.output.startswith("memory:")  # no other process can see that store
+    return "stall_seconds" in spec.model_fields_set
 
 
-def _outcome(run: Callable[[], None]) -> tuple[ExitCode, str | None]:
-    try:
-        run()
-    except JobError as error:
-        return error.exit_code, str(error)
-    except (KeyboardInterrupt, Stopped):
-        return ExitCode.STOPPED, "stopped by a signal. Published shards are kept; run again to do the rest"
-    except Exception as error:
-        if not isinstance(error, OSError):  # a full disk needs no traceback, and a bug does
-            traceback.print_exc()
-        return ExitCode.FAULT, describe(error)
-    return ExitCode.DONE, None
-
-
-def _end(emit: EventLog, code: ExitCode, message: str | None, tally: Tally, generation_s: float) -> int:
+def _end(emit: EventLog, ending: Ending) -> int:
     with suppress(JobError):  # standard output may be what failed
         emit(
             "job_end",
-            "error" if code else "info",
-            exit_code=int(code),
-            error=message,
-            rows_generated=tally.now.total(),
-            counts=tally.counts,
-            prompt_tokens=tally.prompt_tokens,
-            completion_tokens=tally.completion_tokens,
-            drafted_tokens=0,  # no engine drafts
-            accepted_tokens=0,
-            generation_s=round(generation_s, 3),
+            "error" if ending.code else "info",
+            exit_code=int(ending.code),
+            error=ending.message,
+            **ending.totals,
         )
-    if message:
-        print(f"shardgen: {message}", file=sys.stderr)
-    return int(code)
-
-
-def _loggable(spec: JobSpec) -> dict[str, Any]:
-    settings = spec.model_dump(mode="json")
-    for name in PRIVATE_SETTINGS:
-        if settings[name]:
-            settings[name] = f"sha256:{hashlib.sha256(settings[name].encode()).hexdigest()[:16]}"
-    return settings
+    if ending.message:
+        print(f"shardgen: {ending.message}", file=sys.stderr)
+    return int(ending.code)

@@ -1,18 +1,19 @@
 """From settings to a warm model. This is where a job first imports torch."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, JobError
 from shardgen.kernels import gate
 from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
 from shardgen.records import Emit
+from shardgen.runner.context import Run
 from shardgen.runner.work import Work
 from shardgen.settings import JobSpec
-from shardgen.storage.output import JobRecord, answer_settings
+from shardgen.storage.fingerprint import JobRecord
 
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
@@ -38,30 +39,44 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     gate.refuse_unless_ready(findings)
 
 
-def start_model(spec: JobSpec, work: Work, emit: Emit) -> "Inference":
-    """Also ties the output folder to this job, once the model is known to load."""
+@dataclass(frozen=True)
+class StartedModel:
+    inference: "Inference"
+    commit: str | None
+    dtype: str
+
+    def record(self, asked: JobRecord) -> JobRecord:
+        """With what was left open filled in."""
+        if asked.commit not in (None, self.commit) or asked.dtype not in ("auto", self.dtype):
+            raise JobError(
+                "another worker has just begun this job with another commit or dtype; run again to use those"
+            )
+        return replace(asked, commit=self.commit, dtype=self.dtype)
+
+
+def start_model(run: Run, work: Work) -> StartedModel:
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
     from shardgen.models.loading import load_model, silence_progress_bars
-    from shardgen.runner.inference import Inference
+    from shardgen.runner.inference import Inference, Surroundings
 
     silence_progress_bars()
-    record, devices = work.record, choose_devices(spec.device)
-    dtype = choose_dtype(record.dtype if record else spec.dtype, devices[0])
-    loaded = load_model(spec.model, record.commit if record else spec.revision, devices, dtype)
+    record, devices = work.record, choose_devices(run.spec.device)
+    # A retry's higher limit is given apart, as it yields to the context length where the job's own does not.
+    spec = run.spec.model_copy(update={"max_new_tokens": record.settings["max_new_tokens"]})
+    dtype = choose_dtype(record.dtype, devices[0])
+    loaded = load_model(spec.model, record.commit or spec.revision, devices, dtype)
     context = loaded.context_length
-    own_limits = any(work.columns.present(task.shard.schema, "max_new_tokens") for task in work.tasks)
+    own_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
     if context and spec.max_new_tokens >= context and not own_limits:
         raise BadJobError(
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
             f"is {context}, not {spec.max_new_tokens}"
         )
-    inference = Inference(loaded, spec, emit)
+    inference = Inference(loaded, spec, run.emit, Surroundings(run.stores, run.board, run.stop, work.round.limit))
 
     dtype_name = str(dtype).removeprefix("torch.")
-    record = record or JobRecord(answer_settings(spec), spec.revision, loaded.revision, dtype_name, {}, work.schema)
-    work.output.save_record(replace(record, roots=work.roots))
-    emit(
+    run.emit(
         "model_loaded",
         model=spec.model,
         revision=loaded.revision,
@@ -71,4 +86,4 @@ def start_model(spec: JobSpec, work: Work, emit: Emit) -> "Inference":
         **inference.facts,
         elapsed_s=round(time.perf_counter() - started, 3),
     )
-    return inference
+    return StartedModel(inference, loaded.revision, dtype_name)

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shardgen.errors import RowsFailedError
 from shardgen.records import FAILED, STATUSES, Emit, Result
@@ -13,48 +15,85 @@ MANY_TRUNCATED_SHARE = 0.1
 MAX_CAUSES = 100
 
 
+class Causes:
+    """Counts errors by kind. One cause has many wordings, which differ in file names and numbers."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, error: str, count: int = 1) -> None:
+        cause = re.sub(r"\S*[\d/.]\S*", "", error)
+        if cause in self._counts or len(self._counts) < MAX_CAUSES:
+            self._counts[cause] += count
+            self._examples.setdefault(cause, error)
+
+    def commonest(self, most: int) -> list[tuple[str, int]]:
+        """An example of each, and its count."""
+        return [(self._examples[cause], count) for cause, count in self._counts.most_common(most)]
+
+
 class Tally:
     def __init__(self, max_failed: float = 1, strict: bool = False) -> None:
         self._max_failed, self._strict = max_failed, strict
-        self.earlier: Counter[str] = Counter()  # by status, published before this run
-        self.now: Counter[str] = Counter()
-        self.prompt_tokens = self.completion_tokens = 0
+        self.rows = self.rows_left = self.answered = 0
+        self._by_shard: dict[int, Counter[str]] = {}
+        self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
+        self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
         self._opening_rows = self._opening_failures = 0
-        self._causes: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {status: self.earlier[status] + self.now[status] for status in STATUSES}
+        self._causes = Causes()
 
     @property
     def looks_hopeless(self) -> bool:
-        """While this holds nothing should be published, or a rerun would skip rows that a fix could save."""
         return self._opening_failures > max(HOPELESS_SHARE, self._max_failed) * self._opening_rows
 
-    def add(self, number: int, result: Result) -> None:
-        """`number` is the row's place in this run's input. Bad rows finish first, so arrival order would mislead."""
-        self.now[result.status] += 1
-        self.prompt_tokens += result.prompt_tokens
-        self.completion_tokens += result.completion_tokens
+    def begin(self, counts: Mapping[int, Counter[str]], rows: int, rows_left: int) -> None:
+        self.rows, self.rows_left = rows, rows_left
+        for shard, own in counts.items():
+            self.set_counts(shard, own)
+
+    def set_counts(self, shard: int, counts: Counter[str]) -> None:
+        old, self._by_shard[shard] = self._by_shard.get(shard, Counter()), counts.copy()
+        self.counts = {status: total + counts[status] - old[status] for status, total in self.counts.items()}
+
+    def add(self, shard: int, result: Result, replaced: Result | None, opening: bool) -> RowsFailedError | None:
+        """`opening` marks the first rows of the run's input: bad rows finish first, so arrival order would mislead.
+
+        Returns the error with which to stop, when those have nearly all failed.
+        """
+        self.answered, self.rows_left = self.answered + 1, max(0, self.rows_left - 1)
+        for status, change in [(result.status, 1), *([(replaced.status, -1)] if replaced else [])]:
+            self._by_shard[shard][status] += change
+            self.counts[status] += change
         if result.status in FAILED:
-            self._note_cause(result.error or result.status)
-        if number < OPENING_ROWS:
+            self._causes.add(result.error or result.status)
+        if opening:
             self._opening_rows += 1
             self._opening_failures += result.status in FAILED
             if self._opening_rows == OPENING_ROWS and self.looks_hopeless:
-                raise RowsFailedError(
+                return RowsFailedError(
                     f"stopped early, as {self._opening_failures} of the first {OPENING_ROWS} rows failed "
                     f"(--max-failed 1 goes on regardless).{self._commonest_cause()}"
                 )
+        return None
+
+    def note_saved(self, results: Sequence[Result]) -> None:
+        self._saved["rows_generated"] += len(results)
+        self._saved["prompt_tokens"] += sum(result.prompt_tokens for result in results)
+        self._saved["completion_tokens"] += sum(result.completion_tokens for result in results)
+
+    def totals(self, generation_s: float) -> dict[str, Any]:
+        """For `job_end`. No engine drafts."""
+        drafts = {"drafted_tokens": 0, "accepted_tokens": 0}
+        return {**self._saved, "counts": dict(self.counts), **drafts, "generation_s": round(generation_s, 3)}
 
     def conclude(self, emit: Emit) -> None:
         counts = self.counts
         rows, truncated = sum(counts.values()), counts["truncated"]
         if truncated > MANY_TRUNCATED_SHARE * rows:
             message = (
-                f"{truncated} of {rows} rows were cut off at their token limit. To redo them, run again with a "
-                "higher --max-new-tokens and a new --output"
+                f"{truncated} of {rows} rows were cut off at their token limit. To redo them, run again with "
+                "--retry-failed and a higher --max-new-tokens"
             )
             emit("many_truncated", level="warning", truncated=truncated, rows=rows, message=message)
         failed = sum(counts[status] for status in FAILED)
@@ -65,15 +104,8 @@ class Tally:
             listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count and status != "ok")
             raise RowsFailedError(f"--strict wants every row ok, and of {rows} there are {listed}")
 
-    def _note_cause(self, error: str) -> None:
-        # One cause has many wordings, which differ in file names and numbers.
-        cause = re.sub(r"\S*[\d/.]\S*", "", error)
-        if cause in self._causes or len(self._causes) < MAX_CAUSES:
-            self._causes[cause] += 1
-            self._examples.setdefault(cause, error)
-
     def _commonest_cause(self) -> str:
-        if not self._causes:
-            return " They failed in an earlier run: see the results' error column, and delete a result file to redo it"
-        cause, count = self._causes.most_common(1)[0]
-        return f" The commonest cause ({count} rows) is like this one: {self._examples[cause]}"
+        if not (commonest := self._causes.commonest(1)):
+            return " They failed in an earlier run: `shardgen status` has the causes, and --retry-failed redoes them"
+        example, count = commonest[0]
+        return f" The commonest cause ({count} rows) is like this one: {example}"

@@ -1,95 +1,153 @@
 """What a run has to do: its shards, less what the output folder already holds."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
-import pyarrow as pa
-
-from shardgen.records import Emit
-from shardgen.settings import JobSpec
-from shardgen.storage.columns import MEDIA_FIELDS, Columns, check_columns, named_columns
-from shardgen.storage.discovery import find_files, local_path
-from shardgen.storage.output import JobRecord, OutputFolder
-from shardgen.storage.results import Receipt
-from shardgen.storage.schema import check_ids, columns_left_out, unify_schema
-from shardgen.storage.shards import Shard, inspect_shard
-from shardgen.storage.sources import name_sources
+from shardgen.errors import BadJobError, JobError
+from shardgen.runner.context import Run
+from shardgen.runner.reconcile import reconcile
+from shardgen.runner.rounds import choose_round
+from shardgen.storage.columns import MEDIA_FIELDS, Columns, named_columns
+from shardgen.storage.fingerprint import JobRecord
+from shardgen.storage.inputs import InputFile
+from shardgen.storage.ledger import Ledger
+from shardgen.storage.manifest import Shard
+from shardgen.storage.notes import CrashNote, read_notes, weigh
+from shardgen.storage.output import Listed, OutputFolder
+from shardgen.storage.schema import check_ids, columns_left_out, parse_schema
+from shardgen.storage.survey import ShardState
 
 
 @dataclass(frozen=True)
 class Task:
-    shard: Shard
-    published: Receipt | None
-    wanted: int  # the shard's first so many rows
+    """A shard whose result file this run has to publish."""
+
+    state: ShardState
+    file: InputFile
+    rows: int  # the shard's first so many
+    rows_left: int  # of those, how many need the model; in a retry, at most
 
     @property
-    def start(self) -> int:
-        return self.published.rows if self.published else 0
-
-    @property
-    def rows_left(self) -> int:
-        return max(0, self.wanted - self.start)
-
-    @property
-    def finished(self) -> bool:
-        return self.published is not None and not self.rows_left
+    def shard(self) -> Shard:
+        return self.state.shard
 
 
-@dataclass(frozen=True)
 class Work:
-    tasks: list[Task]
-    columns: Columns
-    schema: pa.Schema
-    output: OutputFolder
-    record: JobRecord | None  # None on a job's first run
-    roots: dict[str, str]
-    strays: list[str]  # result files whose input is not among this run's
+    """Making one writes nothing, and raises for whatever can be known to be wrong by now."""
 
-    @property
-    def unfinished(self) -> list[Task]:
-        return [task for task in self.tasks if not task.finished]
+    def __init__(self, run: Run, output: OutputFolder, ledger: Ledger, compare_all: bool = False) -> None:
+        self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(run.spec), run
+        others = [file for file in output.files("running") if file.entry.name != f"{run.id}.json"]
+        self._leftovers = others + output.files("tmp")
+        self._state = state = reconcile(run, output, ledger, bool(others), compare_all)
+        self.record, self.manifest, self.put_off = state.record, state.wanted, state.put_off
+        self.schema = parse_schema(self.record.schema)
 
-    @property
-    def published_counts(self) -> Counter[str]:
-        return sum((Counter(task.published.counts) for task in self.tasks if task.published), Counter())
+        self._spent: list[Listed] = []
+        for shard in state.survey.states.values():
+            self._spent += shard.remove_failed_trial() if not run.spec.limit else []
+            self._spent += shard.remove_spent_checkpoints()
+        self.tasks: list[Task] = []
+        self.skipped: list[ShardState] = []
+        self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far
+        self._share_out(retry=run.spec.retry_failed and not compare_all)
+        for file in {task.file.source: task.file for task in self.tasks}.values():
+            check_ids(file, self.columns, self.schema)
 
+        self._crashes = read_notes(output, "crashes", CrashNote)
 
-def find_work(spec: JobSpec) -> Work:
-    """Reads only footers, writes nothing, and raises for whatever can be known to be wrong by now."""
-    output = OutputFolder(local_path(spec.output))
-    files = find_files(spec.input, output.path)
-    record = output.load_record(spec)
-    sources, roots = name_sources(files, record.roots if record else {}, output.has_results)
-    shards = [inspect_shard(file.path, source) for file, source in zip(files, sources, strict=True)]
-    columns = Columns.of(spec)
-    check_columns(spec, columns, shards)
-    schema = record.schema if record else unify_schema(shards, columns)
+    def begin(self, record: JobRecord) -> bool:
+        """Ties the folder to `record` and the inputs. False if another worker has just changed the manifest."""
+        state, stored = self._state, self._state.survey.manifest
+        self.record = self.manifest.job = record
+        fingerprint = record.fingerprint()
+        self.tags = {task.shard.number: f"{fingerprint} {task.file.signature}" for task in self.tasks}
+        self.suspicions = weigh(list(self._crashes.values()), self.tags)
+        try:
+            # First, as the manifest may cease to name their shards. Another worker may have redone some by now.
+            doomed = state.outdated + state.survey.damaged + self._spent
+            self.output.delete(file.place for file in doomed if file.place.stat() == file.entry)
+            if not stored.append(self.manifest, self.output):
+                return False
+        except JobError:
+            if self.tasks or state.outdated or record != stored.job:  # else a finished job's folder may be read-only
+                raise
+        if state.outdated:
+            message = f"{len(state.outdated)} outdated files were deleted: {'; '.join(state.reasons[:5]) or 'strays'}"
+            self._run.emit("overwriting", "warning", files=len(state.outdated), message=message)
+        return True
 
-    tasks, allowed = [], spec.limit or sum(shard.rows for shard in shards)
-    for shard in shards:
-        if allowed or not spec.limit:
-            tasks.append(Task(shard, output.receipt(shard), min(shard.rows, allowed)))
-            allowed -= tasks[-1].wanted
-            if not tasks[-1].finished:
-                check_ids(shard, columns, schema)
-    strays = sorted(set(output.result_names()) - {output.result_path(shard.source).name for shard in shards})
-    return Work(tasks, columns, schema, output, record, roots, strays)
+    def finish(self) -> None:
+        """Sweeps up after the runs before this one."""
+        open_shards = {number for number, shard in self._state.survey.states.items() if not shard.complete}
+        open_shards -= {task.shard.number for task in self.tasks if task.rows == task.shard.rows}
+        crashes = [place for place, note in self._crashes.items() if not open_shards & set(map(int, note.tags))]
+        with suppress(JobError):
+            self.output.delete([*(file.place for file in self._leftovers), *crashes])
 
-
-def warn_of_surprises(spec: JobSpec, work: Work, emit: Emit) -> None:
-    if work.strays:
-        message = f"{len(work.strays)} result files, such as {work.strays[0]}, have no input in this run and are kept"
-        emit("results_without_input", level="warning", files=len(work.strays), message=message)
-    for shard in (task.shard for task in work.unfinished if task.rows_left):
-        if new := columns_left_out(shard, work.columns, work.schema):
-            message = f"{shard.source} has columns that the job's first run did not, left out: {', '.join(new)}"
-            emit("columns_left_out", level="warning", shard=shard.source, columns=new, message=message)
-        if absent := [name for name in named_columns(spec).values() if name not in shard.schema.names]:
-            message = f"{shard.source} has no column {', '.join(absent)}, so its rows go without"
-            emit("columns_missing", level="warning", shard=shard.source, columns=absent, message=message)
-        if not work.columns.present(shard.schema, "prompt", "messages", *MEDIA_FIELDS):
-            message = (
-                f"every row of {shard.source} gets the same prompt and no media; it has the columns "
-                f"{', '.join(shard.schema.names)}. Is --image-column or --video-column missing?"
+    def _share_out(self, retry: bool) -> None:
+        spec, state = self._run.spec, self._state
+        sources = set(state.sources)
+        shards = [shard for shard in state.survey.states.values() if shard.shard.source in sources]
+        if spec.start_shard > shards[-1].shard.number:
+            raise BadJobError(
+                f"start_shard (--start-shard) must be from 0 to {shards[-1].shard.number}, the job's last shard, "
+                f"not {spec.start_shard}"
             )
-            emit("same_prompt_for_all", level="warning", shard=shard.source, message=message)
+        allowed, wanted = spec.limit or 2**63, []
+        for shard in shards:
+            if shard.shard.number >= spec.start_shard and allowed:
+                wanted.append((shard, min(shard.shard.rows, allowed)))
+                allowed -= wanted[-1][1]
+        unfinished = {
+            shard.shard.number for shard, rows in wanted if not shard.published or shard.published_rows < rows
+        }
+        limit = max(
+            spec.max_new_tokens * ("max_new_tokens" in spec.model_fields_set), self.record.settings["max_new_tokens"]
+        )
+        self.round = choose_round([shard for shard, _ in wanted], limit if retry else 0, bool(unfinished))
+        for shard, rows in wanted:
+            rows, number = max(rows, shard.published_rows), shard.shard.number  # a result file never gets shorter
+            self.counts[number] = shard.counts(rows)
+            due = sum(self.round.rows_due(receipt) for _, receipt in shard.saved)
+            if due or number in unfinished:
+                left = min(rows, rows - self.counts[number].total() + due)
+                self.tasks.append(Task(shard, state.files[shard.shard.source], rows, left))
+            else:
+                self.skipped.append(shard)
+
+    def warn_of_surprises(self) -> None:
+        emit, survey, sources = self._run.emit, self._state.survey, set(self._state.sources)
+        gone = [
+            shard.shard.source
+            for shard in survey.states.values()
+            if shard.published and shard.shard.source not in sources
+        ]
+        if gone:
+            message = f"{len(gone)} result files, such as that of {gone[0]}, have no input in this run and are kept"
+            emit("results_without_input", "warning", files=len(gone), message=message)
+        for event, files, remark in (
+            ("damaged_files", survey.damaged, "are damaged, and their rows are done again"),
+            ("foreign_files", survey.foreign, "are not this job's results, but readers of the folder will see them"),
+        ):
+            if files:
+                message = f"{len(files)} files in the output, such as {files[0].entry.name}, {remark}"
+                emit(event, "warning", files=len(files), message=message)
+        for file in {task.file.source: task.file for task in self.tasks if task.rows}.values():
+            self._warn_of_columns(file)
+
+    def _warn_of_columns(self, file: InputFile) -> None:
+        emit, source = self._run.emit, file.source
+        if new := columns_left_out(file, self.columns, self.schema):
+            message = f"{source} has columns that the job's first run did not, left out: {', '.join(new)}"
+            emit("columns_left_out", "warning", source=source, columns=new, message=message)
+        if absent := [name for name in named_columns(self._run.spec).values() if name not in file.schema.names]:
+            message = f"{source} has no column {', '.join(absent)}, so its rows go without"
+            emit("columns_missing", "warning", source=source, columns=absent, message=message)
+        if not self.columns.present(file.schema, "prompt", "messages", *MEDIA_FIELDS):
+            message = (
+                f"every row of {source} gets the same prompt and no media; it has the columns "
+                f"{', '.join(file.schema.names)}. Is --image-column or --video-column missing?"
+            )
+            emit("same_prompt_for_all", "warning", source=source, message=message)

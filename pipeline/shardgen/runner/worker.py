@@ -1,116 +1,94 @@
-"""One worker's loop: rows go out as one stream across shards, and results are put back in input order."""
+"""One worker's loop: rows go out as one stream across shards, and their results go to the saver."""
 
-import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-
-from shardgen.errors import InvalidRowError
-from shardgen.records import FAILED, Emit, Request, Result
-from shardgen.runner.tally import Tally
+from shardgen.errors import JobError
+from shardgen.records import Result
+from shardgen.runner.board import row_key, shard_and_row
+from shardgen.runner.context import Run
+from shardgen.runner.feed import Item
+from shardgen.runner.saver import Chunk, OpenShard, Saver
+from shardgen.runner.tally import OPENING_ROWS
 from shardgen.runner.work import Task, Work
 from shardgen.storage.columns import requests_in
-from shardgen.storage.results import ResultWriter, result_batch
+from shardgen.storage.earlier import EarlierResults
+from shardgen.storage.fingerprint import settings_used
+from shardgen.storage.hashing import RowHash
+from shardgen.storage.inputs import InputFile, RowReader, inspect_file
 from shardgen.storage.schema import input_side
-from shardgen.storage.shards import read_batches
+from shardgen.storage.survey import outdated_receipts
 
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
 
-
-@dataclass
-class Chunk:
-    """Consecutive rows of one shard that are waiting for their results. It holds no media bytes."""
-
-    task: Task
-    started: float  # when its shard was opened
-    first_row: int
-    rows: int
-    side: dict[str, pa.Array]
-    results: dict[int, Result] = field(default_factory=dict)  # by row
-
-    @cached_property
-    def bytes_a_row(self) -> int:
-        return int(sum(column.nbytes for column in self.side.values()) // self.rows)
+# What a result from an earlier run takes in memory, roughly.
+RESULT_BYTES = 1024
 
 
 class Worker:
-    def __init__(self, work: Work, tally: Tally, emit: Emit, keep_token_ids: bool) -> None:
-        self._work, self._tally, self._emit, self._keep_token_ids = work, tally, emit, keep_token_ids
-        # The reading thread adds to these two, and the main thread takes from them.
-        self._chunks: deque[Chunk] = deque()
-        self._places: dict[int, tuple[Chunk, int]] = {}  # a request's number -> its chunk and row
-        self._writer: ResultWriter | None = None
+    def __init__(self, run: Run, work: Work, saver: Saver) -> None:
+        self._run, self._work, self._saver = run, work, saver
+        self._reader, self._opening_rows = RowReader(), 0
 
-    def run(self, inference: "Inference") -> None:
-        try:
-            with closing(inference.answer(self._requests(), self._held_bytes)) as answers:
-                for number, result in answers:
-                    self._accept(number, result)
-                    if not self._tally.looks_hopeless:
-                        self._write_finished()
-            self._write_finished()
-        finally:
-            if self._writer:
-                self._writer.discard()
+    def answer_all(self, inference: "Inference") -> None:
+        suspects = self._work.suspicions.alone
 
-    def _requests(self) -> Iterator[Request | InvalidRowError]:
-        work, number = self._work, 0
-        for task in work.unfinished:
-            shard, started, warned = task.shard, time.perf_counter(), False
-            self._emit("shard_start", shard=shard.source, rows=task.rows_left)
-            if not task.rows_left:  # an empty input still gets its result file
-                self._chunks.append(Chunk(task, started, 0, 0, {}))
-            for first, batch in read_batches(shard.path, task.start, task.wanted):
-                side, unfit = input_side(batch, first, shard, work.columns, work.schema)
-                if unfit and not warned:
-                    message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(unfit)}"
-                    self._emit("columns_left_out", "warning", shard=shard.source, columns=unfit, message=message)
-                    warned = True
-                chunk = Chunk(task, started, first, batch.num_rows, side)
-                self._chunks.append(chunk)
-                for row, request in enumerate(requests_in(batch, shard, work.columns), first):
-                    self._places[number] = (chunk, row)
-                    number += 1
-                    yield request
+        def isolation(item: Item) -> int | None:
+            return item.key if suspects and item.request and shard_and_row(item.key) in suspects else None
 
-    def _held_bytes(self, number: int) -> int:
-        return self._places[number][0].bytes_a_row
+        # Each call ends with nothing at work. So a row that may have killed a process has the next one to itself.
+        stream = (item for task in self._work.tasks for item in self._items(task))
+        for suspect, items in groupby(stream, isolation):
+            # A suspect's group is read to its end first, so that no reading goes on beside it either.
+            inference.answer((iter if suspect is None else list)(items), self._saver.add_result)
 
-    def _accept(self, number: int, result: Result) -> None:
-        chunk, row = self._places.pop(number)
-        chunk.results[row] = result if self._keep_token_ids else replace(result, token_ids=None)
-        if result.status in FAILED:
-            source = chunk.task.shard.source
-            self._emit("row_failed", "warning", source=source, row=row, status=result.status, error=result.error)
-        self._tally.add(number, result)
+    def _items(self, task: Task) -> Iterator[Item]:
+        run, work, shard = self._run, self._work, task.shard
+        file = self._as_it_is_now(task)
+        run.tags[shard.number] = work.tags[shard.number]
+        run.tell_supervisor("tag", [shard.number, work.tags[shard.number]])
+        run.emit("shard_start", shard=shard.number, source=shard.source, first_row=shard.start, rows=task.rows_left)
+        opened, earlier = OpenShard(task, file.entry.stamp), EarlierResults(task.state)
+        rows, uses, warned = RowHash(), set[str](), False
+        if not task.rows:  # an empty input still gets its result file
+            self._saver.add_chunk(Chunk(opened, shard.start, 0, {}, rows.digest(), []))
+        for first, batch in self._reader.read(file, shard.start, shard.start + task.rows):
+            rows.add(batch)
+            side, unfit = input_side(batch, first, file, work.columns, work.schema)
+            if unfit and not warned:
+                message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(unfit)}"
+                run.emit("columns_left_out", "warning", source=shard.source, columns=unfit, message=message)
+                warned = True
 
-    def _write_finished(self) -> None:
-        work = self._work
-        while self._chunks and len(self._chunks[0].results) == self._chunks[0].rows:
-            chunk = self._chunks.popleft()
-            task, end = chunk.task, chunk.first_row + chunk.rows
-            if self._writer is None:
-                self._writer = work.output.writer(task.shard, work.schema)
-                if task.start:
-                    self._writer.keep_published(task.start)
-            if chunk.rows:
-                results = [chunk.results[row] for row in range(chunk.first_row, end)]
-                self._writer.append(result_batch(chunk.side, results, work.schema))
-            if end == task.wanted:
-                self._writer.publish()
-                counts, self._writer = dict(self._writer.counts), None
-                self._emit(
-                    "shard_end",
-                    shard=task.shard.source,
-                    rows=end,
-                    partial=end < task.shard.rows,
-                    counts=counts,
-                    file=work.output.result_path(task.shard.source).name,
-                    elapsed_s=round(time.perf_counter() - chunk.started, 3),
-                )
+            known = earlier.take(first, first + batch.num_rows)
+            kept = {row: old.result for row, old in known.items() if not work.round.redoes(old)}
+            to_do = [row for row in range(first, first + batch.num_rows) if row not in kept]
+            requests = list(requests_in(batch, [row - first for row in to_do], file, work.columns))
+            uses = uses.union(*{tuple(old.receipt.uses) for old in known.values()}, *map(settings_used, requests))
+            opening = [row for row in to_do if row not in known][: OPENING_ROWS - self._opening_rows]
+            self._opening_rows += len(opening)
+            replaced = {row: known[row].result for row in to_do if row in known}
+            self._saver.add_chunk(
+                Chunk(opened, first, batch.num_rows, side, rows.digest(), sorted(uses), kept, replaced, set(opening))
+            )
+
+            held = sum(column.nbytes for column in side.values()) + RESULT_BYTES * len(known)
+            if not to_do:
+                yield Item(0, None, held)
+            for row, request in zip(to_do, requests, strict=True):
+                if cause := work.suspicions.guilty.get((shard.number, row)):
+                    self._saver.add_result(row_key(shard.number, row), Result(status="error", error=cause))
+                else:
+                    yield Item(row_key(shard.number, row), request, held // len(to_do))
+
+    def _as_it_is_now(self, task: Task) -> InputFile:
+        """Hours may have passed since the file was checked."""
+        file = task.file
+        if (entry := file.place.stat()) == file.entry:
+            return file
+        now = inspect_file(file.place, entry, file.source) if entry else None
+        if now and now.signature == file.signature and not outdated_receipts(now, [task.state], self._work.ledger):
+            return now
+        raise JobError(f"input {file.place} was {'changed' if entry else 'removed'} while the job ran; run again")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.records import Request
 from shardgen.settings import JobSpec, flag
-from shardgen.storage.shards import Shard
+from shardgen.storage.inputs import InputFile
 
 MEDIA_FIELDS = ("image", "images", "video")
 
@@ -39,23 +39,26 @@ def named_columns(spec: JobSpec) -> dict[str, str]:
     return {setting: name for setting in settings if (name := getattr(spec, setting))}
 
 
-def check_columns(spec: JobSpec, columns: Columns, shards: Sequence[Shard]) -> None:
-    existing = list(dict.fromkeys(name for shard in shards for name in shard.schema.names))
+def check_columns(spec: JobSpec, columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
+    existing = list(dict.fromkeys(name for file in files for name in file.schema.names))
     for setting, name in named_columns(spec).items():
-        if name not in existing:
+        if all_files and name not in existing:
             raise BadJobError(f"the input has no column {name} ({flag(setting)}); it has {', '.join(existing)}")
-    for shard in shards:
-        if shard.rows and not spec.prompt and not columns.present(shard.schema, "prompt", "messages"):
+    for file in files:
+        if file.rows and not spec.prompt and not columns.present(file.schema, "prompt", "messages"):
             raise BadJobError(
-                f"{shard.path} has no column {spec.prompt_column or 'prompt or messages'}; "
-                f"it has {', '.join(shard.schema.names)}. Name one with --prompt-column, or give --prompt"
+                f"{file.place} has no column {spec.prompt_column or 'prompt or messages'}; "
+                f"it has {', '.join(file.schema.names)}. Name one with --prompt-column, or give --prompt"
             )
 
 
-def requests_in(batch: pa.RecordBatch, shard: Shard, columns: Columns) -> Iterator[Request | InvalidRowError]:
+def requests_in(
+    batch: pa.RecordBatch, indices: Sequence[int], file: InputFile, columns: Columns
+) -> Iterator[Request | InvalidRowError]:
     present = {field: batch.column(name) for field, name in columns.fields.items() if name in batch.schema.names}
     media_columns = columns.present(batch.schema, *MEDIA_FIELDS)
-    for index in range(batch.num_rows):
+    folder = str(file.place.parent)
+    for index in indices:
         try:
             cells = {field: column[index].as_py() for field, column in present.items()}
         except (ValueError, OverflowError) as error:
@@ -68,7 +71,7 @@ def requests_in(batch: pa.RecordBatch, shard: Shard, columns: Columns) -> Iterat
             # Under --prompt the model would confidently describe a picture that is not there.
             yield InvalidRowError(f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty")
         else:
-            yield Request(**cells, folder=shard.path.parent)
+            yield Request(**cells, folder=folder)
 
 
 def _has_value(cell: Any) -> bool:

@@ -1,95 +1,104 @@
 """From `--input` values to input files."""
 
 import glob
-import os
-import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
 
 from shardgen.errors import BadJobError, is_utf8, one_line
+from shardgen.stores.base import Entry, Wanted
+from shardgen.stores.location import Location
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 
-
-class InputFile(NamedTuple):
-    path: Path
-    root: Path  # the folder given, a file's folder, or a glob's fixed part
+Found = tuple[Location, Entry]
 
 
-def local_path(location: str) -> Path:
-    scheme = re.match(r"([A-Za-z][\w+.-]*)://", location)
-    if scheme and scheme[1] != "file":
-        raise BadJobError(f"{scheme[0]} locations are not supported; use a local path or a mounted volume")
-    path = unquote(urlsplit(location).path) if scheme else location
-    # Not `resolve`: relative media paths start beside a linked file, not beside its target.
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+class FoundFile(NamedTuple):
+    place: Location
+    entry: Entry
+    root: Location  # the folder given, a file's folder, or a glob's fixed part
 
 
-def find_files(inputs: Sequence[str], output: Path) -> list[InputFile]:
+def find_files(inputs: Sequence[Location], output: Location) -> list[FoundFile]:
     """In the order of `inputs`, then by name. A file that is reached twice counts once."""
-    found: dict[Path, InputFile] = {}
+    files: dict[Location, FoundFile] = {}
+    output = output.resolved()
     for location in inputs:
-        root, paths = _expand(local_path(location), output.resolve())
-        if not paths:
+        try:
+            root, found = _expand(location, output)
+        except OSError as error:
+            raise BadJobError(f"cannot list input {error.filename or location}: {error.strerror}") from error
+        if not found:
             raise BadJobError(f"input {location} has no Parquet files ({', '.join(SUFFIXES)})")
-        for path in paths:
-            if path.parent.resolve() == output.resolve():
-                raise BadJobError(f"input {path} lies in the output folder; choose another --output")
-            if not is_utf8(str(path)):
-                raise BadJobError(f"input {one_line(str(path))} has a name that is not UTF-8; rename it")
-            found.setdefault(path.resolve(), InputFile(path, root))
-    return list(found.values())
+        for place, entry in sorted(found, key=lambda pair: pair[0].path.split("/")):
+            if place.parent.resolved() == output:
+                raise BadJobError(f"input {place} lies in the output folder; choose another --output")
+            if not is_utf8(place.path):
+                raise BadJobError(f"input {one_line(str(place))} has a name that is not UTF-8; rename it")
+            files.setdefault(place.resolved(), FoundFile(place, entry, root))
+    return list(files.values())
 
 
-def _expand(path: Path, output: Path) -> tuple[Path, list[Path]]:
-    if path.is_file():
-        return path.parent, [path]
-    if path.is_dir():
-        return path, sorted(_walk(path, {output} - {path.resolve()}))
-    if not glob.has_magic(str(path)):
-        raise BadJobError(f"input {path} does not exist")
-    root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-    paths: set[Path] = set()
-    for match in map(Path, glob.glob(str(path), recursive=True)):  # noqa: PTH207
-        if any(map(_is_hidden, match.relative_to(root).parts)):
-            continue
-        if match.resolve().is_relative_to(output) and not root.resolve().is_relative_to(output):
-            continue
-        if match.is_dir():
-            paths.update(_walk(match, {output}))
-        elif not path.name.endswith("*") or _is_parquet(match):  # a bare * also meets media
-            paths.add(match)
-    return root, sorted(paths)
+def _expand(location: Location, output: Location) -> tuple[Location, list[Found]]:
+    if entry := location.stat():
+        if not entry.is_folder:
+            return location.parent, [(location, entry)]
+        return location, list(_walk(location, {output} - {location.resolved()}))
+    root = location
+    while glob.has_magic(root.path):
+        root = root.parent
+    if (pattern := location.below(root)) is None or root == location:
+        raise BadJobError(f"input {location} does not exist")
+    return root, list(_match(root, pattern.split("/"), output))
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links. `seen` holds folders not to enter, so that a loop of links ends."""
-    if folder.resolve() in seen:
+def _match(folder: Location, parts: list[str], output: Location) -> Iterator[Found]:
+    part, *rest = parts
+    if part == "**":
+        for below in _folders(folder, {output} - {folder.resolved()}) if rest else ():
+            yield from _match(below, rest, output)
+        yield from () if rest else _walk(folder, {output})
         return
-    seen.add(folder.resolve())
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise BadJobError(f"cannot list input folder {folder}: {error.strerror}") from error
-    for entry in entries:
-        if _is_hidden(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _walk(Path(entry.path), seen)
-        elif _is_parquet(Path(entry.path)):
-            yield Path(entry.path)
+    for entry in _visible(folder, lambda name: not rest and fnmatchcase(name, part)):
+        place = folder / entry.name
+        if not entry.is_folder:
+            if not part.endswith("*") or _is_parquet(place, entry):  # a bare * also meets media
+                yield place, entry
+        elif fnmatchcase(entry.name, part) and place.resolved() != output:
+            yield from _match(place, rest, output) if rest else _walk(place, {output})
 
 
-def _is_hidden(name: str) -> bool:
-    """Parquet writers keep markers and unfinished files under such names."""
-    return name.startswith((".", "_"))
+def _walk(folder: Location, seen: set[Location]) -> Iterator[Found]:
+    """Follows links. `seen` holds folders not to enter, so that a loop of links ends."""
+    if _is_new(folder, seen):
+        for entry in _visible(folder, lambda name: PurePosixPath(name).suffix.lower() in ("", *SUFFIXES)):
+            if entry.is_folder:
+                yield from _walk(folder / entry.name, seen)
+            elif _is_parquet(folder / entry.name, entry):
+                yield folder / entry.name, entry
 
 
-def _is_parquet(path: Path) -> bool:
-    if path.suffix or not path.is_file():
-        return path.suffix.lower() in SUFFIXES
-    with path.open("rb") as file:  # Hive and Athena write their parts with no suffix
-        return file.read(4) == b"PAR1"
+def _folders(folder: Location, seen: set[Location]) -> Iterator[Location]:
+    if _is_new(folder, seen):
+        yield folder
+        for entry in _visible(folder, lambda name: False):
+            yield from _folders(folder / entry.name, seen)
+
+
+def _is_new(folder: Location, seen: set[Location]) -> bool:
+    before = len(seen)
+    seen.add(folder.resolved())
+    return len(seen) > before
+
+
+def _visible(folder: Location, wanted: Wanted) -> list[Entry]:
+    """Parquet writers keep markers and unfinished files under the other names."""
+    return [entry for entry in folder.entries(wanted) if not entry.name.startswith((".", "_"))]
+
+
+def _is_parquet(place: Location, entry: Entry) -> bool:
+    if suffix := PurePosixPath(entry.name).suffix:
+        return suffix.lower() in SUFFIXES
+    return entry.size >= 4 and place.read(0, 4) == b"PAR1"  # Hive and Athena write their parts with no suffix

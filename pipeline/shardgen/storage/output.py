@@ -1,148 +1,100 @@
-"""The output folder: which job it belongs to, and what it already holds."""
+"""The output folder's layout, and the few ways in which anything is written to it."""
 
-import base64
-import hashlib
 import io
 import json
-import re
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 
-import pyarrow as pa
+from shardgen.errors import BadJobError, JobError, is_passing
+from shardgen.stores.base import Entry
+from shardgen.stores.location import Location
 
-from shardgen.errors import BadJobError, JobError, describe, is_passing
-from shardgen.records import FAILED
-from shardgen.settings import JobSpec, flag
-from shardgen.storage.atomic import publish
-from shardgen.storage.results import Receipt, ResultWriter, read_receipt
-from shardgen.storage.shards import Shard, inspect_shard
-
-FORMAT_VERSION = 1
-# These change what a result file holds. The others change only speed, or how much of the job is done.
-ANSWER_SETTINGS = (
-    "model",
-    "prompt",
-    "system",
-    "processor_option",
-    "fps",
-    "max_frames",
-    "max_new_tokens",
-    "id_column",
-    "prompt_column",
-    "image_column",
-    "video_column",
-    "token_ids",
-)
-PRIVATE_SETTINGS = ("prompt", "system")  # never shown in events
-RESULT_NAME = re.compile(r".*-[0-9a-f]{12}\.parquet")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "tmp"]
+REQUESTS_AT_ONCE = 16
 
 
-@dataclass(frozen=True)
-class JobRecord:
-    settings: Mapping[str, Any]  # ANSWER_SETTINGS
-    revision: str | None  # as it was asked for
-    commit: str | None  # what that came to
-    dtype: str
-    roots: Mapping[str, str]  # an input root's path -> its label in `source`
-    schema: pa.Schema
-
-
-def answer_settings(spec: JobSpec) -> dict[str, Any]:
-    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
-    return settings | ({"model": str(Path(spec.model).resolve())} if Path(spec.model).is_dir() else {})
+class Listed(NamedTuple):
+    place: Location
+    entry: Entry
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._record_path, self._scratch = path / "_shardgen" / "job.json", path / "_shardgen" / "tmp"
+    def __init__(self, place: Location) -> None:
+        self.place, self.own = place, place / "_shardgen"
+        self._written = False
 
-    def load_record(self, spec: JobSpec) -> JobRecord | None:
-        """The record of the job whose results are here. Refuses a folder that is not this job's."""
-        if self.path.exists() and not self.path.is_dir():
-            raise BadJobError(f"output {self.path} is a file, not a folder")
-        names = self.result_names()
-        if not names:  # nothing to mix with, so a failed first try does not tie the folder to its settings
-            return None
-        strangers = [name for name in names if not RESULT_NAME.fullmatch(name)]
-        if strangers or not self._record_path.exists():
-            raise BadJobError(
-                f"output {self.path} holds {(strangers or names)[0]}, which is not a result of this job; "
-                "choose another --output"
-            )
-        record = self._read_record()
-        if changes := _changes(record, spec):
-            raise BadJobError(
-                f"output {self.path} belongs to a different job: {'; '.join(changes)}. "
-                "Restore those settings, or choose another --output"
-            )
-        return record
+    def results(self) -> list[Listed]:
+        """Every file that a reader of the folder would take for one, ours or not."""
+        with self._reading():
+            if (entry := self.place.stat()) and not entry.is_folder:
+                raise BadJobError(f"output {self.place} is a file, not a folder")
+            return _files(self.place, lambda name: name.endswith(".parquet") and not name.startswith(("_", ".")))
 
-    def result_names(self) -> list[str]:
-        return sorted(path.name for path in self.path.glob("[!._]*.parquet"))
+    def files(self, part: Part) -> list[Listed]:
+        suffix = {"checkpoints": ".checkpoint", "tmp": ".tmp"}.get(part, ".json")
+        with self._reading():
+            return _files(self.own / part, lambda name: name.endswith(suffix) and not name.startswith("."))
 
-    def create(self) -> None:
+    def read_json(self, place: Location) -> Any:
+        """None for a file that is damaged, or that another worker has just deleted."""
+        with self._reading(), suppress(FileNotFoundError, ValueError):
+            return json.loads(place.read())
+        return None
+
+    def write_json(self, place: Location, value: Any, replace: bool = True) -> None:
+        self.put(place, io.BytesIO(json.dumps(value).encode()), replace)
+
+    def put(self, place: Location, content: IO[bytes], replace: bool = True) -> None:
+        with self.writing():
+            place.put(content, self.own / "tmp", replace)
+        self._written = True
+
+    def delete(self, places: Iterable[Location]) -> None:
+        with self.writing():
+            map_requests(Location.delete, list(places), self.place)
+
+    def temporary_file(self) -> IO[bytes]:
+        """Nameless, so that even SIGKILL leaves nothing. On a disk it takes the output's room, not the pod's."""
+        scratch = None if self.place.origin else Path((self.own / "tmp").path)
+        if scratch:
+            scratch.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=scratch)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A folder that has never taken a write is a wrong setting. One that stops taking them is a fault."""
         try:
-            self._scratch.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._scratch).close()
+            yield
+        except FileExistsError:
+            raise
         except OSError as error:
-            kind = JobError if is_passing(error) else BadJobError
-            raise kind(f"cannot write to output {self.path}: {error.strerror}") from error
+            kind = JobError if self._written or is_passing(error) else BadJobError
+            raise kind(f"cannot write to output {self.place}: {error.strerror or error}") from error
 
-    def save_record(self, record: JobRecord) -> None:
-        schema = base64.b64encode(record.schema.serialize()).decode()
-        text = json.dumps({"format": FORMAT_VERSION, **vars(record), "schema": schema}, indent=2)
-        publish(io.BytesIO(text.encode()), self._record_path, self._scratch)
-
-    def result_path(self, source: str) -> Path:
-        """Readable, and by its hash unique to the source. It depends on nothing else."""
-        stem = re.sub(r"[^A-Za-z0-9-]+", "_", source.rpartition(".")[0] or source)[-100:].strip("_-")
-        return self.path / f"{stem or 'shard'}-{hashlib.sha256(source.encode()).hexdigest()[:12]}.parquet"
-
-    def has_results(self, input_path: Path, source: str) -> bool:
-        receipt = read_receipt(self.result_path(source))
-        return receipt is not None and receipt.input_signature == inspect_shard(input_path, source).signature
-
-    def receipt(self, shard: Shard) -> Receipt | None:
-        receipt = read_receipt(self.result_path(shard.source))
-        if receipt and receipt.input_signature != shard.signature:
-            raise BadJobError(
-                f"input {shard.path} has changed since its results were written. "
-                f"Delete {self.result_path(shard.source)} to redo it, or choose another --output"
-            )
-        # A trial in which every row failed showed a fault of the job's. The full run must not inherit its rows.
-        if receipt and sum(receipt.counts.get(status, 0) for status in FAILED) == receipt.rows < shard.rows:
-            return None
-        return receipt
-
-    def writer(self, shard: Shard, schema: pa.Schema) -> ResultWriter:
-        return ResultWriter(shard, self.result_path(shard.source), self._scratch, schema)
-
-    def _read_record(self) -> JobRecord:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            fields = json.loads(self._record_path.read_bytes())
-            if (version := fields.pop("format")) == FORMAT_VERSION:
-                schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(fields["schema"])))
-                return JobRecord(**fields | {"schema": schema})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadJobError(f"{self._record_path} is damaged: {describe(error)}") from error
-        raise BadJobError(
-            f"output {self.path} has format {version}, and this shardgen reads format {FORMAT_VERSION}; upgrade it"
-        )
+            yield
+        except OSError as error:
+            raise BadJobError(f"cannot read output {self.place}: {error.strerror or error}") from error
 
 
-def _changes(record: JobRecord, spec: JobSpec) -> list[str]:
-    pairs = {name: (record.settings.get(name), value) for name, value in answer_settings(spec).items()}
-    # A rerun that names no revision or dtype takes the recorded ones.
-    if spec.revision not in (None, record.revision or "main", record.commit):
-        pairs["revision"] = (record.commit, spec.revision)
-    if spec.dtype != "auto":
-        pairs["dtype"] = (record.dtype, spec.dtype)
-    return [
-        f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
-        for name, (old, new) in pairs.items()
-        if old != new
-    ]
+def map_requests(work: Callable[[Item], Output], items: list[Item], near: Location) -> list[Output]:
+    """Many at once in a store, where each waits for a server. On a disk, threads would only contend."""
+    if not near.origin or len(items) < 2:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _files(folder: Location, wanted: Callable[[str], bool]) -> list[Listed]:
+    return [Listed(folder / entry.name, entry) for entry in folder.entries(wanted) if not entry.is_folder]

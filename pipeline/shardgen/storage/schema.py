@@ -1,5 +1,6 @@
-"""The one schema of a job's result files, and fitting each shard's own columns to it."""
+"""The one schema of a job's result files, and fitting each file's own columns to it."""
 
+import base64
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -7,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardgen.errors import BadJobError, one_line
 from shardgen.storage.columns import MEDIA_FIELDS, Columns
-from shardgen.storage.shards import Shard, read_batches
+from shardgen.storage.inputs import InputFile, read_batches
 
 PREFIX = "input_"
 # Each is the Result field of the same name.
@@ -26,10 +27,10 @@ ANSWER_FIELDS = pa.schema(
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
-def unify_schema(shards: Sequence[Shard], columns: Columns) -> pa.Schema:
+def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
     ids: list[pa.DataType] = []
     carried: dict[str, list[pa.DataType]] = {}
-    filled = [shard.schema for shard in shards if shard.rows] or [shard.schema for shard in shards]
+    filled = [file.schema for file in files if file.rows] or [file.schema for file in files]
     for schema in dict.fromkeys(filled):
         ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
         for name, column in _carried(_no_rows(schema), columns).items():
@@ -40,30 +41,38 @@ def unify_schema(shards: Sequence[Shard], columns: Columns) -> pa.Schema:
     return pa.schema(own + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
 
 
-def columns_left_out(shard: Shard, columns: Columns, schema: pa.Schema) -> list[str]:
-    """The shard's columns that the frozen schema has no place for."""
-    carried = _carried(_no_rows(shard.schema), columns)
+def schema_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def parse_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def columns_left_out(file: InputFile, columns: Columns, schema: pa.Schema) -> list[str]:
+    """The file's columns that the frozen schema has no place for."""
+    carried = _carried(_no_rows(file.schema), columns)
     return [name for name in carried if PREFIX + name not in schema.names]
 
 
-def check_ids(shard: Shard, columns: Columns, schema: pa.Schema) -> None:
+def check_ids(file: InputFile, columns: Columns, schema: pa.Schema) -> None:
     """Finds an id that cannot be cast now, rather than hours into the run."""
     kind = schema.field("id").type
-    if columns.id not in shard.schema.names:
-        if shard.rows and kind != pa.string():
-            raise BadJobError(f"{shard.path} has no column {columns.id}, and this job's ids are {kind}")
-    elif _plain(shard.schema.field(columns.id).type) != kind:
-        for first, batch in read_batches(shard.path, 0, shard.rows, [columns.id]):
-            _ids(batch, first, shard, columns, kind)
+    if columns.id not in file.schema.names:
+        if file.rows and kind != pa.string():
+            raise BadJobError(f"{file.place} has no column {columns.id}, and this job's ids are {kind}")
+    elif _plain(file.schema.field(columns.id).type) != kind:
+        for first, batch in read_batches(file.place, file.entry, columns=[columns.id]):
+            _ids(batch, first, file, columns, kind)
 
 
 def input_side(
-    batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, schema: pa.Schema
+    batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, schema: pa.Schema
 ) -> tuple[dict[str, pa.Array], list[str]]:
     """The result columns that come from the input, and the names of those whose values did not fit."""
     side = {
-        "id": _ids(batch, first, shard, columns, schema.field("id").type),
-        "source": pa.repeat(shard.source, batch.num_rows),
+        "id": _ids(batch, first, file, columns, schema.field("id").type),
+        "source": pa.repeat(file.source, batch.num_rows),
         "row": pa.array(range(first, first + batch.num_rows), pa.int64()),
     }
     carried, unfit = _carried(batch, columns), []
@@ -79,7 +88,7 @@ def input_side(
     return side, unfit
 
 
-def _ids(batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, kind: pa.DataType) -> pa.Array:
+def _ids(batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, kind: pa.DataType) -> pa.Array:
     own = batch.column(columns.id) if columns.id in batch.schema.names else pa.nulls(batch.num_rows)
     try:
         ids = _cast(own, kind)
@@ -88,10 +97,10 @@ def _ids(batch: pa.RecordBatch, first: int, shard: Shard, columns: Columns, kind
             if not ids.cast(original.type).equals(original):  # "007" would become 7
                 raise pa.ArrowInvalid("some would change")
     except CAST_ERRORS as error:
-        problem = f"the ids in {shard.path} are {own.type}, and cannot be cast to this job's {kind}"
+        problem = f"the ids in {file.place} are {own.type}, and cannot be cast to this job's {kind}"
         raise BadJobError(f"{problem}: {one_line(str(error))}") from error
     if ids.null_count and kind == pa.string():
-        return pc.coalesce(ids, pa.array(f"{shard.source}:{row}" for row in range(first, first + len(ids))))
+        return pc.coalesce(ids, pa.array(f"{file.source}:{row}" for row in range(first, first + len(ids))))
     return ids
 
 

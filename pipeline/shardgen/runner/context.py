@@ -1,0 +1,47 @@
+"""What all the parts of one run share."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardgen.errors import ExitCode
+from shardgen.records import Emit
+from shardgen.runner.board import AtWork, Board, shard_and_row
+from shardgen.runner.stop import Stop
+from shardgen.runner.tally import Tally
+from shardgen.settings import JobSpec
+from shardgen.storage.notes import CrashNote
+from shardgen.stores.location import Stores
+
+
+class Ending(NamedTuple):
+    code: ExitCode
+    message: str | None
+    totals: dict[str, Any]  # as `job_end` has them
+
+
+@dataclass
+class Run:
+    spec: JobSpec
+    id: str
+    emit: Emit
+    stop: Stop
+    progress_interval: float
+    board: Board = field(default_factory=Board)
+    tell_supervisor: Callable[[str, Any], None] = lambda kind, content: None
+    tags: dict[int, str] = field(default_factory=dict)  # by shard, for crash notes
+
+    def __post_init__(self) -> None:
+        self.tally = Tally(self.spec.max_failed, self.spec.strict)
+        self.stores = Stores(self.spec.store_retry_seconds, self.emit, self.stop.pause, self.board.waiting)
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def crash_note(cause: str, certain: bool, at_work: AtWork, tags: Mapping[int, str]) -> CrashNote:
+    preparing, running = ([shard_and_row(key) for key in keys] for keys in at_work)
+    own_tags = {str(shard): tags.get(shard, "") for shard, _ in preparing + running}
+    return CrashNote(cause, certain, preparing, running, own_tags)

@@ -1,0 +1,140 @@
+"""Holding a run's settings and inputs against what its output folder has. Nothing is written here."""
+
+from dataclasses import dataclass, field, replace
+
+from shardgen.errors import BadJobError
+from shardgen.runner.context import Run
+from shardgen.storage.columns import Columns, check_columns
+from shardgen.storage.discovery import FoundFile, find_files
+from shardgen.storage.fingerprint import JobRecord, record_for
+from shardgen.storage.inputs import InputFile, inspect_file
+from shardgen.storage.ledger import Ledger
+from shardgen.storage.manifest import Manifest
+from shardgen.storage.output import Listed, OutputFolder, map_requests
+from shardgen.storage.schema import schema_text, unify_schema
+from shardgen.storage.sources import name_sources
+from shardgen.storage.survey import ShardState, Survey, is_verified, outdated_receipts, take_survey
+
+# Finished inputs that only have a new time are compared up to this much at the start, and the rest after the work.
+COMPARED_AT_START_BYTES = 1 << 30
+
+
+@dataclass
+class Reconciled:
+    survey: Survey  # its states hold only what is still valid
+    wanted: Manifest  # as it is to become
+    record: JobRecord
+    sources: list[str]
+    files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
+    outdated: list[Listed] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)  # why they are
+    put_off: list[str] = field(default_factory=list)  # sources that have yet to be compared
+
+
+def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bool, compare_all: bool) -> Reconciled:
+    spec = run.spec
+    inputs = [run.stores.at(location) for location in spec.input]
+    listed = find_files(inputs, output.place)
+    survey = take_survey(output, ledger)
+    stored = survey.manifest
+    _refuse_strangers(run, output, survey)
+
+    record, changes = record_for(spec, stored.job, ledger, run.stores)
+    # With nothing to mix with, a failed first try does not tie the folder to its settings or its inputs.
+    tied = stored.job is not None and (others_running or _any_saved(survey))
+    if changes and tied and not spec.overwrite:
+        raise BadJobError(
+            f"output {output.place} belongs to a different job: {'; '.join(changes)}. Restore those settings, "
+            "choose another --output, or add --overwrite to redo what they affect"
+            + (" (--retry-failed redoes only the rows that are not ok)" if "max_new_tokens (" in str(changes) else "")
+        )
+
+    def is_known_as(file: FoundFile, source: str) -> bool:
+        cut = stored.files.get(source)
+        return cut is not None and cut.signature == inspect_file(file.place, file.entry, source).signature
+
+    sources, roots = name_sources(listed, stored.roots if tied else {}, is_known_as)
+    found = dict(zip(sources, listed, strict=True))
+    wanted = stored.copy() if tied else Manifest()
+    wanted.inputs, wanted.roots = list(map(str, inputs)), roots
+    state = Reconciled(survey, wanted, record, sources, outdated=list(survey.strays), reasons=changes if tied else [])
+    for shard in survey.states.values():
+        state.outdated += shard.remove(lambda receipt: receipt.fingerprint != record.fingerprint(receipt.uses))
+
+    to_open = [source for source in sources if not _is_settled(run, survey, source, found[source], ledger)]
+    opened = map_requests(lambda source: inspect_file(*found[source][:2], source), to_open, listed[0].place)
+    state.files = dict(zip(to_open, opened, strict=True))
+    _compare_inputs(run, state, ledger, compare_all)
+
+    columns = Columns.of(spec)
+    check_columns(spec, columns, opened, all_files=len(opened) == len(sources))
+    if not _any_saved(survey) and (not tied or changes or state.outdated):  # nothing is left to share a schema with
+        state.record = replace(record, schema=schema_text(unify_schema(opened, columns)))
+    for file in opened:
+        wanted.cut(file, spec.shard_rows)
+    old = survey.states
+    survey.states = {
+        shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in wanted.shards
+    }
+    return state
+
+
+def _any_saved(survey: Survey) -> bool:
+    return any(state.saved for state in survey.states.values())
+
+
+def _refuse_strangers(run: Run, output: OutputFolder, survey: Survey) -> None:
+    strangers = survey.strays + (survey.foreign if survey.manifest.job is None else [])
+    if strangers and not run.spec.overwrite:
+        raise BadJobError(
+            f"output {output.place} holds {strangers[0].entry.name}, which is not a result of this job; "
+            "choose another --output"
+        )
+
+
+def _is_settled(run: Run, survey: Survey, source: str, file: FoundFile, ledger: Ledger) -> bool:
+    """Whether a file's listing alone shows that it needs no work."""
+    receipts = [
+        state.published.receipt if state.complete and state.published else None for state in survey.states_of(source)
+    ]
+    return bool(receipts) and all(
+        receipt
+        and is_verified(receipt, file.entry.stamp, ledger)
+        and not (run.spec.retry_failed and receipt.counts.get("ok", 0) < receipt.rows)
+        for receipt in receipts
+    )
+
+
+def _compare_inputs(run: Run, state: Reconciled, ledger: Ledger, compare_all: bool) -> None:
+    allowance, announced = COMPARED_AT_START_BYTES, False
+    for source, file in state.files.items():
+        shards = state.survey.states_of(source)
+        receipts = [receipt for shard in shards for _, receipt in shard.saved]
+        if all(is_verified(receipt, file.entry.stamp, ledger) for receipt in receipts):
+            continue
+        cut = state.survey.manifest.files[source]
+        if cut.signature == file.signature and all(shard.complete for shard in shards) and not run.spec.retry_failed:
+            allowance -= file.entry.size
+            if allowance < 0 and not compare_all:
+                state.put_off.append(source)
+                continue
+        if cut.rows != file.rows and not run.spec.overwrite:
+            raise _changed(file, f"it had {cut.rows} rows, and has {file.rows}")
+        if not announced:
+            run.emit("comparing_inputs", source=source)
+            announced = True
+        if outdated := outdated_receipts(file, shards, ledger):
+            if not run.spec.overwrite:
+                first = outdated[0]
+                raise _changed(file, f"there is a difference in rows {first.start} to {first.start + first.rows - 1}")
+            state.outdated += [listed for shard in shards for listed in shard.remove(outdated.__contains__)]
+            state.reasons.append(f"input {source} has changed")
+        if cut.rows == file.rows:  # else the facts must wait for the new cut, or they would hide the new rows
+            ledger.save_if_due()
+
+
+def _changed(file: InputFile, how: str) -> BadJobError:
+    return BadJobError(
+        f"input {file.place} has changed since its results were written: {how}. "
+        "Add --overwrite to redo the shards that this affects, or choose another --output"
+    )

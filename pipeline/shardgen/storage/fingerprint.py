@@ -1,0 +1,123 @@
+"""What a job is: all that changes an answer, and nothing that changes only speed."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shardgen.errors import BadJobError, InvalidRowError, is_passing
+from shardgen.records import Request
+from shardgen.settings import JobSpec, flag
+from shardgen.storage.ledger import Ledger
+from shardgen.stores.location import Stores
+
+FOR_EVERY_ROW = ("id_column", "prompt_column", "image_column", "video_column", "token_ids")
+# A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
+FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
+ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
+PRIVATE_SETTINGS = ("prompt", "system")  # never shown in events
+MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".tiktoken")
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    model: str  # a hub name, or where a local folder was
+    model_files: Mapping[str, str]  # a local folder's, by name: their SHA-256
+    revision: str | None  # as it was asked for
+    commit: str | None  # what that came to
+    dtype: str  # `auto` until the model is first loaded
+    settings: Mapping[str, Any]  # ANSWER_SETTINGS
+    schema: str  # of the results: Arrow IPC, in base64
+
+    def fingerprint(self, uses: Collection[str] = FOR_SOME_ROWS) -> str:
+        # Unset settings are left out, so that one which a later release adds changes no fingerprint.
+        settings = {
+            name: value for name, value in self.settings.items() if value and (name in uses or name in FOR_EVERY_ROW)
+        }
+        parts = [self.model_files or self.model, self.commit, self.dtype, settings, self.schema]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def settings_used(request: Request | InvalidRowError) -> set[str]:
+    """Which of FOR_SOME_ROWS the request's answer may depend on."""
+    if isinstance(request, InvalidRowError):
+        return set()
+    uses = set() if _is_text(request.system) else {"system"}
+    if not _is_text(request.prompt) and not (isinstance(request.messages, list) and request.messages):
+        uses.add("prompt")
+    if request.max_new_tokens is None or request.max_new_tokens != request.max_new_tokens:
+        uses.add("max_new_tokens")
+    if request.messages or request.video:  # messages may hold media
+        uses |= {"processor_option", "fps", "max_frames"}
+    return uses | {"processor_option"} if request.image or request.images else uses
+
+
+def record_for(spec: JobSpec, stored: JobRecord | None, ledger: Ledger, stores: Stores) -> tuple[JobRecord, list[str]]:
+    """The job that `spec` asks for, and in words how it differs from the stored one."""
+    folder = Path(spec.model)
+    model, files = (str(folder.resolve()), _hash_model(folder, ledger, stores)) if folder.is_dir() else (spec.model, {})
+    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
+    fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
+    if stored is None:
+        return fresh, []
+
+    if spec.retry_failed and ("max_new_tokens" not in spec.model_fields_set or _raises_limit(spec, stored)):
+        settings["max_new_tokens"] = stored.settings["max_new_tokens"]
+    changes = [
+        _changed(name, stored.settings.get(name), value)
+        for name, value in settings.items()
+        if (stored.settings.get(name) or None) != (value or None)
+    ]
+    if model_changes := _model_changes(spec, stored, fresh):
+        return fresh, model_changes + changes
+    # A rerun that names no revision or dtype takes the stored ones.
+    record = replace(stored, settings=settings) if changes else stored
+    if spec.dtype not in ("auto", stored.dtype):
+        record, changes = replace(record, dtype=spec.dtype), [_changed("dtype", stored.dtype, spec.dtype), *changes]
+    return record, changes
+
+
+def _raises_limit(spec: JobSpec, stored: JobRecord) -> bool:
+    return bool(spec.max_new_tokens > stored.settings["max_new_tokens"])
+
+
+def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> list[str]:
+    old, new = stored.model_files, fresh.model_files
+    if old and new:
+        differing = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+        return [f"model (--model) has other contents in {', '.join(differing[:5])}"] if differing else []
+    if stored.model not in (fresh.model, str(Path(spec.model).resolve())):  # a finished job's folder may be gone
+        return [_changed("model", stored.model, fresh.model)]
+    if spec.revision not in (None, stored.revision or "main", stored.commit):
+        return [_changed("revision", stored.commit, spec.revision)]
+    return []
+
+
+def _changed(name: str, old: Any, new: Any) -> str:
+    return f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
+
+
+def _hash_model(folder: Path, ledger: Ledger, stores: Stores) -> dict[str, str]:
+    """A file is read only when its size or time is new."""
+    digests = {}
+    try:
+        for part in ("", "additional_chat_templates/"):
+            place = stores.at(str(folder / part))
+            for entry in place.entries(lambda name: name.endswith(MODEL_SUFFIXES) and not name.startswith(".")):
+                if entry.size:
+                    fact = f"model {place / entry.name} {entry.stamp}"
+                    if not ledger.get(fact):
+                        with (folder / part / entry.name).open("rb") as file:
+                            ledger.add(fact, hashlib.file_digest(file, "sha256").hexdigest())
+                    digests[part + entry.name] = ledger.get(fact)
+    except OSError as error:
+        if is_passing(error):
+            raise
+        raise BadJobError(f"cannot read model file {error.filename}: {error.strerror}") from error
+    return digests
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())

@@ -1,0 +1,141 @@
+"""The manifest: which job an output folder holds, and each shard's number and rows.
+
+It is a row of numbered entries, each written only if its number is free. Workers that start together therefore agree
+on one history, and nothing that a later entry says renumbers a shard.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from shardgen.errors import BadJobError
+from shardgen.storage.fingerprint import JobRecord
+from shardgen.storage.inputs import InputFile
+from shardgen.storage.output import OutputFolder, map_requests
+from shardgen.stores.location import Location
+
+FORMAT_VERSION = 1
+
+
+class Shard(NamedTuple):
+    number: int
+    source: str
+    start: int  # rows of the source
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class Cut(NamedTuple):
+    """An input file as it was when it was cut into shards."""
+
+    signature: str
+    shards: list[Shard]
+
+    @property
+    def rows(self) -> int:
+        return self.shards[-1].stop
+
+
+def shard_name(source: str, start: int) -> str:
+    """Readable, in row order, and by its hash unique to the shard. It depends on nothing else."""
+    stem = re.sub(r"[^A-Za-z0-9-]+", "_", source.rpartition(".")[0] or source)[-100:].strip("_-")
+    return f"{stem or 'shard'}-{hashlib.sha256(source.encode()).hexdigest()[:12]}-{start:010}"
+
+
+@dataclass
+class Manifest:
+    entries: int = 0
+    job: JobRecord | None = None
+    inputs: list[str] = field(default_factory=list)  # as the latest run gave them
+    roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
+    files: dict[str, Cut] = field(default_factory=dict)  # by source
+    next_number: int = 0
+
+    @classmethod
+    def read(cls, output: OutputFolder) -> "Manifest":
+        manifest, places = cls(), [file.place for file in output.files("manifest")]
+        contents = map_requests(output.read_json, places, output.place)
+        versions = [content.get("format") for content in contents if isinstance(content, dict)]
+        if newer := [version for version in versions if isinstance(version, int) and version > FORMAT_VERSION]:
+            raise BadJobError(
+                f"output {output.place} has format {newer[-1]}, and this shardgen reads only up to format "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        for place, content in zip(places, contents, strict=True):
+            expected = manifest._next_place(output)
+            if place != expected or not isinstance(content, dict) or content.pop("sha256", "") != _digest(content):
+                raise BadJobError(f"{expected} is missing or damaged; restore it, or choose another --output")
+            manifest._apply(content)
+        return manifest
+
+    @property
+    def shards(self) -> list[Shard]:
+        return sorted(shard for cut in self.files.values() for shard in cut.shards)
+
+    def copy(self) -> "Manifest":
+        return replace(self, files=dict(self.files))
+
+    def cut(self, file: InputFile, shard_rows: int) -> None:
+        """Gives a new file its shards. One whose length has changed keeps those that still start inside it."""
+        old = self.files[file.source].shards if file.source in self.files else []
+        shards = [shard for shard in old if shard.start < max(1, file.rows)]
+        if shards and shards[-1].stop != file.rows:
+            last = shards[-1]
+            shards[-1] = last._replace(stop=min(file.rows, last.start + max(last.rows, shard_rows)))
+        for start in range(shards[-1].stop, file.rows, shard_rows) if shards else range(0, file.rows or 1, shard_rows):
+            shards.append(Shard(self.next_number, file.source, start, min(file.rows, start + shard_rows)))
+            self.next_number += 1
+        self.files[file.source] = Cut(file.signature, shards)
+
+    def append(self, wanted: "Manifest", output: OutputFolder) -> bool:
+        """Writes the entry that turns this into `wanted`. False if another worker has written one first."""
+        entry = dict(self._differences(wanted))
+        if entry:
+            entry = {"format": FORMAT_VERSION, **entry}
+            try:
+                output.write_json(self._next_place(output), entry | {"sha256": _digest(entry)}, replace=False)
+            except FileExistsError:
+                return False
+        wanted.entries = self.entries + bool(entry)
+        return True
+
+    def latest(self, output: OutputFolder) -> "Manifest":
+        return Manifest.read(output) if self._next_place(output).stat() else self
+
+    def _next_place(self, output: OutputFolder) -> Location:
+        return output.own / "manifest" / f"{self.entries:08}.json"
+
+    def _differences(self, wanted: "Manifest") -> Iterator[tuple[str, Any]]:
+        if wanted.job and wanted.job != self.job:
+            yield "job", asdict(wanted.job)
+        if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
+            yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
+        files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
+        for source, cut in wanted.files.items():
+            if cut != self.files.get(source):
+                ranges = [[shard.number, shard.start, shard.stop] for shard in cut.shards]
+                files[source] = {"signature": cut.signature, "shards": ranges}
+        if files:
+            yield from {"files": files, "next_number": wanted.next_number}.items()
+
+    def _apply(self, entry: dict[str, Any]) -> None:
+        self.entries += 1
+        self.job = JobRecord(**entry["job"]) if "job" in entry else self.job
+        self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
+        self.next_number = entry.get("next_number", self.next_number)
+        for source, cut in entry.get("files", {}).items():
+            if cut is None:
+                del self.files[source]
+            else:
+                shards = [Shard(number, source, start, stop) for number, start, stop in cut["shards"]]
+                self.files[source] = Cut(cut["signature"], shards)
+
+
+def _digest(entry: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(entry, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,160 @@
+"""A file's or a folder's place, and the retries that every operation on it gets."""
+
+import io
+import os
+import posixpath
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+from shardgen.errors import BadJobError, JobError, describe, is_mount_fault, without_secrets
+from shardgen.records import Emit
+from shardgen.stores.base import Entry, PassingError, Store, Wanted
+from shardgen.stores.local import LocalStore
+
+T = TypeVar("T")
+URL = re.compile(r"(?P<origin>(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/]*))(?P<path>.*)", re.DOTALL)
+DEFAULT_PATIENCE_S = 120
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10
+READ_AHEAD_BYTES = 64 << 10
+
+
+@dataclass
+class Stores:
+    """One job's way to its stores."""
+
+    patience_s: float = DEFAULT_PATIENCE_S
+    emit: Emit | None = None
+    pause: Callable[[float], None] = time.sleep  # may raise, to give up early
+    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # around time that is the store's doing
+    _opened: dict[str, Store] = field(default_factory=lambda: {"": LocalStore()})  # by origin
+
+    def at(self, text: str) -> "Location":
+        url = URL.fullmatch(text)
+        if url is None or url["scheme"] == "file":
+            path = unquote(urlsplit(text).path) if url else text
+            # Not `resolve`: relative media paths start beside a linked file, not beside its target.
+            return Location("", os.path.abspath(Path(path).expanduser()), self)  # noqa: PTH100
+        if re.match(r"[^/@]*:(?!\d+(/|$))[^@]*@", text[url.start("host") :]):
+            raise BadJobError(f"a {url['scheme']}:// location holds a password; give credentials in the environment")
+        if "::" in url["path"]:
+            raise BadJobError(f"{without_secrets(text)} has '::', which fsspec would read as a chain of stores")
+        path, _, query = url["path"].partition("?") if url["scheme"].startswith("http") else (url["path"], "", "")
+        return Location(url["origin"], path.rstrip("/") or "/", self, query and f"?{query}")
+
+    def attempt(self, place: "Location", operation: Callable[[Store, str], T]) -> T:
+        """Raises JobError when a passing fault does not pass, so that nothing takes it for the file's own."""
+        give_up, pause = time.monotonic() + self.patience_s, FIRST_PAUSE_S
+        with self.waiting():
+            while True:
+                try:
+                    return operation(self._store(place), f"{place}{place.query}")
+                except Exception as error:
+                    if not isinstance(error, PassingError) and not is_mount_fault(error):
+                        raise
+                    cause = str(error) if place.origin else describe(error)
+                    if time.monotonic() >= give_up:
+                        raise JobError(f"{place} still fails after {self.patience_s:g} s: {cause}") from error
+                if self.emit:
+                    self.emit("store_retry", "warning", location=str(place), error=cause, pause_s=round(pause, 1))
+                self.pause(max(0, min(pause * random.uniform(0.5, 1), give_up - time.monotonic())))
+                pause = min(2 * pause, LONGEST_PAUSE_S)
+
+    def _store(self, place: "Location") -> Store:
+        if place.origin not in self._opened:
+            from shardgen.stores.remote import RemoteStore
+
+            self._opened[place.origin] = RemoteStore(str(place))
+        return self._opened[place.origin]
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    origin: str  # such as s3://bucket; empty on a disk
+    path: str  # absolute
+    stores: Stores = field(compare=False, repr=False)
+    query: str = field(default="", compare=False, repr=False)  # a signed URL's secret, which is never shown
+
+    def __str__(self) -> str:
+        return self.origin + self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.origin, posixpath.join(self.path, name), self.stores)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.origin, posixpath.dirname(self.path), self.stores)
+
+    def below(self, folder: "Location") -> str | None:
+        """The path from `folder` to here, if it holds this."""
+        prefix = folder.path.rstrip("/") + "/"
+        return self.path.removeprefix(prefix) if self.origin == folder.origin and self.path.startswith(prefix) else None
+
+    def resolved(self) -> "Location":
+        """With links followed, to tell whether two locations are one."""
+        return self if self.origin else Location("", os.path.realpath(self.path), self.stores)
+
+    def stat(self) -> Entry | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.stores.attempt(self, lambda store, url: store.stat(url))
+        return None
+
+    def entries(self, wanted: Wanted = lambda name: True) -> list[Entry]:
+        """By name. A folder that does not exist has none."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(self.stores.attempt(self, lambda store, url: store.entries(url, wanted)))
+        return []
+
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        return self.stores.attempt(self, lambda store, url: store.read(url, start, stop))
+
+    def open(self, size: int) -> IO[bytes]:
+        if self.origin:
+            return io.BufferedReader(_Ranges(self, size), READ_AHEAD_BYTES)
+        return self.stores.attempt(self, lambda _, url: Path(url).open("rb"))
+
+    def put(self, content: IO[bytes], scratch: "Location", replace: bool = True) -> None:
+        def put(store: Store, url: str) -> None:
+            content.seek(0)
+            store.put(url, content, str(scratch), replace)
+
+        self.stores.attempt(self, put)
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError):
+            self.stores.attempt(self, lambda store, url: store.delete(url))
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, so a file that is open outlives the server's restart."""
+
+    def __init__(self, place: Location, size: int) -> None:
+        self._place, self._size, self._position = place, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._position + len(buffer))
+        data = self._place.read(self._position, stop) if self._position < stop else b""
+        if len(data) > len(buffer):
+            raise BadJobError(f"the server of {self._place} cannot send a part of a file; copy the file elsewhere")
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,52 @@
+"""What it takes to find a row guilty."""
+
+from shardgen.errors import BrokenDeviceError
+from shardgen.models.paged import PagedDecoder
+from shardgen.storage.notes import CrashNote, weigh
+from support.jobs import write_shard
+
+A, B, C = ROWS = [(0, row) for row in range(3)]
+
+
+def note(preparing=(), running=(), certain=False):
+    return CrashNote("cause", certain, preparing, running, {"0": "tag"})
+
+
+def verdict(*notes, tag="tag"):
+    suspicions = weigh(notes, {0: tag})
+    return suspicions.alone, set(suspicions.guilty)
+
+
+def test_one_death_condemns_nobody():
+    assert verdict(note([A], certain=True)) == ({A}, set())
+
+
+def test_the_models_rows_are_suspected_when_the_decoders_were_not_the_cause():
+    assert verdict(note([A], [B, C])) == ({A}, set())
+    assert verdict(note([A], [B, C]), note([], [B])) == ({A, B}, set())
+
+
+def test_a_fault_alone_confirms_a_suspicion_and_a_kill_needs_two():
+    assert verdict(note([A, B]), note([A], certain=True))[1] == {A}
+    assert verdict(note([A, B]), note([A]))[1] == set()
+    assert verdict(note([A, B]), note([A]), note([A]))[1] == {A}
+    assert verdict(*[note([A, B], certain=True)] * 9)[1] == set()
+
+
+def test_evidence_lapses_when_the_input_or_the_settings_change():
+    assert verdict(note([A]), note([A]), tag="other") == (set(), set())
+
+
+def test_a_row_that_breaks_the_device_stops_the_worker_only_so_often(job, tmp_path, monkeypatch):
+    write_shard(tmp_path / "in/a.parquet", prompt=["one", "~~~", "two"])
+    step = PagedDecoder.step
+
+    def breaking(self, spans, *more):
+        if any(list(span.tokens).count(93) == 3 for span in spans):
+            raise BrokenDeviceError(RuntimeError("device-side assert triggered"))
+        return step(self, spans, *more)
+
+    monkeypatch.setattr(PagedDecoder, "step", breaking)
+    outcomes = [job() for _ in range(4)]
+    assert [outcome.code for outcome in outcomes] == [1, 1, 1, 0]
+    assert [status == "error" for status in outcomes[-1].column("status")] == [False, True, False]
