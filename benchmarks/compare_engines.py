@@ -4,16 +4,14 @@ Settings come from the shard's `workload` metadata, if it has any. Other flags g
 """
 
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import pyarrow.parquet as pq
+from timed_run import timed_run
 
 ENGINES = ("continuous", "padded")
 
@@ -35,16 +33,9 @@ def workload_flags(shard: Path) -> list[str]:
 
 def measure(shard: Path, engine: str, flags: list[str]) -> Run:
     with tempfile.TemporaryDirectory() as output:
-        own = ["--input", str(shard), "--output", output, "--engine", engine, "--token-ids", "--log-prefix="]
-        with subprocess.Popen([sys.executable, "-m", "shardgen", "run", *flags, *own], stdout=subprocess.PIPE) as job:
-            assert job.stdout
-            events = job.stdout.readlines()
-            _, status, usage = os.wait4(job.pid, 0)
-        if status:
-            raise click.ClickException(f"the {engine} run failed")
-        end = json.loads(events[-1])
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Run(end["generation_s"], end["completion_tokens"], peak, pq.read_table(output)["token_ids"].to_pylist())
+        run = timed_run([*flags, "--input", str(shard), "--output", output, "--engine", engine, "--token-ids"])
+        answers = pq.read_table(output)["token_ids"].to_pylist()
+        return Run(run.end["generation_s"], run.end["completion_tokens"], run.peak_bytes, answers)
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})

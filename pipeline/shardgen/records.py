@@ -73,6 +73,8 @@ class Prepared:
     @property
     def kind(self) -> str:
         """Equal for requests whose tensors can be collated."""
+        if not self.media and not self.per_token:
+            return "[]"
         shapes = [(name, tuple(tensor.shape[1:])) for name, tensor in self.media.items()]
         shapes += [(name, tuple(tensor.shape[2:])) for name, tensor in self.per_token.items()]
         return repr(sorted(shapes))

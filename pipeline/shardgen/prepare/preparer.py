@@ -15,6 +15,7 @@ from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.conversation import Conversation, build_conversation
 from shardgen.prepare.images import load_image
+from shardgen.prepare.tokens import encode_text
 from shardgen.prepare.video import load_video
 from shardgen.records import Prepared, Request
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
@@ -59,7 +60,10 @@ class Preparer:
         limit = own_limit or self._settings.max_new_tokens
         try:
             tensors = self._encode(request) if request.tensors is None else _own_tensors(request)
-            prepared = self._from_tensors(key, tensors, limit)
+            if isinstance(tensors, list):
+                prepared = Prepared(key, self._checked(tensors), limit)
+            else:
+                prepared = self._from_tensors(key, tensors, limit)
         except Exception as error:
             if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
                 raise
@@ -74,7 +78,8 @@ class Preparer:
             return replace(prepared, max_new_tokens=min(self._raised_limit, (context or 2**63) - prepared.length))
         return prepared
 
-    def _encode(self, request: Request) -> Mapping[str, Any]:
+    def _encode(self, request: Request) -> Mapping[str, Any] | list[int]:
+        """A processor's tensors, or a text model's tokens."""
         conversation = build_conversation(request, self._settings.prompt, self._settings.system)
         media = self._load_media(conversation, os.fspath(request.folder))
         text = self._render(conversation)
@@ -82,7 +87,7 @@ class Preparer:
         bos = self._tokenizer.bos_token
         complete = (self.has_chat_template and not self._multimodal) or bool(bos and text.startswith(bos))
         if not self._multimodal:
-            return {"input_ids": self._tokenizer.encode(text, add_special_tokens=not complete, verbose=False)}
+            return encode_text(self._tokenizer, text, add_special_tokens=not complete)
         return dict(self._processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
 
     def _render(self, conversation: Conversation) -> str:
@@ -131,18 +136,23 @@ class Preparer:
         frames = [clip.frames for clip in clips]
         return {"videos": [frames], "video_metadata": metadata, "do_sample_frames": False, **self._options["video"]}
 
+    def _checked(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise InvalidRowError("the prompt has no tokens")
+        # On CUDA a token outside the embedding table would break the context for every other row.
+        if min(tokens) < 0 or max(tokens) >= self._loaded.vocabulary_size:
+            raise InvalidRowError(f"the prompt has tokens outside the model's 0 to {self._loaded.vocabulary_size - 1}")
+        return tokens
+
     def _from_tensors(self, key: int, inputs: Mapping[str, Any], limit: int) -> Prepared:
         tensors = {name: torch.as_tensor(value).cpu() for name, value in inputs.items() if value is not None}
         ids = torch.atleast_2d(tensors.pop("input_ids"))
         if ids.ndim != 2 or len(ids) != 1:
             raise InvalidRowError(f"input_ids must hold one conversation, not the shape {tuple(ids.shape)}")
         real = tensors.pop("attention_mask", torch.ones_like(ids)).flatten().bool()
-        tokens = ids[0, real].tolist()
-        if not tokens:
-            raise InvalidRowError("the prompt has no tokens")
-        # On CUDA a token outside the embedding table would break the context for every other row.
-        if ids.is_floating_point() or min(tokens) < 0 or max(tokens) >= self._loaded.vocabulary_size:
-            raise InvalidRowError(f"the prompt has tokens outside the model's 0 to {self._loaded.vocabulary_size - 1}")
+        if ids.is_floating_point() and ids.numel():
+            raise InvalidRowError("input_ids must be whole numbers")
+        tokens = self._checked(ids[0, real].tolist())
         per_token = {
             name: torch.atleast_2d(tensors.pop(name))[:, real] for name in PER_TOKEN_TENSORS if name in tensors
         }
