@@ -1,5 +1,6 @@
 """Several linear layers that read one input, as one matrix product."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,13 @@ from shardgen.kernels.machine import free_host_memory
 
 # oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
 PACKED_FOR_ROWS = 64
+CACHED_SHAPES = 64
+
+
+def limit_shape_caches() -> None:
+    """oneDNN keeps code for its last 1,024 shapes, a gigabyte of it, and nearly every prefill has a new shape."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at first use; the second by torch
+        os.environ.setdefault(name, str(CACHED_SHAPES))
 
 
 def should_pack(model: nn.Module) -> bool:

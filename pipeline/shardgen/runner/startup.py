@@ -9,6 +9,7 @@ import torch
 from shardgen.errors import BadJobError, JobError
 from shardgen.kernels import gate
 from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
+from shardgen.kernels.linear import limit_shape_caches
 from shardgen.records import Emit
 from shardgen.runner.context import Run
 from shardgen.runner.work import Work
@@ -25,6 +26,7 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     ready = all(finding.ok for finding in findings)
     device = choose_devices(spec.device)[0] if ready else None
     use_all_cores()
+    limit_shape_caches()
     emit(
         "kernel_check",
         "info" if ready else "error",
