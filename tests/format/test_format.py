@@ -1,0 +1,39 @@
+"""Output folders that earlier releases wrote. Never write one again: add a folder for a new format beside it.
+
+`1` has a finished shard, a `--limit` trial's partial one and a checkpoint, with the model and input that made them.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from support.jobs import status_of
+
+
+@pytest.fixture
+def old(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("1"), tmp_path / "old", copy_function=shutil.copy)
+    places = {name: folder / name for name in ("input", "output", "model")}
+    return places | {"system": "Be brief.", "max_new_tokens": 40, "token_ids": True}
+
+
+def test_format_1_opens_and_resumes(job, old, tmp_path):
+    published, status = pq.read_table(old["output"]), status_of(old["output"])
+    assert (len(published), status["rows_done"], status["rows"]) == (5, 6, 12)
+    outcome = job(**old)
+    assert outcome.code == 0 and outcome.end["rows_generated"] == 6 and status_of(old["output"])["audit"]["ok"]
+    assert outcome.table.slice(0, 5) == published
+    assert outcome.column("token_ids") == job(**old | {"output": tmp_path / "fresh"}).column("token_ids")
+
+
+def test_format_1_still_knows_another_job(job, old):
+    assert job(**old | {"system": "Be long."}).code == 2
+
+
+def test_a_newer_format_is_refused(job, old):
+    (old["output"] / "_shardgen/manifest/00000001.json").write_text(json.dumps({"format": 2}))
+    outcome = job(**old)
+    assert outcome.code == 2 and "has format 2" in outcome.end["error"] and "upgrade" in outcome.end["error"]
