@@ -47,6 +47,14 @@ def test_a_closed_standard_output_is_a_clear_error(tmp_path, llama_folder):
     assert (done.returncode, done.stderr) == (1, "shardgen: cannot write events to standard output: Broken pipe\n")
 
 
+def test_no_standard_output_at_all(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    done = subprocess.run(
+        ["sh", "-c", '"$@" >&-', "sh", *command(tmp_path, llama_folder)], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "shardgen: cannot write events to standard output: it is closed\n")
+
+
 def test_the_benchmark_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
     benchmarks, shard = Path(__file__).parents[2] / "benchmarks", tmp_path / "text.parquet"
     subprocess.run([sys.executable, benchmarks / "make_shard.py", "text", shard, "--rows", "4"], check=True)

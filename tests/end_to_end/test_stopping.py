@@ -123,3 +123,14 @@ def test_the_job_outlasts_a_restart_of_the_s3_server(root, s3_server, expected, 
     assert process.returncode == 0 and rest[-1]["rows_generated"] == ROWS, rest[-1]
     assert status_of(output)["audit"]["ok"]
     assert run_command(output, *flags(root, llama_folder)).table == expected
+
+
+def test_a_log_that_nobody_reads_holds_up_neither_saving_nor_a_stop(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a", "b", ""] * 20_000)
+    more = ["--shard-rows", 60_000, "--checkpoint-seconds", 0.5]
+    with started(tmp_path / "run", *flags(tmp_path, llama_folder, *more)) as (process, events):
+        until(events, "shard_start")
+        while status_of(tmp_path / "run")["counts"]["invalid"] < 1000:  # their events are several pipes full
+            time.sleep(0.3)
+        process.terminate()
+        assert process.wait(60) == 75

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardgen import JobSpec
-from shardgen.runner import reconcile
-from shardgen.storage import survey
+from shardgen.runner import reconcile, worker
+from shardgen.storage import ledger, survey
 from shardgen.storage.fingerprint import ANSWER_SETTINGS
 from support import tiny
 from support.jobs import names_in, prompts, status_of, write_shard
@@ -145,7 +145,8 @@ def test_another_id_column_gives_another_schema(job, tmp_path):
 def test_a_local_model_is_its_contents_and_not_its_place(job, tmp_path, path, llama_folder):
     job(limit=2)
     copy = shutil.copytree(llama_folder, tmp_path / "copy")
-    (copy / "README.md").write_text("no part of the model")
+    for name in ("README.md", "notes.txt", "scores.json"):
+        (copy / name).write_text("no part of the model")
     assert job(model=copy, limit=3).end["rows_generated"] == 1
     (copy / "chat_template.jinja").write_text(tiny.CHATML.replace("assistant", "Assistant"))
     assert "other contents in chat_template.jinja" in job(model=copy).end["error"]
@@ -167,3 +168,44 @@ def test_a_file_that_changes_during_the_run_is_not_trusted(job, tmp_path, path):
     outcome = job(lambda event: event["event"] == "model_loaded" and write_shard(path, prompt=["other"]))
     assert outcome.code == 1 and "changed while the job ran" in outcome.end["error"]
     assert job().column("input_prompt") == ["other"]
+
+
+def test_a_longer_version_that_comes_back_is_not_taken_for_done(job, tmp_path, path):
+    job(shard_rows=5)
+    longer = path.rename(tmp_path / "longer.parquet")
+    write_shard(path, prompt=TEXTS[:5])
+    job(overwrite=True)
+    longer.replace(path)
+    assert not status_of(tmp_path / "out")["audit"]["ok"] and job().code == 2
+    assert job(overwrite=True).column("input_prompt") == TEXTS
+
+
+def test_rows_that_were_appended_outlast_a_stop_before_their_shard_is_cut(job, path, monkeypatch):
+    monkeypatch.setattr(ledger, "SAVE_INTERVAL_S", 0)
+    job()
+    write_shard(path, prompt=[*TEXTS, "appended"])
+    assert job(lambda event: event["event"] == "model_loaded" and os.kill(os.getpid(), 15), overwrite=True).code == 75
+    assert job(overwrite=True).end["rows_generated"] == 1
+
+
+@pytest.mark.parametrize(("prefix", "code"), [("old", 0), ("new", 1)])
+def test_a_file_that_is_rewritten_while_it_is_read(job, path, monkeypatch, prefix, code):
+    def write(prefix):
+        texts = [f"{prefix} {number:03}" for number in range(300)]
+        pq.write_table(pa.table({"prompt": texts}), path, compression="none", row_group_size=100)
+
+    write("old")
+    side = worker.input_side
+    monkeypatch.setattr(
+        worker, "input_side", lambda batch, first, *more: (first or write(prefix), side(batch, first, *more))[1]
+    )
+    outcome = job(max_new_tokens=1)
+    assert outcome.code == code and len(list(outcome.output.glob("*.parquet"))) == 1 - code
+
+
+def test_an_input_that_was_empty_freezes_no_schema(job, path):
+    write_shard(path, prompt=pa.array([], pa.string()))
+    job()
+    write_shard(path, id=[7], prompt=["a"], new=[1])
+    outcome = job()
+    assert (outcome.column("id"), outcome.column("input_new")) == ([7], [1])

@@ -56,7 +56,7 @@ def test_progress_comes_while_the_model_is_busy(job, tmp_path, monkeypatch):
     monkeypatch.setattr(job_module, "LOG_PROGRESS_S", 0.01)
     write_shard(tmp_path / "in/a.parquet", prompt=["a"])
     names = [event["event"] for event in job().events]
-    during = names[names.index("model_loaded") : names.index("shard_start")]
+    during = names[names.index("shard_start") : names.index("generation_end")]
     assert "progress" in during
 
 

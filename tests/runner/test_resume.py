@@ -110,3 +110,32 @@ def test_a_trial_that_failed_wholly_is_redone(job, tmp_path, smolvlm_folder):
     assert job(**settings, limit=2).code == 4
     picture().save(tmp_path / "photos/late.png")
     assert "invalid" not in job(**settings).column("status")
+
+
+def test_a_failed_trial_over_several_shards_is_redone_too(job, tmp_path):
+    for name in "abc":
+        write_shard(tmp_path / f"in/{name}.parquet", prompt=[""] * 4, question=prompts(4))
+    assert job(limit=10).code == 4
+    assert job(prompt_column="question").end["rows_generated"] == 12
+
+
+@pytest.mark.parametrize(("before", "after"), [(["d/train", "d"], "moved"), (["d"], "moved/train")])
+def test_a_folder_moves_with_the_roots_inside_it(job, tmp_path, before, after):
+    write_shard(tmp_path / "d/train/a.parquet", prompt=["a"])
+    write_shard(tmp_path / "d/test/a.parquet", prompt=["b"])
+    for folder in before:
+        job(input=tmp_path / folder)
+    (tmp_path / "d").rename(tmp_path / "moved")
+    outcome = job(input=tmp_path / after)
+    assert outcome.code == outcome.end["rows_generated"] == 0 and len(outcome.table) == 2
+
+
+def test_resuming_at_a_stretch_of_bad_rows_goes_on_but_a_lost_mount_does_not(job, tmp_path, smolvlm_folder):
+    write_shard(tmp_path / "in/d.parquet", prompt=[""] * 300 + prompts(300))
+    job(limit=15)
+    assert job().code == 0
+
+    write_shard(tmp_path / "photos/a.parquet", prompt=["a"] * 301, image=[None] + ["mount/a.png"] * 300)
+    settings = {"input": tmp_path / "photos", "output": tmp_path / "captions", "model": smolvlm_folder}
+    job(**settings, limit=1)
+    assert "stopped early" in job(**settings).end["error"]

@@ -68,3 +68,14 @@ def test_a_failed_retry_does_not_cost_a_truncated_row_its_text(job, tmp_path, sm
     (tmp_path / "in/a.png").unlink()
     retried = job(model=smolvlm_folder, prompt="describe", retry_failed=True)
     assert retried.table == before and retried.events.named("row_failed")
+
+
+def test_a_new_input_does_not_keep_old_failures_from_their_retry(job, tmp_path, first):
+    job(retry_failed=True, max_new_tokens=12)
+    write_shard(tmp_path / "in/b.parquet", prompt=["new"])
+    assert job(retry_failed=True, max_new_tokens=12).end["rows_generated"] == 2
+
+
+def test_a_limit_is_kept_or_refused(job, first):
+    assert "raise the limit by 8" in job(retry_failed=True, max_new_tokens=13, limit=2).end["error"]
+    assert 0 < job(retry_failed=True, max_new_tokens=13, limit=10).end["rows_generated"] <= 10

@@ -1,5 +1,7 @@
 """Cutting files into numbered shards."""
 
+import pytest
+
 from support.jobs import prompts, status_of, write_shard
 
 
@@ -40,3 +42,15 @@ def test_workers_that_start_together_agree_on_one_manifest(job, tmp_path):
     outcome = job(get_there_first, shard_rows=5)
     assert outcome.code == 0 and outcome.end["rows_generated"] == 6 and status_of(outcome.output)["audit"]["ok"]
     assert layout(outcome.output) == [(0, "a.parquet", 0, 1), (1, "m.parquet", 0, 4), (2, "m.parquet", 4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("slow", "fast"), [({"limit": 3}, [{}]), ({}, [{}, {"retry_failed": True, "max_new_tokens": 12}])]
+)
+def test_a_slower_run_does_not_replace_a_better_result(job, tmp_path, slow, fast):
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(6))
+    tables = []
+    outcome = job(
+        lambda event: event["event"] == "shard_start" and tables.extend(job(**own).table for own in fast), **slow
+    )
+    assert outcome.code == 0 and outcome.table == tables[-1]

@@ -80,10 +80,18 @@ def test_inputs_that_are_out_of_reach_do_not_make_a_job_look_finished(job, tmp_p
     assert not status_of(output)["audit"]["ok"]
 
 
-def test_a_copy_of_a_result_file_fails_the_audit(job):
+def test_inputs_that_the_job_no_longer_names_are_not_waited_for(job, tmp_path):
+    job(limit=3)
+    outcome = job(input=tmp_path / "in/b.parquet")
+    assert status_of(outcome.output)["audit"]["ok"] and "a.parquet, were removed" in text_of(outcome.output).stdout
+
+
+@pytest.mark.parametrize("name", ["copy.parquet", "copy.pq", "old/copy.parquet"])
+def test_a_copy_of_a_result_file_fails_the_audit(job, name):
     output = job().output
-    shutil.copy(next(output.glob("*.parquet")), output / "copy.parquet")
-    assert "copy.parquet" in status_of(output)["audit"]["problems"][0]
+    (output / "old").mkdir()
+    shutil.copy(next(output.glob("*.parquet")), output / name)
+    assert name in status_of(output)["audit"]["problems"][0]
 
 
 def test_a_folder_with_no_job(tmp_path):

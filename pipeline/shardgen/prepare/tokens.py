@@ -1,6 +1,6 @@
 """Tokenizing a text model's prompts. The library's own call spends as long on offsets and checks as on tokens."""
 
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
@@ -10,12 +10,11 @@ WRAPPERS = ("encode", "_encode_plus")
 
 def encode_text(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
     """What `tokenizer.encode` gives."""
-    tokens: list[int]
     if _is_just_its_backend(tokenizer):
-        tokens = tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    else:  # which also turns off any truncation or padding that the backend was left with
-        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    return tokens
+        (encoded,) = tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return cast(list[int], encoded.ids)
+    # This also turns off any truncation or padding that the backend was left with.
+    return cast(list[int], tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
 def _is_just_its_backend(tokenizer: Any) -> bool:

@@ -3,9 +3,9 @@
 import sys
 from contextlib import redirect_stdout, suppress
 
-from shardgen.errors import JobError
+from shardgen.errors import ExitCode, JobError
 from shardgen.runner.context import Ending, Run, new_id
-from shardgen.runner.events import EventLog, Sink, default_sink
+from shardgen.runner.events import Backlog, EventLog, Sink, default_sink, on_terminal
 from shardgen.runner.stop import Stop
 from shardgen.runner.tally import Tally
 from shardgen.settings import JobSpec
@@ -25,8 +25,9 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
     that process can be found. By default that is so when an earlier run has died, or `stall_seconds` is given.
     """
     run_id, stop = new_id(), Stop()
-    emit = EventLog(on_event or default_sink(spec.log_prefix), run_id)
-    run = Run(spec, run_id, emit, stop, TERMINAL_PROGRESS_S if not on_event and sys.stdout.isatty() else LOG_PROGRESS_S)
+    sink = on_event or Backlog(default_sink(spec.log_prefix), stop)
+    emit = EventLog(sink, run_id)
+    run = Run(spec, run_id, emit, stop, TERMINAL_PROGRESS_S if not on_event and on_terminal() else LOG_PROGRESS_S)
     # Standard output is for events alone, whatever a library prints.
     with stop.watching(spec.deadline), redirect_stdout(sys.stdout if on_event else sys.stderr):
         if isolate or (isolate is None and _needs_isolation(spec)):
@@ -37,7 +38,7 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
             from shardgen.runner.steps import take_steps
 
             ending = take_steps(run)
-        return _end(emit, ending)
+        return _end(emit, ending, sink if isinstance(sink, Backlog) else None)
 
 
 def refuse_job(error: JobError, log_prefix: str) -> int:
@@ -52,7 +53,7 @@ def _needs_isolation(spec: JobSpec) -> bool:
     return "stall_seconds" in spec.model_fields_set
 
 
-def _end(emit: EventLog, ending: Ending) -> int:
+def _end(emit: EventLog, ending: Ending, backlog: Backlog | None = None) -> int:
     with suppress(JobError):  # standard output may be what failed
         emit(
             "job_end",
@@ -61,6 +62,10 @@ def _end(emit: EventLog, ending: Ending) -> int:
             error=ending.message,
             **ending.totals,
         )
+    if backlog and not backlog.drain():  # standard error may be the same blocked pipe
+        return int(ending.code)
+    if backlog and backlog.error and not ending.code:
+        ending = ending._replace(code=ExitCode.FAULT, message=str(backlog.error))
     if ending.message:
         print(f"shardgen: {ending.message}", file=sys.stderr)
     return int(ending.code)

@@ -11,7 +11,7 @@ from shardgen.storage.output import OutputFolder
 LEAST_INTERVAL_S = 5
 # A run is taken for dead after missing this many checkpoints. Loading a model gets the longer time.
 MISSED_CHECKPOINTS = 3
-LOADING_S = 1800
+LOADING_S = 600
 
 
 class Presence:
@@ -25,7 +25,6 @@ class Presence:
         self._arrived = True
 
     def refresh(self, shards: Sequence[int]) -> None:
-        """After each save."""
         self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.generation_s))
         if time.monotonic() - self._written >= LEAST_INTERVAL_S and not self._run.stop.requested:
             write_note(self._output, self._place, self._note(shards))

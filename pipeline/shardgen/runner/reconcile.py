@@ -28,6 +28,7 @@ class Reconciled:
     files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
     outdated: list[Listed] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)  # why they are
+    spent: list[Listed] = field(default_factory=list)  # files that are of no more use, though nothing has changed
     put_off: list[str] = field(default_factory=list)  # sources that have yet to be compared
 
 
@@ -41,7 +42,7 @@ def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bo
 
     record, changes = record_for(spec, stored.job, ledger, run.stores)
     # With nothing to mix with, a failed first try does not tie the folder to its settings or its inputs.
-    tied = stored.job is not None and (others_running or _any_saved(survey))
+    tied = stored.job is not None and (others_running or survey.is_worth_keeping)
     if changes and tied and not spec.overwrite:
         raise BadJobError(
             f"output {output.place} belongs to a different job: {'; '.join(changes)}. Restore those settings, "
@@ -59,7 +60,11 @@ def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bo
     wanted.inputs, wanted.roots = list(map(str, inputs)), roots
     state = Reconciled(survey, wanted, record, sources, outdated=list(survey.strays), reasons=changes if tied else [])
     for shard in survey.states.values():
+        state.spent += shard.remove_spent_checkpoints() if tied else shard.remove(lambda receipt: True)
         state.outdated += shard.remove(lambda receipt: receipt.fingerprint != record.fingerprint(receipt.uses))
+    for source in wanted.files.keys() - found.keys():  # no longer an input, and with nothing to keep
+        if not others_running and not any(shard.saved for shard in survey.states_of(source)):
+            del wanted.files[source]
 
     to_open = [source for source in sources if not _is_settled(run, survey, source, found[source], ledger)]
     opened = map_requests(lambda source: inspect_file(*found[source][:2], source), to_open, listed[0].place)
@@ -99,7 +104,7 @@ def _is_settled(run: Run, survey: Survey, source: str, file: FoundFile, ledger: 
     ]
     return bool(receipts) and all(
         receipt
-        and is_verified(receipt, file.entry.stamp, ledger)
+        and is_verified(receipt, file.entry.stamp, survey.manifest.files[source].rows, ledger)
         and not (run.spec.retry_failed and receipt.counts.get("ok", 0) < receipt.rows)
         for receipt in receipts
     )
@@ -110,9 +115,9 @@ def _compare_inputs(run: Run, state: Reconciled, ledger: Ledger, compare_all: bo
     for source, file in state.files.items():
         shards = state.survey.states_of(source)
         receipts = [receipt for shard in shards for _, receipt in shard.saved]
-        if all(is_verified(receipt, file.entry.stamp, ledger) for receipt in receipts):
+        cut = state.survey.manifest.files.get(source)
+        if not cut or all(is_verified(receipt, file.entry.stamp, cut.rows, ledger) for receipt in receipts):
             continue
-        cut = state.survey.manifest.files[source]
         if cut.signature == file.signature and all(shard.complete for shard in shards) and not run.spec.retry_failed:
             allowance -= file.entry.size
             if allowance < 0 and not compare_all:
@@ -129,8 +134,7 @@ def _compare_inputs(run: Run, state: Reconciled, ledger: Ledger, compare_all: bo
                 raise _changed(file, f"there is a difference in rows {first.start} to {first.start + first.rows - 1}")
             state.outdated += [listed for shard in shards for listed in shard.remove(outdated.__contains__)]
             state.reasons.append(f"input {source} has changed")
-        if cut.rows == file.rows:  # else the facts must wait for the new cut, or they would hide the new rows
-            ledger.save_if_due()
+        ledger.save_if_due()
 
 
 def _changed(file: InputFile, how: str) -> BadJobError:

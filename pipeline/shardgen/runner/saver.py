@@ -19,7 +19,7 @@ from shardgen.runner.stop import POLL_S
 from shardgen.runner.work import Task, Work
 from shardgen.storage.manifest import shard_name
 from shardgen.storage.output import Listed
-from shardgen.storage.results import CHECKPOINT_SCHEMA, Receipt, ResultWriter, Saved
+from shardgen.storage.results import CHECKPOINT_SCHEMA, Receipt, ResultWriter, Saved, read_receipt
 from shardgen.storage.survey import note_result
 from shardgen.stores.location import Location
 
@@ -55,9 +55,9 @@ class Chunk:
 
 
 class Saver:
-    def __init__(self, run: Run, work: Work, after_saving: Callable[[list[int]], None]) -> None:
-        """`after_saving` gets the numbers of the shards that are under way."""
-        self._run, self._work, self._tally, self._after_saving = run, work, run.tally, after_saving
+    def __init__(self, run: Run, work: Work, report: Callable[[list[int]], None]) -> None:
+        """`report` gets the numbers of the shards under way, at the start and after each save."""
+        self._run, self._work, self._tally, self._report = run, work, run.tally, report
         self._inbox: queue.SimpleQueue[Chunk | tuple[int, Result] | None] = queue.SimpleQueue()
         self._chunks_sent = self._chunks_taken = 0
         self._open: dict[int, OpenShard] = {}  # by number, oldest first
@@ -148,7 +148,10 @@ class Saver:
 
     def _register(self, chunk: Chunk) -> None:
         shard, number = chunk.shard, chunk.shard.task.shard.number
+        is_first = not self._open
         self._open[number], shard.newest = shard, chunk
+        if is_first:
+            self._report([number])
         shard.chunks.append(chunk)
         rows = range(chunk.first_row, chunk.first_row + chunk.rows)
         self._awaited |= {(number, row): chunk for row in rows if row not in chunk.results}
@@ -180,7 +183,7 @@ class Saver:
                     writer.publish(shard.checkpoints[-1], self._receipt(shard, writer.counts))
                 self._tally.note_saved([shard.unsaved.pop(row) for row in rows])
                 events.append({"shard": number, "source": shard.task.shard.source, "rows": len(rows)})
-        self._after_saving(list(self._open))
+        self._report(list(self._open))
         for event in events:  # last, so that a closed log costs no rows
             self._run.emit("checkpoint", "info", **event)
         self._work.ledger.save_if_due()
@@ -207,30 +210,42 @@ class Saver:
         cut = self._manifest.files.get(shard.source)
         if self._manifest.job != self._work.record or not cut or shard not in cut.shards:
             raise BadJobError(f"another run has given output {output.place} other settings or inputs")
-        place, receipt = (
-            output.place / f"{shard_name(shard.source, shard.start)}.parquet",
-            self._receipt(opened, writer.counts),
-        )
-        size = writer.publish(place, receipt)
+        place = output.place / f"{shard_name(shard.source, shard.start)}.parquet"
+        receipt = self._receipt(opened, writer.counts)
+        if better := self._better_than(receipt, place, task):
+            receipt = better
+        else:
+            size = writer.publish(place, receipt)
+            if (entry := place.stat()) and entry.size == size:  # or it is another worker's already
+                note_result(self._work.ledger, Saved(Listed(place, entry), receipt))
         del self._open[shard.number]
         self._tally.note_saved(list(opened.unsaved.values()))
-        self._tally.set_counts(shard.number, writer.counts)
-        if (entry := place.stat()) and entry.size == size:  # or it is another worker's already
-            note_result(self._work.ledger, Saved(Listed(place, entry), receipt))
+        self._tally.set_counts(shard.number, Counter(receipt.counts))
         earlier = [file.place for file, old in task.state.checkpoints if old.rows <= task.rows]
         output.delete(earlier + opened.checkpoints)
-        self._after_saving(list(self._open))
+        self._report(list(self._open))
         self._run.emit(
             "shard_end",
             shard=shard.number,
             source=shard.source,
             first_row=shard.start,
-            rows=task.rows,
-            partial=task.rows < shard.rows,
-            counts=dict(writer.counts),
+            rows=receipt.rows,
+            partial=receipt.rows < shard.rows,
+            counts=receipt.counts,
             file=place.name,
             elapsed_s=round(time.perf_counter() - opened.started, 3),
         )
+
+    def _better_than(self, ours: Receipt, place: Location, task: Task) -> Receipt | None:
+        """What another run has published meanwhile, if it has more rows or a later retry's."""
+        entry, published = place.stat(), task.state.published
+        if entry is None or (published and entry == published.file.entry):
+            return None
+        theirs = read_receipt(Listed(place, entry))
+        if not theirs or theirs.fingerprint != self._work.record.fingerprint(theirs.uses):
+            return None
+        is_better = (theirs.rows, theirs.round) > (ours.rows, ours.round)
+        return theirs if is_better and theirs.input_stamp == ours.input_stamp else None
 
     def _receipt(self, opened: OpenShard, counts: Counter[str]) -> Receipt:
         shard, chunk, work = opened.task.shard, opened.newest, self._work
@@ -241,6 +256,7 @@ class Saver:
             rows=chunk.first_row + chunk.rows - shard.start,
             input_digest=chunk.input_digest,
             input_stamp=opened.input_stamp,
+            input_rows=opened.task.file.rows,
             fingerprint=work.record.fingerprint(chunk.uses),
             uses=chunk.uses,
             round=work.round.number,

@@ -1,34 +1,23 @@
-"""`shardgen status`: how far a job is, and an audit that trusts no earlier check. Nothing is written."""
+"""`shardgen status`: how far a job is, and its audit. Nothing is written."""
 
 import time
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
-import pyarrow.compute as pc
 
 from shardgen.errors import BadJobError
 from shardgen.records import STATUSES
-from shardgen.runner.tally import Causes
-from shardgen.storage.discovery import FoundFile, find_files
-from shardgen.storage.inputs import inspect_file, read_batches
+from shardgen.runner.audit import Audit, InputState, audit_folder, audit_inputs, audit_results
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import FORMAT_VERSION, shard_name
 from shardgen.storage.notes import LAST_RUN, RunNote, parse_note, read_notes
-from shardgen.storage.output import OutputFolder, map_requests
-from shardgen.storage.results import Saved
-from shardgen.storage.sources import places_of
-from shardgen.storage.survey import ShardState, Survey, is_verified, outdated_receipts, take_survey
-from shardgen.stores.location import Location, Stores
+from shardgen.storage.output import OutputFolder
+from shardgen.storage.survey import ShardState, take_survey
+from shardgen.stores.location import Stores
 
 State = Literal["done", "under_way", "waiting", "removed"]
-# `removed` is gone from a folder that is there. `unreachable` is in a folder that is not, as on another machine.
-InputState = Literal["same", "changed", "removed", "unreachable"]
 PATIENCE_S = 15
 SHOWN_ERRORS = 5
-SHOWN_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
@@ -41,16 +30,6 @@ class ShardStatus:
     state: State
     input: InputState
     file: str | None
-
-
-@dataclass
-class Audit:
-    ok: bool = True
-    problems: list[str] = field(default_factory=list)  # the first few
-    remarks: list[str] = field(default_factory=list)  # these do not fail it
-
-    def fail(self, problem: str) -> None:
-        self.ok, self.problems = False, [*self.problems, problem][:SHOWN_PROBLEMS]
 
 
 @dataclass(frozen=True)
@@ -82,9 +61,9 @@ def read_status(location: str) -> JobStatus:
         for file in state.remove(lambda receipt: receipt.fingerprint != job.fingerprint(receipt.uses)):
             audit.fail(f"{file.entry.name} was made with other settings; a rerun redoes it")
         state.remove_spent_checkpoints()
-    _audit_folder(survey, audit)
-    causes = _audit_results(output, survey, audit)
-    inputs, new_rows = _audit_inputs(output, survey, ledger, audit)
+    audit_folder(output, survey, audit)
+    causes = audit_results(output, survey, audit)
+    inputs, new_rows = audit_inputs(output, survey, ledger, audit)
 
     notes = list(read_notes(output, "running", RunNote).values())
     alive = [note for note in notes if note.expires > time.time()]
@@ -139,95 +118,3 @@ def _shard_status(state: ShardState, rows_done: int, source: InputState, at_work
     name = "done" if state.complete else "removed" if source == "removed" else name
     file = f"{shard_name(shard.source, shard.start)}.parquet" if state.published else None
     return ShardStatus(shard.number, shard.source, shard.start, shard.rows, rows_done, name, source, file)
-
-
-def _audit_folder(survey: Survey, audit: Audit) -> None:
-    for file in survey.damaged:
-        audit.fail(
-            f"{file.entry.name} is damaged; a rerun redoes it (delete it first if its size and time are as they were)"
-        )
-    for file in survey.strays:
-        audit.fail(f"{file.entry.name} is a result of another job")
-    for file in survey.foreign:
-        audit.fail(
-            f"{file.entry.name} is not one of this job's result files, but readers of the folder will see its rows"
-        )
-
-
-def _audit_results(output: OutputFolder, survey: Survey, audit: Audit) -> Causes:
-    """Reads each result's place in the input, and the errors of those that are not ok."""
-    causes = Causes()
-
-    def read(saved: Saved) -> tuple[bool, Counter[str]]:
-        is_result, receipt = saved.file.place.parent == output.place, saved.receipt
-        errors: Counter[str] = Counter()
-        rows, exact = 0, True
-        with suppress(BadJobError):  # a worker has just replaced it
-            for first, batch in read_batches(*saved.file, columns=["row", "error", *["source"] * is_result]):
-                errors.update(batch["error"].drop_null().to_pylist())
-                rows += batch.num_rows
-                exact &= not is_result or (
-                    np.array_equal(batch["row"], np.arange(len(batch)) + receipt.start + first)
-                    and pc.all(pc.equal(batch["source"], receipt.source)).as_py()
-                )
-        return not is_result or (exact and rows == receipt.rows), errors
-
-    # A retry's checkpoints hold rows that are published too.
-    files = [saved for state in survey.states.values() for saved in state.saved[: 1 if state.complete else None]]
-    for start in range(0, len(files), 256):
-        some = files[start : start + 256]
-        for saved, (exact, errors) in zip(some, map_requests(read, some, output.place), strict=True):
-            if not exact:
-                audit.fail(f"{saved.file.entry.name} does not have each of its rows exactly once")
-            for error, count in errors.items():
-                causes.add(error, count)
-    return causes
-
-
-def _audit_inputs(
-    output: OutputFolder, survey: Survey, ledger: Ledger, audit: Audit
-) -> tuple[dict[str, InputState], int]:
-    """Each source's state, and the number of rows in input files that no run has seen."""
-    manifest, stores = survey.manifest, output.place.stores
-    found: dict[Location, FoundFile] = {}
-    for location in manifest.inputs:
-        with suppress(BadJobError):
-            found |= {file.place: file for file in find_files([stores.at(location)], output.place)}
-    seen: set[Location] = set()
-
-    def state_of(source: str) -> InputState:
-        states = survey.states_of(source)
-        places = places_of(source, manifest.roots, output.place)
-        with suppress(BadJobError, OSError):  # such as a store for which this machine has no credentials
-            for place in places:
-                if entry := found[place].entry if place in found else place.stat():
-                    seen.add(place.resolved())
-                    receipts = [receipt for state in states for _, receipt in state.saved]
-                    if all(is_verified(receipt, entry.stamp, ledger) for receipt in receipts):
-                        return "same"
-                    try:
-                        file = inspect_file(place, entry, source)
-                        changed = file.rows != manifest.files[source].rows or outdated_receipts(file, states, ledger)
-                    except BadJobError:
-                        return "changed"
-                    return "changed" if changed else "same"
-            if any(stores.at(root).stat() for root in manifest.roots if places and places[0].below(stores.at(root))):
-                return "removed"
-        return "unreachable"
-
-    inputs = {source: state_of(source) for source in manifest.files}
-    for source in (source for source, state in inputs.items() if state == "changed"):
-        audit.fail(f"input {source} has changed since its results were written; --overwrite redoes them")
-    for state, remark in (
-        ("removed", "were removed, and their results are kept"),
-        ("unreachable", "cannot be reached from here, and were not compared"),
-    ):
-        if sources := [source for source in inputs if inputs[source] == state]:
-            audit.remarks.append(f"{len(sources)} input files, such as {sources[0]}, {remark}")
-    new_rows, new = 0, [file for file in found.values() if file.place.resolved() not in seen]
-    for file in new:
-        with suppress(BadJobError):
-            new_rows += inspect_file(file.place, file.entry, "").rows
-    if new:
-        audit.fail(f"{len(new)} input files, such as {new[0].place}, are new and have no results")
-    return inputs, new_rows

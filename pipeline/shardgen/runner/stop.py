@@ -36,7 +36,7 @@ class Stop:
         if self.cause is None:
             self._requested_at, self.cause = time.monotonic(), cause
             self.on_request()
-            if self._handles_signals and self._interruptible:
+            if self._handles_signals and self._interruptible and isinstance(cause, StoppedError):
                 _thread.interrupt_main(signal.SIGTERM)
 
     def check(self) -> None:

@@ -12,20 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardgen.errors import ExitCode, JobError, Stopped, describe
-from shardgen.kernels.machine import free_host_memory
-from shardgen.runner.board import ANSWERED, BOARD_BYTES, STOP, AtWork, Board
-from shardgen.runner.context import Ending, Run, crash_note, new_id
+from shardgen.runner.board import ANSWERED, BOARD_BYTES, STOP, Board
+from shardgen.runner.context import Ending, Run
 from shardgen.runner.stop import SIGNALS
-from shardgen.storage.notes import write_note
-from shardgen.storage.output import OutputFolder
-from shardgen.stores.location import Location
+from shardgen.runner.watch import TICK_S, Death, HangWatch, MemoryWatch, note_death
 
-TICK_S = 0.1
 # A child that has not ended this long after a stop is killed. Its saver needs only a moment.
 KILL_AFTER_S = 6
 # When a pod is killed its processes do not all die in the same instant.
@@ -36,17 +31,11 @@ SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", "drafted_token
 ONCE_A_RUN = ("job_start", "shard_skipped")
 
 
-class Death(NamedTuple):
-    how: str
-    certain: bool
-    at_work: AtWork
-
-
 def supervise(run: Run) -> Ending:
-    totals, fruitless = run.tally.totals(0), 0
+    totals, fruitless, is_restart = run.tally.totals(0), 0, False
     try:
-        for restarts in range(sys.maxsize):
-            child = Child(run, is_restart=restarts > 0)
+        while True:
+            child, is_restart = Child(run, is_restart), True
             outcome = child.watch()
             totals = child.totals | {name: round(totals[name] + child.totals[name], 3) for name in SUMMED}
             if isinstance(outcome, Ending):
@@ -54,10 +43,12 @@ def supervise(run: Run) -> Ending:
                     run.stop.check()  # its cause is the more exact
                 return outcome._replace(totals=totals)
             time.sleep(WITNESS_S)
+            if run.stop.requested and child.board.cells[ANSWERED] > child.totals["rows_generated"]:
+                raise JobError("stopped before the latest rows could be saved; run again to do them")
             run.stop.check()
             if not any(outcome.at_work):
                 raise JobError(f"the worker {outcome.how} while no row was at work; it may need more memory")
-            child.note(outcome)
+            note_death(run, outcome)
             fruitless = 0 if child.board.cells[ANSWERED] > child.failed_rows else fruitless + 1
             if fruitless > MOST_FRUITLESS_RESTARTS:
                 raise JobError(
@@ -71,7 +62,6 @@ def supervise(run: Run) -> Ending:
         if isinstance(error, JobError):
             return Ending(error.exit_code, str(error), totals)
         return Ending(ExitCode.FAULT, describe(error or raised), totals)
-    raise AssertionError
 
 
 class Child:
@@ -79,24 +69,17 @@ class Child:
         self.totals, self.failed_rows = run.tally.totals(0), 0
         self._run, self._is_restart = run, is_restart
         self._ending: Ending | None = None
-        self._unchanged: Counter[tuple[str, int]] = Counter()  # by activity, in ticks
-        self._answered, self._free_before = -1, 0
-        self._alarm: tuple[Location, set[int]] | None = None  # a note of runaway memory, and its rows
         self._pipe, their_end = os.pipe()
         with _board_file() as file:
             file.truncate(BOARD_BYTES)
             self.board = Board(file.fileno())
+            self._hangs, self._memory = HangWatch(self.board, run.spec.stall_seconds), MemoryWatch(self.board, run)
+            arguments = map(str, (os.getpid(), their_end, file.fileno()))
             # The child inherits the mask, and lifts it when it can handle them.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             try:
                 self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "shardgen.runner.child",
-                        *map(str, (os.getpid(), their_end, file.fileno())),
-                    ],
+                    [sys.executable, "-P", "-m", "shardgen.runner.child", *arguments],
                     stdin=subprocess.PIPE,
                     stdout=2,  # whatever a library prints is no event
                     pass_fds=(their_end, file.fileno()),
@@ -120,12 +103,9 @@ class Child:
             process.kill()
             process.wait()
             os.close(self._pipe)
-        with suppress(JobError, Stopped):
-            self._clear_alarm()
-        if self._ending:
-            return self._ending
-        if hung:
-            return Death(f"hung for {run.spec.stall_seconds:g} s (--stall-seconds)", True, hung)
+        self._memory.withdraw()
+        if outcome := self._ending or hung:
+            return outcome
         number = -process.returncode
         how = (
             f"was killed by {signal.Signals(number).name}"
@@ -135,19 +115,12 @@ class Child:
         how += ", which is how the kernel answers a lack of memory" * (number == signal.SIGKILL)
         return Death(how, number in FAULTS, self.board.at_work())
 
-    def note(self, death: Death) -> Location:
-        output = OutputFolder(self._run.stores.at(self._run.spec.output))
-        place = output.own / "crashes" / f"{new_id()}.json"
-        cause = f"the worker {death.how} on this row, also when it ran alone; check its media and its size"
-        write_note(output, place, crash_note(cause, death.certain, death.at_work, self._run.tags))
-        return place
-
     def _ask_to_stop(self) -> None:
         self.board.cells[STOP] = 1  # for its saver, which cannot wait until the main thread handles a signal
         self._process.terminate()
 
-    def _relay_until_it_ends(self) -> AtWork | None:
-        """Returns the rows that hung, if that is how it ended."""
+    def _relay_until_it_ends(self) -> Death | None:
+        """Returns its hang, if that is how it ended."""
         rest, next_tick, hung = b"", time.monotonic(), None
         while True:
             if select.select([self._pipe], [], [], TICK_S)[0]:
@@ -159,11 +132,10 @@ class Child:
             elif self._process.poll() is not None:  # a process of its own may still hold the pipe
                 return hung
             if time.monotonic() >= next_tick:
-                next_tick, hung = time.monotonic() + TICK_S, hung or self._hung_rows()
+                next_tick, hung = time.monotonic() + TICK_S, hung or self._hangs.tick()
                 if hung or self._run.stop.age > KILL_AFTER_S:
                     self._process.kill()
-                with suppress(JobError, Stopped):
-                    self._watch_memory()
+                self._memory.tick()
 
     def _relay(self, line: bytes) -> None:
         try:
@@ -178,38 +150,7 @@ class Child:
             self._ending, self.totals = Ending(ExitCode(content[0]), *content[1:]), content[2]
         elif not (self._is_restart and content["event"] in ONCE_A_RUN):
             self.failed_rows += content["event"] == "row_failed"
-            try:
-                self._run.emit(**content)
-            except JobError as error:  # nobody reads the log, but the rows can still be saved
-                self._run.stop.request(error)
-
-    def _hung_rows(self) -> AtWork | None:
-        """Counted in our own ticks, so that a suspended machine or a blocked log is no hang."""
-        activities = self.board.activities()
-        self._unchanged = Counter({name: self._unchanged[name] + 1 for name in activities})
-        stalled = [
-            name for name, ticks in self._unchanged.most_common(1) if ticks * TICK_S > self._run.spec.stall_seconds
-        ]
-        return activities[stalled[0]] if stalled else None
-
-    def _watch_memory(self) -> None:
-        """A container's OOM killer ends all its processes at once. So the evidence is stored while memory runs away."""
-        free, answered, at_work = free_host_memory(), self.board.cells[ANSWERED], self.board.at_work()
-        keys = {*at_work.preparing, *at_work.running}
-        if self._alarm and not keys & self._alarm[1]:
-            self._clear_alarm()
-        if answered != self._answered or not keys:
-            self._answered, self._free_before = answered, free
-        elif free < self._free_before / 2:
-            before, self._free_before = self._alarm, free
-            self._alarm = self.note(Death("ran out of memory", False, at_work)), keys
-            if before:
-                before[0].delete()
-
-    def _clear_alarm(self) -> None:
-        if self._alarm:
-            self._alarm[0].delete()
-            self._alarm = None
+            self._run.emit(**content)
 
 
 def _board_file() -> Any:

@@ -41,7 +41,7 @@ class Tally:
         self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
         self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
         self._opening_rows = self._opening_failures = 0
-        self._causes = Causes()
+        self._causes, self._has_worked = Causes(), False
 
     @property
     def looks_hopeless(self) -> bool:
@@ -49,6 +49,7 @@ class Tally:
 
     def begin(self, counts: Mapping[int, Counter[str]], rows: int, rows_left: int) -> None:
         self.rows, self.rows_left = rows, rows_left
+        self._has_worked = any(own[status] for own in counts.values() for status in STATUSES if status not in FAILED)
         for shard, own in counts.items():
             self.set_counts(shard, own)
 
@@ -69,7 +70,9 @@ class Tally:
             self._causes.add(result.error or result.status)
         if opening:
             self._opening_rows += 1
-            self._opening_failures += result.status in FAILED
+            # Settings that have worked before are sound. Only the machine can have changed, as by a missing mount.
+            is_the_rows_own = result.status == "invalid" and not re.search("not found|cannot read", result.error or "")
+            self._opening_failures += result.status in FAILED and not (self._has_worked and is_the_rows_own)
             if self._opening_rows == OPENING_ROWS and self.looks_hopeless:
                 return RowsFailedError(
                     f"stopped early, as {self._opening_failures} of the first {OPENING_ROWS} rows failed "

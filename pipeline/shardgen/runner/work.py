@@ -1,5 +1,6 @@
 """What a run has to do: its shards, less what the output folder already holds."""
 
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from shardgen.storage.fingerprint import JobRecord
 from shardgen.storage.inputs import InputFile
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Shard
-from shardgen.storage.notes import CrashNote, read_notes, weigh
-from shardgen.storage.output import Listed, OutputFolder
+from shardgen.storage.notes import CrashNote, RunNote, read_notes, weigh
+from shardgen.storage.output import OutputFolder
 from shardgen.storage.schema import check_ids, columns_left_out, parse_schema
 from shardgen.storage.survey import ShardState
 
@@ -38,16 +39,15 @@ class Work:
 
     def __init__(self, run: Run, output: OutputFolder, ledger: Ledger, compare_all: bool = False) -> None:
         self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(run.spec), run
-        others = [file for file in output.files("running") if file.entry.name != f"{run.id}.json"]
-        self._leftovers = others + output.files("tmp")
-        self._state = state = reconcile(run, output, ledger, bool(others), compare_all)
+        own = output.own / "running" / f"{run.id}.json"
+        others = [note for place, note in read_notes(output, "running", RunNote).items() if place != own]
+        self._leftovers = [file.place for file in output.files("running") + output.files("tmp") if file.place != own]
+        others_running = any(note.shards and note.expires > time.time() for note in others)
+        self._state = state = reconcile(run, output, ledger, others_running, compare_all)
         self.record, self.manifest, self.put_off = state.record, state.wanted, state.put_off
         self.schema = parse_schema(self.record.schema)
 
-        self._spent: list[Listed] = []
-        for shard in state.survey.states.values():
-            self._spent += shard.remove_failed_trial() if not run.spec.limit else []
-            self._spent += shard.remove_spent_checkpoints()
+        self._crashes = read_notes(output, "crashes", CrashNote)
         self.tasks: list[Task] = []
         self.skipped: list[ShardState] = []
         self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far
@@ -55,18 +55,18 @@ class Work:
         for file in {task.file.source: task.file for task in self.tasks}.values():
             check_ids(file, self.columns, self.schema)
 
-        self._crashes = read_notes(output, "crashes", CrashNote)
-
     def begin(self, record: JobRecord) -> bool:
         """Ties the folder to `record` and the inputs. False if another worker has just changed the manifest."""
         state, stored = self._state, self._state.survey.manifest
         self.record = self.manifest.job = record
         fingerprint = record.fingerprint()
-        self.tags = {task.shard.number: f"{fingerprint} {task.file.signature}" for task in self.tasks}
+        self.tags = {
+            task.shard.number: f"{fingerprint} {task.file.signature} {self.round.number}" for task in self.tasks
+        }
         self.suspicions = weigh(list(self._crashes.values()), self.tags)
         try:
             # First, as the manifest may cease to name their shards. Another worker may have redone some by now.
-            doomed = state.outdated + state.survey.damaged + self._spent
+            doomed = state.outdated + state.survey.damaged + state.spent
             self.output.delete(file.place for file in doomed if file.place.stat() == file.entry)
             if not stored.append(self.manifest, self.output):
                 return False
@@ -81,10 +81,10 @@ class Work:
     def finish(self) -> None:
         """Sweeps up after the runs before this one."""
         open_shards = {number for number, shard in self._state.survey.states.items() if not shard.complete}
-        open_shards -= {task.shard.number for task in self.tasks if task.rows == task.shard.rows}
+        open_shards -= {task.shard.number for task in self.tasks}
         crashes = [place for place, note in self._crashes.items() if not open_shards & set(map(int, note.tags))]
         with suppress(JobError):
-            self.output.delete([*(file.place for file in self._leftovers), *crashes])
+            self.output.delete(self._leftovers + crashes)
 
     def _share_out(self, retry: bool) -> None:
         spec, state = self._run.spec, self._state
@@ -106,11 +106,17 @@ class Work:
         limit = max(
             spec.max_new_tokens * ("max_new_tokens" in spec.model_fields_set), self.record.settings["max_new_tokens"]
         )
-        self.round = choose_round([shard for shard, _ in wanted], limit if retry else 0, bool(unfinished))
+        crashed = {tag.rpartition(" ")[2] for note in self._crashes.values() for tag in note.tags.values()}
+        self.round = choose_round([shard for shard, _ in wanted], limit if retry else 0, crashed)
         for shard, rows in wanted:
+            due = sum(self.round.rows_due(receipt) for _, receipt in shard.saved)
+            if due and rows < shard.published_rows:
+                raise BadJobError(
+                    f"--limit ends inside the results of shard {shard.shard.number}, and --retry-failed redoes a "
+                    f"result file's failures together; raise the limit by {shard.published_rows - rows}"
+                )
             rows, number = max(rows, shard.published_rows), shard.shard.number  # a result file never gets shorter
             self.counts[number] = shard.counts(rows)
-            due = sum(self.round.rows_due(receipt) for _, receipt in shard.saved)
             if due or number in unfinished:
                 left = min(rows, rows - self.counts[number].total() + due)
                 self.tasks.append(Task(shard, state.files[shard.shard.source], rows, left))

@@ -19,6 +19,7 @@ from shardgen.storage.hashing import RowHash
 from shardgen.storage.inputs import InputFile, RowReader, inspect_file
 from shardgen.storage.schema import input_side
 from shardgen.storage.survey import outdated_receipts
+from shardgen.stores.base import Entry
 
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
@@ -56,6 +57,8 @@ class Worker:
             self._saver.add_chunk(Chunk(opened, shard.start, 0, {}, rows.digest(), []))
         for first, batch in self._reader.read(file, shard.start, shard.start + task.rows):
             rows.add(batch)
+            if first + batch.num_rows == shard.start + task.rows:
+                self._confirm_unchanged(file, task, rows.digest())
             side, unfit = input_side(batch, first, file, work.columns, work.schema)
             if unfit and not warned:
                 message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(unfit)}"
@@ -91,4 +94,17 @@ class Worker:
         now = inspect_file(file.place, entry, file.source) if entry else None
         if now and now.signature == file.signature and not outdated_receipts(now, [task.state], self._work.ledger):
             return now
-        raise JobError(f"input {file.place} was {'changed' if entry else 'removed'} while the job ran; run again")
+        raise _changed(file, entry)
+
+    def _confirm_unchanged(self, file: InputFile, task: Task, digest: str) -> None:
+        """A file that is rewritten while it is read would give a result file of old and new rows."""
+        if (entry := file.place.stat()) and entry != file.entry:
+            now, rows = inspect_file(file.place, entry, file.source), RowHash()
+            for _, batch in RowReader().read(now, task.shard.start, min(now.rows, task.shard.start + task.rows)):
+                rows.add(batch)
+            if rows.digest() != digest:
+                raise _changed(file, entry)
+
+
+def _changed(file: InputFile, now: Entry | None) -> JobError:
+    return JobError(f"input {file.place} was {'changed' if now else 'removed'} while the job ran; run again")

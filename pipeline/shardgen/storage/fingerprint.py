@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,11 @@ FOR_EVERY_ROW = ("id_column", "prompt_column", "image_column", "video_column", "
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
 ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
 PRIVATE_SETTINGS = ("prompt", "system")  # never shown in events
-MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".tiktoken")
+# What transformers loads. Notes, scores and a trainer's state may lie beside it.
+MODEL_FILE = re.compile(
+    r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
+    r"|.*(config|token|vocab|template|index|tekken).*\.json)"
+)
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ def _hash_model(folder: Path, ledger: Ledger, stores: Stores) -> dict[str, str]:
     try:
         for part in ("", "additional_chat_templates/"):
             place = stores.at(str(folder / part))
-            for entry in place.entries(lambda name: name.endswith(MODEL_SUFFIXES) and not name.startswith(".")):
+            for entry in place.entries(lambda name: bool(MODEL_FILE.fullmatch(name))):
                 if entry.size:
                     fact = f"model {place / entry.name} {entry.stamp}"
                     if not ledger.get(fact):

@@ -37,6 +37,7 @@ class Receipt:
     rows: int  # the shard's first so many were read. A result file answers them all, and a checkpoint some
     input_digest: str  # of those rows
     input_stamp: str  # of the file that they were read from
+    input_rows: int  # of that whole file
     fingerprint: str
     uses: Sequence[str]  # the settings that are in the fingerprint for these rows
     round: int  # of --retry-failed

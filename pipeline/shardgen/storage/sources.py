@@ -3,10 +3,13 @@
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 from shardgen.errors import BadJobError
 from shardgen.storage.discovery import FoundFile
 from shardgen.stores.location import Location
+
+Labels = dict[Location, str]  # by root, earliest first
 
 
 def name_sources(
@@ -19,31 +22,41 @@ def name_sources(
     """
     labels = {files[0].place.stores.at(root): label for root, label in known.items()}
 
-    def root_of(file: FoundFile) -> Location | None:
-        return next((root for root in labels if file.place.below(root)), None)
+    def root_of(file: FoundFile, among: Labels) -> Location | None:
+        return next((root for root in among if file.place.below(root)), None)
 
-    def source(file: FoundFile, root: Location, label: str) -> str:
-        return posixpath.join(label, file.place.below(root) or "")
+    def source(file: FoundFile, among: Labels) -> str:
+        root = root_of(file, among)
+        return posixpath.join(among[root], file.place.below(root) or "") if root else ""
 
-    in_use = set(map(root_of, files))
-    roots = list(dict.fromkeys(file.root for file in files if root_of(file) is None))
+    in_use = {root_of(file, labels) for file in files}
+    roots = list(dict.fromkeys(file.root for file in files if root_of(file, labels) is None))
     for root in roots:
-        own = [file for file in files if file.root == root and root_of(file) is None]
+        own = [file for file in files if file.root == root and root_of(file, labels) is None]
         if not own:
             continue
-        unused = [old for old in labels if old not in in_use]
-        same = (old for old in unused if any(is_known_as(file, source(file, root, labels[old])) for file in own))
-        if moved_from := next(same, None) or next((old for old in unused if not old.stat()), None):
-            labels = {root if old == moved_from else old: label for old, label in labels.items()}
-        else:
-            labels[root] = _label(root, {*labels, *roots} - {root}, set(labels.values()))
-        in_use.add(root)
+        # Outermost first. What moved may also be a folder above the one that is given now.
+        unused = sorted((old for old in labels if old not in in_use), key=lambda old: len(old.path))
+        moves = (_moved(labels, old, new) for new in (root, root.parent, root.parent.parent) for old in unused)
+        proven = (moved for moved in moves if any(is_known_as(file, source(file, moved)) for file in own))
+        presumed = (_moved(labels, old, root) for old in unused if not old.stat())
+        new_root = {root: _label(root, {*labels, *roots} - {root}, set(labels.values()))}
+        labels = next(chain(proven, presumed), labels | new_root)
+        in_use |= {root_of(file, labels) for file in own}
 
-    sources = [source(file, home, labels[home]) for file in files if (home := root_of(file))]
+    sources = [source(file, labels) for file in files]
     commonest, count = Counter(sources).most_common(1)[0]
     if count > 1:
         raise BadJobError(f"two input files would both be called {commonest}; rename one of their folders")
     return sources, {str(root): label for root, label in labels.items()}
+
+
+def _moved(labels: Labels, old: Location, new: Location) -> Labels:
+    """The roots below `old` go with it."""
+    return {
+        new if root == old else new / path if (path := root.below(old)) else root: label
+        for root, label in labels.items()
+    }
 
 
 def places_of(source: str, roots: Mapping[str, str], near: Location) -> list[Location]:

@@ -46,13 +46,6 @@ class ShardState:
         own = self.published.receipt
         return self.remove(lambda other: other is not own and other.rows <= own.rows and other.round <= own.round)
 
-    def remove_failed_trial(self) -> list[Listed]:
-        """A trial in which every row failed showed a fault of the job's. The full run must not inherit its rows."""
-        own = self.published.receipt if self.published else None
-        if own and sum(own.counts.get(status, 0) for status in FAILED) == own.rows < self.shard.rows:
-            return self.remove(lambda other: other is own)
-        return []
-
     def counts(self, rows: int | None = None) -> Counter[str]:
         """By status: the published rows, and those that only checkpoints hold, among the shard's first `rows`."""
         low, high = (self.shard.start + count for count in (self.published_rows, rows or self.shard.rows))
@@ -72,6 +65,14 @@ class Survey:
     damaged: list[Listed] = field(default_factory=list)
     strays: list[Listed] = field(default_factory=list)  # ours, but of no shard in the manifest
     foreign: list[Listed] = field(default_factory=list)  # not written by shardgen under that name
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Not if nothing is saved, or only the failures of a trial, which showed a fault of the job's."""
+        states = self.states.values()
+        counts = [receipt.counts for state in states for _, receipt in state.saved]
+        has_answers = any(status not in FAILED for own in counts for status in own)
+        return has_answers or (any(counts) and all(state.complete for state in states))
 
     def states_of(self, source: str) -> list[ShardState]:
         cut = self.manifest.files.get(source)
@@ -113,16 +114,18 @@ def note_result(ledger: Ledger, saved: Saved) -> None:
     ledger.add(_result_fact(saved.file), asdict(saved.receipt))
 
 
-def is_verified(receipt: Receipt, input_stamp: str, ledger: Ledger) -> bool:
-    """Whether the input with this stamp is known to hold the rows that the receipt was made from."""
-    return receipt.input_stamp == input_stamp or bool(ledger.get(_input_fact(receipt, input_stamp)))
+def is_verified(receipt: Receipt, stamp: str, rows: int, ledger: Ledger) -> bool:
+    """Whether the input with this stamp is known to have so many rows, and among them the receipt's own."""
+    return (receipt.input_stamp, receipt.input_rows) == (stamp, rows) or bool(
+        ledger.get(_input_fact(receipt, stamp, rows))
+    )
 
 
 def outdated_receipts(file: InputFile, states: Sequence[ShardState], ledger: Ledger) -> list[Receipt]:
     """Those made from rows that the file no longer holds. It reads only rows that are not verified at its stamp."""
     outdated, reader, stamp = [], RowReader(), file.entry.stamp
     for state in states:
-        receipts = [receipt for _, receipt in state.saved if not is_verified(receipt, stamp, ledger)]
+        receipts = [receipt for _, receipt in state.saved if not is_verified(receipt, stamp, file.rows, ledger)]
         rows, position = RowHash(), state.shard.start
         for receipt in sorted(receipts, key=lambda receipt: receipt.rows):
             if (stop := receipt.start + receipt.rows) <= file.rows:
@@ -130,7 +133,7 @@ def outdated_receipts(file: InputFile, states: Sequence[ShardState], ledger: Led
                     rows.add(batch)
                 position = stop
             if position == stop and rows.digest() == receipt.input_digest:
-                ledger.add(_input_fact(receipt, stamp))
+                ledger.add(_input_fact(receipt, stamp, file.rows))
             else:
                 outdated.append(receipt)
     return outdated
@@ -140,5 +143,5 @@ def _result_fact(file: Listed) -> str:
     return f"result {file.entry.name} {file.entry.stamp}"
 
 
-def _input_fact(receipt: Receipt, stamp: str) -> str:
-    return f"input {receipt.source} {stamp} {receipt.start} {receipt.input_digest}"
+def _input_fact(receipt: Receipt, stamp: str, rows: int) -> str:
+    return f"input {receipt.source} {stamp} {rows} {receipt.start} {receipt.input_digest}"
