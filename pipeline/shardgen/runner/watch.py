@@ -50,7 +50,8 @@ class MemoryWatch:
 
     def __init__(self, board: Board, run: Run) -> None:
         self._board, self._run = board, run
-        self._answered, self._free_before = -1, 0
+        self._answered, self._free_before, self._free_last_tick = -1, 0, 0
+        self._was_idle = True
         self._note: Location | None = None
         self._noted: set[int] = set()
 
@@ -59,9 +60,11 @@ class MemoryWatch:
         keys = {*at_work.preparing, *at_work.running}
         if not keys & self._noted:
             self.withdraw()
-        if answered != self._answered or not keys:
-            self._answered, self._free_before = answered, free
-        elif free < self._free_before / 2:
+        if answered != self._answered or self._was_idle:
+            # From the tick before: the row that has started since may have taken its memory already.
+            self._answered, self._free_before = answered, self._free_last_tick
+        self._free_last_tick, self._was_idle = free, not keys
+        if keys and free < self._free_before / 2:
             self._free_before = free
             with suppress(JobError, Stopped):
                 note = note_death(self._run, Death("ran out of memory", False, at_work))
