@@ -78,6 +78,17 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or is_full or is_mount_fault(error)
 
 
+def http_status(error: BaseException) -> int:
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
+
+
+def is_passing_download_fault(error: BaseException) -> bool:
+    status = http_status(error)
+    # By name, since the hub's HTTP library differs between its releases.
+    unreachable = any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(error).__mro__)
+    return unreachable or status == 429 or status >= 500 or is_passing(error)
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

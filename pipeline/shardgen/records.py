@@ -19,6 +19,12 @@ FAILED: tuple[Status, ...] = ("invalid", "oom", "error")
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 
 
+class Filled(str):
+    """A prompt from a template. Its `pieces` are the template's own text and the row's values, by turns."""
+
+    pieces: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Request:
     """One thing to answer. Media is bytes, a path, a `{bytes, path}` mapping or, for pictures, a PIL image."""

@@ -23,6 +23,7 @@ from shardgen.errors import BadJobError, is_utf8, suggestion
 # A `generation_end` event lists a count for each row, and has to stay under 16 KiB.
 MAX_BATCH_SIZE = 2048
 MAX_TOKENS = 2**24
+MAX_FRAMES = 4096
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,17 @@ def _encodable(text: str) -> str:
 def _one_or_more(value: Any) -> Any:
     if isinstance(value, list | tuple) and not value:
         raise ValueError("must name at least one file, folder or glob")
+    return _listed(value)
+
+
+def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _host(name: str) -> str:
+    if not re.fullmatch(r"([\w.*-]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?", name):
+        raise ValueError("must be a host such as cdn.example.com, *.example.com or 10.0.0.5:8080, and not a URL")
+    return name.lower()
 
 
 def _device_name(name: str) -> str:
@@ -128,7 +139,16 @@ class GeneratorSettings(DeviceSettings):
 
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
     system: Encodable | None = _setting(None, "System text for rows that have none.")
+    raw: bool = _setting(False, "Send prompts with no chat template, and let their control tokens act.")
 
+    media_root: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = _setting(
+        (), "Refuse media paths outside this folder. Repeatable."
+    )
+    allow_host: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_listed)] = _setting(
+        (), "Fetch rows' http(s) media from this host; * matches any public one. Repeatable."
+    )
+
+    trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.")
     revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "auto is bfloat16 on CUDA and float32 on a CPU."
@@ -139,7 +159,7 @@ class GeneratorSettings(DeviceSettings):
     fps: Annotated[float | None, Within(float, 0.001, 1000)] = _setting(
         None, "Frames sampled per second of video. Default: the processor's own."
     )
-    max_frames: Annotated[int | None, Within(int, 1, 4096)] = _setting(
+    max_frames: Annotated[int | None, Within(int, 1, MAX_FRAMES)] = _setting(
         None, "Most frames taken from one video. Default: the processor's own."
     )
 
@@ -168,6 +188,12 @@ class GeneratorSettings(DeviceSettings):
     require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes on this machine.")
 
     @model_validator(mode="after")
+    def _check_raw(self) -> Self:
+        if self.raw and self.system:
+            raise ValueError("system needs the chat template, which raw turns off; write it into the prompt")
+        return self
+
+    @model_validator(mode="after")
     def _check_row_padding(self) -> Self:
         if self.fixed_batch_size and self.pad_batch_power2:
             raise ValueError("fixed_batch_size and pad_batch_power2 both set a group's rows; choose one")
@@ -182,7 +208,7 @@ class JobSpec(GeneratorSettings):
     """The settings of `shardgen run`, under their job-file names."""
 
     input: Annotated[tuple[Location, ...], BeforeValidator(_one_or_more)] = _setting(
-        ..., "Parquet file, folder or glob, on a disk or in a store such as s3://. Repeatable."
+        ..., "Parquet, JSONL, CSV or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable."
     )
     output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
     model: Location = _setting(..., "Hub name or local folder of a transformers model.")
@@ -191,6 +217,7 @@ class JobSpec(GeneratorSettings):
     )
     id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
     prompt_column: Text | None = _setting(None, "Column with each row's prompt. Default: prompt.")
+    prompt_template: Text | None = _setting(None, "Each row's prompt, with every {column} filled in.")
     image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
     video_column: Text | None = _setting(None, "Column with each row's video. Default: video.")
     token_ids: bool = _setting(False, "Store the generated token ids.")
@@ -217,6 +244,12 @@ class JobSpec(GeneratorSettings):
     log_prefix: Annotated[str, Field(max_length=200, pattern=r"^[^\r\n]*$")] = _setting(
         "", "Text put before each JSON event."
     )
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        if self.prompt_template and (other := "prompt" if self.prompt else self.prompt_column and "prompt_column"):
+            raise ValueError(f"prompt_template makes every row's prompt, so {other} would have no effect; choose one")
+        return self
 
 
 S = TypeVar("S", bound=Settings)

@@ -7,7 +7,7 @@ from shardgen.engine.canary import TOLERANCE, CanaryError, check_decoder
 from shardgen.engine.sizing import CacheSize
 from shardgen.kernels.portable import Kernels
 from shardgen.models.families import build_decoder
-from shardgen.models.loading import load_model
+from shardgen.models.loading import ModelName, load_model
 from shardgen.records import Prepared
 from shardgen.runner.inference import SAMPLE_TEXT
 
@@ -21,7 +21,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def canary():
-    loaded = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, [torch.device("cpu")], torch.bfloat16)
+    loaded = load_model(ModelName("HuggingFaceTB/SmolLM2-135M-Instruct"), [torch.device("cpu")], torch.bfloat16)
     samples = [Prepared(0, loaded.tokenizer.encode(SAMPLE_TEXT * repeats), 3) for repeats in (1, 3)]
     decoder, size = build_decoder(loaded.model), CacheSize(2, (8,))
     decoder.allocate(size.pages, size.rows)

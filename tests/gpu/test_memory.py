@@ -6,7 +6,7 @@ import torch
 from shardgen.engine.build import Wishes, build_engine
 from shardgen.engine.planner import Limits
 from shardgen.errors import UnfitMachineError
-from shardgen.models.loading import LoadedModel, load_model
+from shardgen.models.loading import LoadedModel, ModelName, load_model
 from shardgen.records import Prepared
 from support import tiny
 from support.gpu import DEVICE, DTYPE, needs_gpu
@@ -48,4 +48,4 @@ def test_a_model_that_does_not_fit_is_an_error_and_is_not_offloaded(tmp_path, ca
     folder = tiny.save(tmp_path, *tiny.text_model(intermediate_size=1_000_000))
     cap(0)
     with pytest.raises(UnfitMachineError, match="does not fit"):
-        load_model(folder, None, [DEVICE], torch.float32)
+        load_model(ModelName(folder), [DEVICE], torch.float32)

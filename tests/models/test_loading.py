@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardgen.errors import BadJobError, UnfitMachineError
-from shardgen.models.loading import LoadedModel, load_model
+from shardgen.models.loading import LoadedModel, ModelName, load_model
 from support import tiny
 from support.jobs import run_command, write_shard
 
 
 def load(folder, revision=None):
-    return load_model(str(folder), revision, [torch.device("cpu")], torch.float32)
+    return load_model(ModelName(str(folder), revision), [torch.device("cpu")], torch.float32)
 
 
 def test_end_tokens_are_the_union_of_all_that_are_declared():
@@ -75,7 +75,7 @@ def test_a_spread_model_is_never_offloaded(llama_folder, monkeypatch, room, fits
     monkeypatch.setattr("shardgen.models.loading.free_memory", lambda gpu: room)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with nullcontext() if fits else pytest.raises(UnfitMachineError, match="memory of 2 GPUs"):
-        loaded = load_model(llama_folder, None, [torch.device("cuda", index) for index in (0, 1)], torch.float32)
+        loaded = load_model(ModelName(llama_folder), [torch.device("cuda", index) for index in (0, 1)], torch.float32)
         assert set(loaded.model.hf_device_map.values()) <= {0, 1}
 
 

@@ -7,18 +7,21 @@ from PIL import Image
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
+from shardgen.prepare.media import Reach
 from shardgen.prepare.video import load_video
 from shardgen.stores.location import Stores
 from support.media import clip, encoded, picture
 
-HERE = Stores().at(".")
+HERE = Reach(Stores().at("."))
 
 
 def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     data = encoded(picture())
     (tmp_path / "a.png").write_bytes(data)
     forms = [data, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
-    assert {load_image(form, HERE / str(tmp_path)).tobytes() for form in [*forms, picture()]} == {picture().tobytes()}
+    assert {load_image(form, Reach(HERE.folder / str(tmp_path))).tobytes() for form in [*forms, picture()]} == {
+        picture().tobytes()
+    }
 
 
 def test_pictures_are_upright_on_white_and_not_clipped():
@@ -42,8 +45,8 @@ def test_pictures_are_upright_on_white_and_not_clipped():
         (".", "not a file"),
         ("page.jpg", "cannot read .* page.jpg"),
         (b"junk" * 99, "cannot read .* bytes"),
-        ("http://127.0.0.1:9/a.jpg?token=secret", "^the .* is a URL, [^?]*$"),
-        ("sftp://user:secret@127.0.0.1:9/a.jpg", "^the .* is a URL, [^@]*$"),
+        ("http://127.0.0.1:9/a.jpg?token=secret", "^the .* is a URL [^?]*$"),
+        ("sftp://user:secret@127.0.0.1:9/a.jpg", "^the .* is a URL [^@]*$"),
         ("memory://a/b::http://127.0.0.1:9/a.jpg", "is a URL"),
         (7, "must be bytes, a path"),
     ],
@@ -52,7 +55,7 @@ def test_bad_media_is_invalid_with_the_cause(tmp_path, load, value, message):
     (tmp_path / "empty.bin").touch()
     (tmp_path / "page.jpg").write_text("<html>Not found</html>")
     with pytest.raises(InvalidRowError, match=message):
-        load(value, HERE / str(tmp_path))
+        load(value, Reach(HERE.folder / str(tmp_path)))
 
 
 def test_a_cut_off_picture_is_invalid():
@@ -100,4 +103,4 @@ def test_a_playlist_cannot_open_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "real.mkv").write_bytes(clip(numbered(5)))
     with pytest.raises(InvalidRowError, match="cannot read"):
-        load_video(b"ffconcat version 1.0\nfile real.mkv\n", HERE / str(tmp_path), 1, 8)
+        load_video(b"ffconcat version 1.0\nfile real.mkv\n", Reach(HERE.folder / str(tmp_path)), 1, 8)

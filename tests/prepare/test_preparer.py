@@ -49,7 +49,7 @@ def test_a_template_that_leaves_bos_to_the_tokenizer_gets_one():
 
 def test_without_a_template_the_prompt_goes_as_it_is(text):
     base = LoadedModel(text.model, tiny.byte_tokenizer(chat_template=None))
-    assert seen(base, Request("Once")) == seen(base, Request("<s>Once")) == "<s>Once"
+    assert seen(base, Request("Once")) == seen(base, Request("<s>Once"), raw=True) == "<s>Once"
 
 
 def test_thinking_is_off(text):

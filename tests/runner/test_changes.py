@@ -35,6 +35,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
     speed |= {"minimum_width", "pad_batch_power2", "fixed_batch_size", "require_fast_kernels"}
     operation = {"input", "output", "limit", "shard_rows", "start_shard", "checkpoint_seconds", "deadline", "strict"}
     operation |= {"retry_failed", "overwrite", "stall_seconds", "store_retry_seconds", "max_failed", "log_prefix"}
+    operation |= {"media_root", "allow_host"}
     assert set(JobSpec.model_fields) == {*ANSWER_SETTINGS, *identity, *speed, *operation}
 
 

@@ -1,7 +1,10 @@
 import pytest
 
+from shardgen import JobSpec
 from shardgen.errors import BadJobError
+from shardgen.storage.columns import Columns
 from shardgen.storage.discovery import find_files
+from shardgen.storage.inputs import Reading
 from shardgen.storage.sources import name_sources
 from shardgen.stores.location import Stores
 
@@ -26,13 +29,17 @@ def tree(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text("x")
     (tmp_path / "in/day=1/loop").symlink_to(tmp_path / "in/day=1")
 
 
+def listing(inputs, output="in/out", **settings):
+    columns = Columns.of(dict(JobSpec(input="-", output="-", model="-", **settings)))
+    return find_files(inputs, Stores().at(output), columns, Reading(columns.names))
+
+
 def sources(tmp_path, inputs, known=None, output="in/out"):
-    at = Stores().at
-    return name_sources(find_files(list(map(at, inputs)), at(output)), known or {}, lambda *_: False)[0]
+    return name_sources(listing(inputs, output).files, known or {}, lambda *_: False)[0]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +73,7 @@ def test_parts_with_no_suffix_are_known_by_their_content(tmp_path):
 
 
 def test_a_name_that_is_not_utf_8(tmp_path):
-    (tmp_path / "x/caf\udce9.parquet").touch()
+    (tmp_path / "x/caf\udce9.parquet").write_text("x")
     with pytest.raises(BadJobError, match="rename it"):
         sources(tmp_path, ["x"])
 
@@ -80,8 +87,8 @@ def test_a_second_root_renames_nothing(tmp_path):
     ("location", "output", "message"),
     [
         ("gone", "out", "does not exist"),
-        ("in/*.csv", "out", "no Parquet files"),
-        ("odd [1]", "out", "no Parquet files"),
+        ("in/*.csv", "out", "no Parquet, .* files"),
+        ("odd [1]", "out", "no Parquet, .* files"),
         ("in", "in", "lies in the output folder"),
         ("s3://key:secret@bucket/a", "out", "^a s3:// location holds a password"),
     ],

@@ -6,14 +6,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardgen.errors import BadJobError
-from shardgen.storage import inputs
-from shardgen.storage.inputs import RowReader, inspect_file
+from shardgen.storage.inputs import Reading, RowReader, inspect_file
+from shardgen.storage.readers import parquet
 from shardgen.stores.location import Stores
 
 
 def input_file(path):
     place = Stores().at(str(path))
-    return inspect_file(place, place.stat(), path.name)
+    return inspect_file(place, place.stat(), path.name, Reading())
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_ranges_of_rows_across_row_groups(tmp_path, ranges):
 
 def test_the_shards_of_one_row_group_read_it_once(tmp_path, monkeypatch):
     pq.write_table(pa.table({"n": range(1000)}), tmp_path / "a.parquet")
-    reader, file, opened, real = RowReader(), input_file(tmp_path / "a.parquet"), [], inputs.opened
-    monkeypatch.setattr(inputs, "opened", lambda *arguments: opened.append(1) or real(*arguments))
+    reader, file, opened, real = RowReader(), input_file(tmp_path / "a.parquet"), [], parquet.opened
+    monkeypatch.setattr(parquet, "opened", lambda *arguments: opened.append(1) or real(*arguments))
     assert sum(len(batch) for n in range(10) for _, batch in reader.read(file, 100 * n, 100 * n + 100)) == 1000
     assert len(opened) == 1
 

@@ -14,8 +14,9 @@ from shardgen.errors import BadJobError, suggestion
 from shardgen.settings import JobSpec, Settings, Within, flag, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option")
+REPEATABLE = ("input", "processor_option", "media_root", "allow_host")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
+METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST"}
 # The order in which help starts; the other settings follow as they are declared.
 FIRST_IN_HELP = ("input", "output", "model", "prompt")
 

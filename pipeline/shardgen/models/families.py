@@ -31,6 +31,8 @@ def build_decoder(model: Any, backend: Backend | None = None) -> PagedDecoder:
     name = type(model).__name__
     if name not in TEXT_MODELS and name not in VISION_MODELS:
         raise UnsupportedModelError(f"there is no decoder for {name} (model type {model.config.model_type})")
+    if type(model).__module__.startswith("transformers_modules"):
+        raise UnsupportedModelError("it runs code of its own")
     if getattr(model.config, "quantization_config", None):
         raise UnsupportedModelError("its weights are quantized (quantization_config)")
     if len({parameter.device for parameter in model.parameters()}) > 1:

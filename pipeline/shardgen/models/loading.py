@@ -1,11 +1,11 @@
 """Loading a model and its processor, and the facts about them that every engine needs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -16,8 +16,9 @@ from shardgen.errors import (
     UnfitMachineError,
     causes,
     describe,
+    http_status,
     is_out_of_memory,
-    is_passing,
+    is_passing_download_fault,
     one_line,
 )
 from shardgen.kernels.device import free_memory
@@ -96,22 +97,53 @@ def silence_progress_bars() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def load_model(name: str, revision: str | None, devices: list[torch.device], dtype: torch.dtype) -> LoadedModel:
-    if revision and Path(name).is_dir():
-        raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
-    with _explained(name, revision):
-        commit = _resolve_commit(name, revision)
-        source = {"revision": commit, "trust_remote_code": False}
-        config = transformers.AutoConfig.from_pretrained(name, **source)
-        model_class, processor_class = _classes_for(name, config)
-        processor = processor_class.from_pretrained(name, **source)
+class ModelName(NamedTuple):
+    name: str  # on the hub, or a folder
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.dtype) -> LoadedModel:
+    name = model_name.name
+
+    def with_weights(model_class: Any, _: Any, source: dict[str, Any]) -> Any:
         spread = _spread_over(devices) if len(devices) > 1 else {}
         model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **spread)
         if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise BadJobError(f"model {name} lacks {len(missing)} of its weights, such as {missing[0]}")
-        loaded = LoadedModel((model if spread else model.to(devices[0])).eval(), processor, commit)
+        return model if spread else model.to(devices[0])
+
+    return _load(model_name, with_weights)
+
+
+def load_outline(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
+    """The real processor, and a model whose weights have only shapes. None is downloaded or read."""
+
+    def without_weights(model_class: Any, config: Any, source: dict[str, Any]) -> Any:
+        with torch.device("meta"):
+            model = model_class.from_config(config, dtype=dtype, trust_remote_code=source["trust_remote_code"])
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if buffer.numel() == 1:  # a decoder reads these as numbers
+                    setattr(module, name, torch.ones_like(buffer, device="cpu"))
+        return model
+
+    return _load(model_name, without_weights)
+
+
+def _load(model_name: ModelName, make_model: Callable[[Any, Any, dict[str, Any]], Any]) -> LoadedModel:
+    name, revision, trust_remote_code = model_name
+    if revision and Path(name).is_dir():
+        raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
+    with _explained(name, revision):
+        commit = _resolve_commit(name, revision)
+        source = {"revision": commit, "trust_remote_code": trust_remote_code}
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        model_class, processor_class = _classes_for(name, config, trust_remote_code)
+        processor = processor_class.from_pretrained(name, **source)
+        loaded = LoadedModel(make_model(model_class, config, source).eval(), processor, commit)
     if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
         raise BadJobError(f"model {name} has no tokenizer files")
     return loaded
@@ -136,10 +168,13 @@ def _resolve_commit(name: str, revision: str | None) -> str | None:
     return Path(transformers.utils.cached_file(name, "config.json", revision=revision)).parent.name
 
 
-def _classes_for(name: str, config: Any) -> tuple[Any, Any]:
+def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
+    own = getattr(config, "auto_map", {}) if trust_remote_code else {}
     if not config.is_encoder_decoder:
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in own:
             return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        if "AutoModelForCausalLM" in own:  # which tries the tokenizer when there is no processor
+            return transformers.AutoModelForCausalLM, transformers.AutoProcessor
         # BERT and its kin have a causal class too, which means nothing unless they were trained as decoders.
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
             config, "is_decoder", True
@@ -162,20 +197,12 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
             ) from error
-        if passing := next(filter(_is_passing_hub_fault, causes(error)), None):
+        if passing := next(filter(is_passing_download_fault, causes(error)), None):
             raise JobError(f"could not fetch {model}: {describe(passing)}") from error
-        if status := next(filter(None, map(_http_status, causes(error))), None):
+        if status := next(filter(None, map(http_status, causes(error))), None):
             advice = "check its name, and set HF_TOKEN if it is private or gated"
             raise BadJobError(f"{model} is not a local folder, and the hub answers {status}; {advice}") from error
+        if "trust_remote_code=True" in str(error):
+            advice = "read that code, and if you trust it add --trust-remote-code"
+            raise BadJobError(f"{model} needs Python code of its own to be run; {advice}") from error
         raise BadJobError(f"cannot load {model}: {one_line(str(error))}") from error
-
-
-def _http_status(error: BaseException) -> int:
-    return int(getattr(getattr(error, "response", None), "status_code", 0))
-
-
-def _is_passing_hub_fault(error: BaseException) -> bool:
-    status = _http_status(error)
-    # By name, since the hub's HTTP library differs between its releases.
-    unreachable = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
-    return unreachable or status == 429 or status >= 500 or is_passing(error)

@@ -2,7 +2,8 @@
 
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,12 @@ from shardgen.errors import InvalidRowError
 from shardgen.records import Request
 
 MEDIA_TYPES = ("image", "video")
+# What OpenAI's formats call the same things.
+PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "input_image": "image"}
+PART_TYPES |= {"video_url": "video"}
+ROLES = {"developer": "system"}
+
+Shield = Callable[[list[str], bool], list[str]]  # as `ControlTokens.shield`
 
 
 @dataclass
@@ -25,6 +32,16 @@ class Conversation:
 
     def values(self, kind: str) -> list[Any]:
         return [value for turn in self.turns for part, value in turn.parts if part == kind]
+
+    def shielded(self, shield: Shield) -> "Conversation":
+        """With every text in it passed through `shield`."""
+        turns = []
+        for turn in self.turns:
+            # Templates look for the thinking in an earlier answer, to leave it out.
+            texts = iter(shield([value for kind, value in turn.parts if kind == "text"], turn.role == "assistant"))
+            parts = [(kind, next(texts) if kind == "text" else value) for kind, value in turn.parts]
+            turns.append(Turn(_shielded(turn.role, shield), parts, _shielded(turn.extras, shield)))
+        return Conversation(turns)
 
     def messages(self, as_parts: bool) -> list[dict[str, Any]]:
         """Multimodal templates read a list of parts, and text templates a string."""
@@ -61,9 +78,20 @@ def build_conversation(request: Request, default_prompt: str | None, default_sys
     return Conversation(turns)
 
 
+def _shielded(value: Any, shield: Shield) -> Any:
+    if isinstance(value, Mapping):
+        return {_shielded(key, shield): _shielded(inner, shield) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shielded(inner, shield) for inner in value]
+    return shield([value], False)[0] if isinstance(value, str) else value
+
+
 def _listed(media: Any) -> list[Any]:
     if media is None:
         return []
+    if isinstance(media, str) and media.startswith(("[", "{")):  # JSON in a cell, unless it is a file's name
+        with suppress(ValueError):
+            media = json.loads(media)
     return list(media) if isinstance(media, list | tuple) else [media]
 
 
@@ -73,7 +101,10 @@ def _text(value: Any, noun: str) -> str:
     if not isinstance(value, str | bytes):
         raise InvalidRowError(f"the {noun} must be text, not {type(value).__name__}")
     try:
-        return (value if isinstance(value, bytes) else value.encode()).decode()
+        if isinstance(value, bytes):
+            return value.decode()
+        value.encode()
+        return value
     except UnicodeError:
         raise InvalidRowError(f"the {noun} is not valid UTF-8") from None
 
@@ -82,7 +113,7 @@ def _parsed(messages: Any) -> Sequence[Any]:
     if isinstance(messages, str | bytes):
         try:
             messages = json.loads(messages) if messages.strip() else None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidRowError(f"messages is text, but not JSON: {error}") from None
     if not isinstance(messages, list | tuple | None):
         raise InvalidRowError(f"messages must be a list, not {type(messages).__name__}")
@@ -90,25 +121,30 @@ def _parsed(messages: Any) -> Sequence[Any]:
 
 
 def _turn(message: Any, spare: dict[str, deque[Any]]) -> Turn:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
+    if not isinstance(message, Mapping) or not message.get("role") or not {"content", "tool_calls"} & set(message):
         raise InvalidRowError("each of the messages needs a role and a content")
-    content = message["content"]
+    role, content = _text(message["role"], "role of a message"), message.get("content")
     parts = [_part(part, spare) for part in (content if isinstance(content, list | tuple) else [content])]
     # Parquet gives every struct all of the column's fields, with null in the unused ones.
-    return Turn(message["role"], parts, {key: value for key, value in message.items() if value is not None})
+    extras = {key: value for key, value in message.items() if value is not None and key not in ("role", "content")}
+    return Turn(ROLES.get(role, role), parts, extras)
 
 
 def _part(part: Any, spare: dict[str, deque[Any]]) -> tuple[str, Any]:
     if not isinstance(part, Mapping):
         return "text", _text(part, "content of a message")
-    kind = part.get("type")
+    kind = _text(part.get("type"), "type of a message part")
+    kind = PART_TYPES.get(kind, kind)
     if kind == "text":
         return "text", _text(part.get("text"), "content of a message")
     if kind not in MEDIA_TYPES:
-        raise InvalidRowError(f"a message part's type must be text, image or video, not {str(kind)[:40]!r}")
-    for key in (kind, "bytes", "path", "url"):
-        if part.get(key) is not None:
-            return kind, part[key]
+        raise InvalidRowError(f"a message part's type must be text, image or video, not {kind[:40]!r}")
+    for key in (kind, f"{kind}_url", "bytes", "path", "url"):
+        value = part.get(key)
+        if isinstance(value, Mapping) and "url" in value:
+            value = value["url"]
+        if value is not None:
+            return kind, {"bytes": value} if key == "bytes" else value
     if not spare[kind]:
         raise InvalidRowError(f"messages has more {kind} parts than the row has {kind}s")
     return kind, spare[kind].popleft()

@@ -1,34 +1,138 @@
 """Decoding a picture to the RGB pixels that a person would see."""
 
+import io
 import threading
-from typing import Any
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pillow_heif
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from shardgen.prepare.media import open_media
-from shardgen.stores.location import Location
+from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_PIXELS, require_within
+from shardgen.prepare.media import Reach, explain_unknown, open_media
+
+Turn = Image.Transpose
+TURNS = {  # by EXIF orientation
+    2: Turn.FLIP_LEFT_RIGHT,
+    3: Turn.ROTATE_180,
+    4: Turn.FLIP_TOP_BOTTOM,
+    5: Turn.TRANSPOSE,
+    6: Turn.ROTATE_270,
+    7: Turn.TRANSVERSE,
+    8: Turn.ROTATE_90,
+}
+# Pillow brings these PNG values to 8 bits, but leaves their transparent colour as it was stored.
+PNG_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+# Padding makes a picture at least this large, and no longer than this many times its breadth.
+PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 
 # An image from `Image.open` reads its file on first use, and several requests may share it.
 _LOADING = threading.Lock()
 
 
-def load_image(value: Any, folder: Location) -> Image.Image:
+def load_images(values: Sequence[Any], reach: Reach) -> list[Image.Image]:
+    images, pixels = [], 0
+    for value in values:
+        images.append(image := load_image(value, reach, pixels))
+        pixels += image.width * image.height
+    return images
+
+
+def load_image(value: Any, reach: Reach, pixels_before: int = 0) -> Image.Image:
+    """`pixels_before` are those of the row's earlier pictures."""
     if isinstance(value, Image.Image):
         with _LOADING:
-            value.load()
-        return _as_seen(value)
-    with open_media(value, folder, "image") as stream:
-        try:
-            return _as_seen(Image.open(stream))
-        except UnidentifiedImageError:  # its own message shows only the stream's address in memory
-            raise ValueError("not an image in any known format") from None
+            return _as_seen(value)
+    with open_media(value, reach, "image") as stream:
+        image = _identify(stream)
+        if (pixels := image.width * image.height) > MAX_PIXELS:
+            raise ValueError(
+                f"it is too large: {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
+            )
+        require_within(pixels_before + pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
+        return _as_seen(image)
+
+
+def needs_padding(size: Sequence[int]) -> bool:
+    return min(size) < max(PADDED_SIDE, max(size) / PADDED_RATIO)
+
+
+def padded(image: Image.Image) -> Image.Image:
+    """A dot or a strip, centred on enough white for any processor. Another picture is returned as it is."""
+    if not needs_padding(image.size):
+        return image
+    image = image.reduce(-(-max(image.size) // LONGEST_PADDED))
+    least = max(PADDED_SIDE, -(-max(image.size) // PADDED_RATIO))
+    canvas = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
+    canvas.paste(image, ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2))
+    return canvas
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _identify(stream: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(stream, formats=_formats())
+    except UnidentifiedImageError:  # its own message shows only the stream's address in memory
+        raise explain_unknown(stream, "an image") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"it is too large: the limit is {MAX_PIXELS:,} pixels") from None
+
+
+@cache
+def _formats() -> list[str]:
+    """Also readies Pillow, which has only process-wide switches for this."""
+    Image.preinit()  # so that the common formats are tried first
+    Image.init()
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+    if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    return [name for name in Image.ID if name != "EPS"]  # that is a program, which Pillow has Ghostscript run
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # `convert` would clip nearly every value to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    tiles = getattr(image, "tile", None) if image.format == "PNG" else None
+    key_scale = PNG_KEY_SCALES.get(tiles[0].args) if tiles else None
+    image.load()
+    turn = None
+    with suppress(Exception):  # viewers show a picture whose EXIF is damaged
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+
+    key = image.info.get("transparency")
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        image = Image.fromarray(np.where(values == key, np.uint8(255), _to_8_bits(values)))
+    elif key is not None and key_scale:
+        values = np.atleast_3d(np.array(image))
+        values[(values == (np.array(key) * key_scale).astype(int)).all(-1)] = 255
+        image = Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
+    elif image.has_transparency_data:
+        image = on_white(image.convert("LA") if image.mode == "La" else image)
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        with suppress(ImageCms.PyCMSError, OSError):  # inks mean little without it
+            inks, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(inks), screen, outputMode="RGB") or image
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_8_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Pillow's `convert` would clip nearly every value to white."""
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values, posinf=0, neginf=0)
+    low, high = values.min().item(), values.max().item()
+    if values.dtype.kind != "f" and low >= 0 and high < 2**16:
+        # Cameras and scanners store 8 to 12 bits unscaled, which on the full scale would be a black picture.
+        is_unscaled = high < 2**12 and (values % 257).any() and (values % 256).any()
+        return np.asarray(values >> (max(0, high.bit_length() - 8) if is_unscaled else 8), np.uint8)
+    if low >= 0 and high <= 255:
+        low, high = 0, 1 if high <= 1 else 255
+    return np.asarray(np.rint((values.astype(np.float32) - low) * (255 / (high - low or 1))), np.uint8)

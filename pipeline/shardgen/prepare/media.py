@@ -1,28 +1,49 @@
-"""Opening a media value, whichever form it has."""
+"""Opening a media value, whichever form it has, if the job may reach it."""
 
+import base64
 import io
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory
+from shardgen.prepare.download import download, host_of
+from shardgen.prepare.limits import MAX_BYTES, require_within
+from shardgen.stores.base import PassingError
 from shardgen.stores.location import URL, Location
 
 # In these a URL names a bucket, so a row cannot choose the address that is contacted.
 BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "hf", "memory")
-# A larger file on a disk is decoded from the disk, where a failing read cannot be tried again.
-READ_WHOLE_BYTES = 64 << 20
+# A larger file is read in pieces, and only where its decoder looks.
+WHOLE_ON_DISK_BYTES, WHOLE_IN_STORE_BYTES = 1 << 20, 16 << 20
+PIECE_ON_DISK_BYTES, PIECE_IN_STORE_BYTES = 256 << 10, 2 << 20
+# A host that is not the job's own may be gone for good, so it gets only these.
+DOWNLOAD_PAUSES_S = (0.5, 2)
+DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+# Some Parquet writers do not mark text as text.
+PATH_AS_BYTES = re.compile(rb"[^\x00-\x1f<>]{1,4096}\.[A-Za-z0-9]{2,5}|https?://[!-~]+")
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where a row's media may come from."""
+
+    folder: Location  # where relative paths start
+    roots: Sequence[Location] = ()  # with links followed; if there are any, every path lies below one
+    hosts: Sequence[str] = ()
 
 
 @contextmanager
-def open_media(value: Any, folder: Location, noun: str) -> Iterator[IO[bytes]]:
+def open_media(value: Any, reach: Reach, noun: str) -> Iterator[IO[bytes]]:
     """Whatever goes wrong while the file is being decoded becomes an InvalidRowError that names it."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, Mapping) else (None, value)
-    if isinstance(path, bytes | bytearray | memoryview):
+    if isinstance(path, bytes) and PATH_AS_BYTES.fullmatch(path):
+        path = os.fsdecode(path)
+    elif isinstance(path, bytes | bytearray | memoryview) or (isinstance(path, str) and DATA_URL.match(path)):
         data, path = path, None
     if not isinstance(path, str | os.PathLike | None):
         raise InvalidRowError(f"the {noun} must be bytes, a path or {{bytes, path}}, not {type(path).__name__}")
@@ -31,42 +52,90 @@ def open_media(value: Any, folder: Location, noun: str) -> Iterator[IO[bytes]]:
 
     name = f"{noun} {path or 'bytes'}"
     try:
-        with io.BytesIO(data) if data else _open(_locate(str(path), folder, noun), noun) as stream:
+        with _inline(data, noun) if data else _open(str(path), reach, noun) as stream:
             yield stream
     except Exception as error:  # decoders raise many kinds on damaged files
         if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
             raise
         if type(error).__module__ == "builtins" and is_mount_fault(error):  # FFmpeg says EIO of damaged files too
             raise JobError(f"cannot read {name}: {describe(error)}") from error
-        raise InvalidRowError(f"cannot read {name}: {describe(error)}") from error
+        cause = error if type(error) in (ValueError, OSError, PassingError) else describe(error)
+        raise InvalidRowError(f"cannot read {name}: {cause}") from error
 
 
-def _locate(path: str, folder: Location, noun: str) -> Location:
-    url = URL.fullmatch(path)
-    if url is None and not path.startswith("data:"):
+def explain_unknown(stream: IO[bytes], noun: str) -> ValueError:
+    """For a file that no decoder takes: downloads and checkouts leave these in the place of media."""
+    stream.seek(0)
+    start = stream.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start.startswith(b"<"):
+        return ValueError(f"it is {'an SVG drawing' if b'<svg' in start else 'an HTML or XML page'}, not {noun}")
+    if start.startswith(b"version https://git-lfs"):
+        return ValueError(f"it is a Git LFS pointer, not {noun}; run git lfs pull")
+    if start.startswith((b"#extm3u", b"ffconcat")):
+        return ValueError("it is a playlist, and the files that it names are never opened")
+    return ValueError(f"it is cut off, or not {noun} in any known format")
+
+
+def _inline(data: Any, noun: str) -> IO[bytes]:
+    if isinstance(data, str):  # JSON holds bytes as base64
+        data = base64.b64decode(data.rpartition(",")[2])
+    require_within(len(data), MAX_BYTES[noun], "bytes", f"the {noun}")
+    return io.BytesIO(data)
+
+
+def _open(path: str, reach: Reach, noun: str) -> IO[bytes]:
+    folder, url = reach.folder, URL.fullmatch(path)
+    if url is None:
         place = replace(folder, origin="", path=path) if path.startswith("/") else folder / path
-        return replace(place, path=posixpath.normpath(place.path)) if place.origin else place
-    is_bucket = url and url["scheme"] in BUCKET_SCHEMES and re.fullmatch(r"[\w.-]*", url["host"])
-    if url and (is_bucket or url["scheme"] == "file" or url["origin"] == folder.origin):
-        with suppress(BadJobError):
-            return folder.stores.at(path)
-    # Not quoted: a URL may hold a credential.
-    raise InvalidRowError(f"the {noun} is a URL, and is not fetched unless it is in a bucket or on the input's server")
-
-
-def _open(place: Location, noun: str) -> IO[bytes]:
+        place = replace(place, path=posixpath.normpath(place.path)) if place.origin else place
+    elif url["scheme"].lower() in ("http", "https") and url["origin"] != folder.origin:
+        return _from_allowed_host(path, reach, noun)
+    else:
+        place = _in_a_store(url, folder, noun)
+    if reach.roots and not any(map(_really(place).below, reach.roots)):
+        raise InvalidRowError(f"{noun} {place} lies outside --media-root")
+    if place.origin.startswith("http"):  # the input's own server, which is waited for like any store
+        hosts = [*reach.hosts, host_of(place.origin)]
+        return folder.stores.attempt(place, lambda _, whole: download(whole, hosts, noun))
     try:
-        if not place.origin:
-            if (entry := place.stat()) is None:
-                raise FileNotFoundError
-            if not entry.size or entry.is_folder:
-                raise InvalidRowError(
-                    f"{noun} {place} is {'not a file' if entry.is_folder else 'empty, or not a file'}"
-                )
-            if entry.size > READ_WHOLE_BYTES:
-                return place.open(entry.size)
-        if not (data := place.read()):
-            raise InvalidRowError(f"{noun} {place} is empty")
-        return io.BytesIO(data)
+        return _open_file(place, noun)
     except FileNotFoundError:
         raise InvalidRowError(f"{noun} file not found: {place}") from None
+
+
+def _really(place: Location) -> Location:
+    return replace(place, path=posixpath.normpath(place.path)) if place.origin else place.resolved()
+
+
+def _in_a_store(url: re.Match[str], folder: Location, noun: str) -> Location:
+    is_bucket = url["scheme"] in BUCKET_SCHEMES and re.fullmatch(r"[\w.-]*", url["host"])
+    if is_bucket or url["scheme"] == "file" or url["origin"] == folder.origin:
+        with suppress(BadJobError):
+            return folder.stores.at(url[0])
+    # Not quoted: a URL may hold a credential.
+    raise InvalidRowError(f"the {noun} is a URL of a kind that is not fetched; use a path, a bucket or http(s)")
+
+
+def _from_allowed_host(url: str, reach: Reach, noun: str) -> IO[bytes]:
+    stores = reach.folder.stores
+    with stores.waiting():
+        for pause in DOWNLOAD_PAUSES_S:
+            with suppress(PassingError):
+                return download(url, reach.hosts, noun)
+            stores.pause(pause)
+        return download(url, reach.hosts, noun)
+
+
+def _open_file(place: Location, noun: str) -> IO[bytes]:
+    if place.origin:  # one request for most files. Whatever is wrong shows again below
+        with suppress(OSError):
+            if 0 < len(data := place.read(0, WHOLE_IN_STORE_BYTES)) < WHOLE_IN_STORE_BYTES:
+                return io.BytesIO(data)
+    if (entry := place.stat()) is None:
+        raise FileNotFoundError
+    if not entry.size or entry.is_folder:
+        raise InvalidRowError(f"{noun} {place} is {'not a file' if entry.is_folder else 'empty, or not a file'}")
+    require_within(entry.size, MAX_BYTES[noun], "bytes", f"{noun} {place}")
+    if entry.size <= WHOLE_ON_DISK_BYTES:
+        return io.BytesIO(place.read())
+    return place.in_pieces(entry.size, PIECE_IN_STORE_BYTES if place.origin else PIECE_ON_DISK_BYTES)

@@ -1,6 +1,7 @@
 """Turning a request into tokens and pixels with the model's own chat template and processor."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
@@ -8,52 +9,52 @@ from numbers import Real
 from typing import Any
 
 import torch
-from transformers.video_utils import VideoMetadata
 
-from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, suggestion
+from shardgen.errors import InvalidRowError, JobError, describe, is_out_of_memory, one_line
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.conversation import Conversation, build_conversation
-from shardgen.prepare.images import load_image
+from shardgen.prepare.control import ControlTokens
+from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
+from shardgen.prepare.limits import MAX_CHARACTERS, MOST_CHARACTERS_A_TOKEN
 from shardgen.prepare.tokens import encode_text
-from shardgen.prepare.video import load_video
-from shardgen.records import Prepared, Request
+from shardgen.prepare.visuals import VisualLoader
+from shardgen.records import Filled, Prepared, Request, Result
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
-from shardgen.stores.location import Location, Stores
+from shardgen.stores.location import Stores
 
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
-# For processors that name no sampling of their own.
-DEFAULT_FPS = 1
-DEFAULT_MAX_FRAMES = 32
-# Frames are sampled before the processor sees them, and its output must be tensors.
-RESERVED_OPTIONS = {
-    "fps": "use --fps",
-    "num_frames": "use --max-frames",
-    "max_frames": "use --max-frames",
-    "min_frames": "use --fps",
-    **dict.fromkeys(("do_sample_frames", "video_metadata", "return_metadata", "return_tensors"), "leave it out"),
-}
 
 
 class Preparer:
     def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, stores: Stores, raised_limit: int = 0) -> None:
-        self._loaded, self._settings, self._stores, self._raised_limit = loaded, settings, stores, raised_limit
+        self._loaded, self._settings, self._raised_limit = loaded, settings, raised_limit
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
         self._device, self._dtype = loaded.model.device, loaded.model.dtype
         self._multimodal = self._processor is not self._tokenizer
-        self._parts = {kind: getattr(self._processor, f"{kind}_processor", None) for kind in ("image", "video")}
-        self._options = _options_by_kind(settings.processor_option, self._parts)
-        if (settings.fps or settings.max_frames) and not self.takes("video"):
-            raise BadJobError("fps and max_frames cannot apply: this model takes no video")
+        self.visuals = VisualLoader(self._processor, settings, stores)
         owners = (self._processor, self._tokenizer)
-        self._templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
+        templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
+        self._template = str(templated.chat_template) if templated else ""
+        self._templated = None if settings.raw else templated
+        self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
+        self._most_characters = min(MAX_CHARACTERS, MOST_CHARACTERS_A_TOKEN * (loaded.context_length or MAX_TOKENS))
 
     @property
     def has_chat_template(self) -> bool:
-        return self._templated is not None
+        return bool(self._template)
 
-    def takes(self, kind: str) -> bool:
-        return self._parts[kind] is not None
+    def outcome(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
+        """The prepared request, or the result that says why there is none."""
+        try:
+            if isinstance(request, InvalidRowError):
+                raise request
+            return self.prepare(key, request)
+        except InvalidRowError as error:
+            return Result(status="invalid", error=one_line(str(error)))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return Result(status="oom", error=f"out of memory while decoding its media ({describe(error)})")
 
     def prepare(self, key: int, request: Request) -> Prepared:
         own_limit = _own_limit(request.max_new_tokens)
@@ -81,16 +82,26 @@ class Preparer:
     def _encode(self, request: Request) -> Mapping[str, Any] | list[int]:
         """A processor's tensors, or a text model's tokens."""
         conversation = build_conversation(request, self._settings.prompt, self._settings.system)
-        media = self._load_media(conversation, os.fspath(request.folder))
-        text = self._render(conversation)
+        if (characters := sum(map(len, conversation.values("text")))) > self._most_characters:
+            raise InvalidRowError(
+                f"the prompt is too long: it has {characters:,} characters, and the limit is {self._most_characters:,}"
+            )
+        self.visuals.check(conversation)
+        text = self._raw_text(request, conversation) if self._settings.raw else self._render(conversation)
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
         bos = self._tokenizer.bos_token
-        complete = (self.has_chat_template and not self._multimodal) or bool(bos and text.startswith(bos))
+        complete = (self._templated is not None and not self._multimodal) or bool(bos and text.startswith(bos))
+        processor = self._control.processor_for(text)
         if not self._multimodal:
-            return encode_text(self._tokenizer, text, add_special_tokens=not complete)
-        return dict(self._processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
+            return encode_text(processor, text, add_special_tokens=not complete)
+
+        def process(**media: Any) -> Mapping[str, Any]:
+            return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
+
+        return self.visuals.load(conversation, os.fspath(request.folder)).through(process)
 
     def _render(self, conversation: Conversation) -> str:
+        conversation = conversation.shielded(self._control.shield)
         if self._templated is None:
             return "\n\n".join(conversation.values("text"))
         text: str = self._templated.apply_chat_template(
@@ -98,43 +109,25 @@ class Preparer:
             add_generation_prompt=True,
             tokenize=False,
             # transformers warns about a variable that the template does not use.
-            **({"enable_thinking": False} if "enable_thinking" in str(self._templated.chat_template) else {}),
+            **({"enable_thinking": False} if "enable_thinking" in self._template else {}),
         )
         return text
 
-    def _load_media(self, conversation: Conversation, start: str) -> dict[str, Any]:
-        """The processor's arguments for the conversation's media."""
-        images, videos = conversation.values("image"), conversation.values("video")
-        if not images and not videos:
-            return {}
-        folder = self._stores.at(start)
-        for kind, values in (("image", images), ("video", videos)):
-            if values and not self.takes(kind):
-                raise InvalidRowError(f"the row has {kind} input, which this model does not take")
-        if images and videos and "pixel_values" in self._parts["video"].model_input_names:  # type: ignore[union-attr]
-            raise InvalidRowError("this model takes images or a video in one row, not both")
-        arguments: dict[str, Any] = {}
-        if images:
-            arguments |= {"images": [[load_image(image, folder) for image in images]], **self._options["image"]}
-        if videos:
-            arguments |= self._video_arguments(videos, folder)
-        return arguments
-
-    def _video_arguments(self, videos: list[Any], folder: Location) -> dict[str, Any]:
-        def own(*names: str) -> Any:
-            return next(filter(None, (getattr(self._parts["video"], name, None) for name in names)), None)
-
-        fps = self._settings.fps or own("fps") or DEFAULT_FPS
-        most = self._settings.max_frames or own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
-        # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
-        clips = [load_video(video, folder, fps, most).filled_to(own("temporal_patch_size") or 1) for video in videos]
-        metadata = []
-        for clip in clips:
-            rate = clip.total_frames / clip.duration
-            indices = [round(time * rate) for time in clip.times]
-            metadata.append(VideoMetadata(clip.total_frames, rate, duration=clip.duration, frames_indices=indices))
-        frames = [clip.frames for clip in clips]
-        return {"videos": [frames], "video_metadata": metadata, "do_sample_frames": False, **self._options["video"]}
+    def _raw_text(self, request: Request, conversation: Conversation) -> str:
+        if len(conversation.turns) > 1 or len(texts := conversation.values("text")) != 1 or request.messages:
+            raise InvalidRowError("messages and system texts need the chat template, which --raw turns off")
+        text: str = texts[0]
+        if isinstance(text, Filled):  # only the template's own tokens are meant
+            pieces = list(text.pieces)
+            pieces[1::2] = self._control.shield(pieces[1::2])
+            text = "".join(pieces)
+        for kind in MEDIA_TYPES:
+            token, count = str(getattr(self._processor, f"{kind}_token", None) or ""), len(conversation.values(kind))
+            if self._multimodal and token and text.count(token) != count:
+                raise InvalidRowError(
+                    f"with --raw the prompt needs one {token} for each {kind}: it has {text.count(token)} for {count}"
+                )
+        return text
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:
@@ -164,6 +157,8 @@ class Preparer:
 def _own_limit(own: Any) -> int | None:
     if own is None or own != own:  # pandas writes a missing number as NaN
         return None
+    if isinstance(own, str) and re.fullmatch(r"\s*[0-9]{1,9}(\.0)?\s*", own):  # from a CSV, where 1.000 is unclear
+        own = float(own)
     if (
         isinstance(own, bool)
         or not isinstance(own, Real | Decimal)
@@ -181,20 +176,3 @@ def _own_tensors(request: Request) -> Mapping[str, Any]:
     if not isinstance(request.tensors, Mapping) or "input_ids" not in request.tensors:
         raise InvalidRowError("the request's tensors have no input_ids")
     return request.tensors
-
-
-def _options_by_kind(options: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Processors skip an option that they do not know, so a misspelt one is refused here."""
-    known = {
-        kind: set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())) for kind, part in parts.items()
-    }
-    every = set().union(*known.values())
-    for name in options:
-        if not any(parts.values()):
-            raise BadJobError(f"processor option {name} cannot apply: this model has no image or video processor")
-        if name in RESERVED_OPTIONS:
-            raise BadJobError(f"processor option {name} is set by shardgen; {RESERVED_OPTIONS[name]}")
-        if name not in every:
-            hint = suggestion(name, every) or f"; it has {', '.join(sorted(every - set(RESERVED_OPTIONS)))}"
-            raise BadJobError(f"the model's processor has no option {name}{hint}")
-    return {kind: {name: value for name, value in options.items() if name in known[kind]} for kind in parts}

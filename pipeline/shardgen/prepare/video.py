@@ -1,18 +1,19 @@
-"""Sampling a clip's frames evenly over its real running time."""
+"""Sampling a clip's frames evenly over its real running time, as a player would show them."""
 
+import math
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import Any
 
 import av
 import numpy as np
-from av.container import InputContainer
 from numpy.typing import NDArray
+from PIL import Image
 
-from shardgen.prepare.media import open_media
-from shardgen.stores.location import Location
-
-# Assumed for a stream that has neither timestamps nor a frame rate.
-FALLBACK_RATE = 25
+from shardgen.prepare.images import on_white, padded
+from shardgen.prepare.limits import MAX_PIXELS
+from shardgen.prepare.media import Reach, open_media
+from shardgen.prepare.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -20,67 +21,48 @@ class Clip:
     frames: NDArray[np.uint8]  # [frames, height, width, 3]
     times: list[float]  # seconds from the first frame
     duration: float
-    total_frames: int
 
     def filled_to(self, multiple: int) -> "Clip":
         """With its last frame repeated until their number is a multiple."""
-        picks = [*range(len(self.times)), *[-1] * (-len(self.times) % multiple)]
+        if not (missing := -len(self.times) % multiple):
+            return self
+        picks = [*range(len(self.times)), *[-1] * missing]
         return replace(self, frames=self.frames[picks], times=[self.times[pick] for pick in picks])
 
-
-def load_video(value: Any, folder: Location, fps: float, max_frames: int) -> Clip:
-    with open_media(value, folder, "video") as stream:
-        total, duration = _measure(stream)
-        count = max(1, min(round(duration * fps), max_frames, total))
-        # The middle of each of `count` equal parts: a clip's very first and last frames are often blank.
-        frames, times = _decode_at(stream, [(part + 0.5) * duration / count for part in range(count)])
-        return Clip(np.stack(frames), times, duration, total)
+    def padded(self) -> "Clip":
+        return replace(self, frames=np.stack([np.asarray(padded(Image.fromarray(frame))) for frame in self.frames]))
 
 
-def _open(stream: IO[bytes]) -> InputContainer:
-    stream.seek(0)
-    # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
-    container = av.open(stream, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
-    if not container.streams.video:
-        container.close()
-        raise ValueError("it has no video stream")
-    return container
+def load_video(value: Any, reach: Reach, fps: float, max_frames: int, most_pixels: int = MAX_PIXELS) -> Clip:
+    """The frames are shrunk if together they would have over `most_pixels`. Processors keep far fewer than that."""
+    with open_media(value, reach, "video") as stream, closing(Timeline(stream)) as timeline:
+        duration, first = timeline.duration, timeline.first
+        count = max(1, min(round(duration * fps), max_frames))
+        shown_width = first.width * float(timeline.pixel_aspect)
+        scale = min(1, math.sqrt(most_pixels / (count * shown_width * first.height)))
+        size = max(1, round(shown_width * scale)), max(1, round(first.height * scale))
+        frames, times = np.empty((count, size[1], size[0], 3), np.uint8), list[float]()
+        for part in range(count):
+            # The middle of each of `count` equal parts: a clip's very first and last frames are often blank.
+            time, frame = timeline.at(duration * (2 * part + 1) / (2 * count))
+            if not times or float(time) > times[-1]:
+                frames[len(times)] = _pixels(frame, *size)
+                times.append(float(time))
+        return Clip(_upright(frames[: len(times)], first), times, float(duration))
 
 
-def _measure(stream: IO[bytes]) -> tuple[int, float]:
-    """Frame count and duration, from the packets: headers often lack them, or are wrong."""
-    with _open(stream) as container:
-        video = container.streams.video[0]
-        stamps = [packet.pts for packet in container.demux(video) if packet.size and not packet.is_discard]
-        if not stamps:
-            raise ValueError("it has no frames")
-        known = [stamp for stamp in stamps if stamp is not None]
-        if len(known) == len(stamps) > 1 and video.time_base and max(known) > min(known):
-            first_to_last = float((max(known) - min(known)) * video.time_base)
-            return len(stamps), first_to_last * len(stamps) / (len(stamps) - 1)
-        return len(stamps), len(stamps) / float(video.guessed_rate or FALLBACK_RATE)
+def _pixels(frame: av.VideoFrame, width: int, height: int) -> NDArray[Any]:
+    """At one size, as a stream may change its own."""
+    if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
+        return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", width=width, height=height))))
+    return frame.to_ndarray(format="rgb24", width=width, height=height)
 
 
-def _decode_at(stream: IO[bytes], targets: list[float]) -> tuple[list[NDArray[Any]], list[float]]:
-    """The frame on screen at each target time, once each, and when each one appeared."""
-    chosen: list[tuple[av.VideoFrame, float]] = []
-    with _open(stream) as container:
-        video = container.streams.video[0]
-        rate = float(video.guessed_rate or FALLBACK_RATE)
-        shown, origin = None, None
-        for index, frame in enumerate(container.decode(video)):
-            time = index / rate if frame.pts is None else frame.time
-            origin = time if origin is None else origin
-            if shown and time - origin > targets[0]:
-                chosen.append(shown)
-                targets = [target for target in targets if target >= time - origin]
-                if not targets:
-                    break
-            shown = (frame, time - origin)
-        else:
-            if shown is None:
-                raise ValueError("none of its frames can be decoded")
-            chosen.append(shown)
-    first = chosen[0][0]  # a stream may change size, and the frames must stack
-    pictures = [frame.to_ndarray(format="rgb24", width=first.width, height=first.height) for frame, _ in chosen]
-    return [np.rot90(picture, round(first.rotation / 90)) for picture in pictures], [time for _, time in chosen]
+def _upright(frames: NDArray[np.uint8], first: av.VideoFrame) -> NDArray[np.uint8]:
+    """By the display matrix, which may mirror as well as turn: a stored (x, y) is shown at (ax + cy, bx + dy)."""
+    if (matrix := first.side_data.get("DISPLAYMATRIX")) is None:
+        return frames
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        frames, a, d = frames.swapaxes(1, 2), c, b
+    return np.ascontiguousarray(frames[:, :: -1 if d < 0 else 1, :: -1 if a < 0 else 1])

@@ -6,22 +6,30 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from shardgen.errors import BadJobError
 from shardgen.runner.tally import Causes
-from shardgen.storage.discovery import FoundFile, find_files
-from shardgen.storage.inputs import inspect_file, read_batches
+from shardgen.storage.albums import media_kind
+from shardgen.storage.columns import Columns
+from shardgen.storage.discovery import Search, find_files
+from shardgen.storage.hub import is_hub_name
+from shardgen.storage.inputs import PARQUET_SUFFIXES, Reading, inspect_file
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.output import OutputFolder, map_requests
+from shardgen.storage.readers.parquet import read_batches
+from shardgen.storage.readers.text import suffix_of
+from shardgen.storage.repeats import RepeatedIds
 from shardgen.storage.results import Saved
-from shardgen.storage.sources import places_of
-from shardgen.storage.survey import Survey, is_verified, outdated_receipts
+from shardgen.storage.sources import FoundFile, places_of
+from shardgen.storage.survey import Survey, is_verified, outdated_receipts, replaced_members
 from shardgen.stores.location import Location
 
 # `removed` is no longer among the inputs. `unreachable` is in a folder that is not there, as on another machine.
 InputState = Literal["same", "changed", "removed", "unreachable"]
 SHOWN_PROBLEMS = 20
+FILES_AT_ONCE = 64
+PLACE_COLUMNS = ["id", "source", "row"]
 
 
 @dataclass
@@ -42,13 +50,12 @@ def audit_folder(output: OutputFolder, survey: Survey, audit: Audit) -> None:
     for file in survey.strays:
         audit.fail(f"{file.entry.name} is a result of another job")
     others = [file.place for file in survey.foreign]
-    with suppress(BadJobError):  # it has no Parquet files yet
-        everything = find_files([output.place], output.own)
-        others += [
-            file.place
-            for file in everything
-            if file.place.parent != output.place or not file.place.name.endswith(".parquet")
-        ]
+    others += [
+        file.place
+        for file in Search(output.place, output.own).tables()
+        if suffix_of(file.entry.name) in ("", *PARQUET_SUFFIXES)
+        and (file.place.parent != output.place or not file.place.name.endswith(".parquet"))
+    ]
     for place in others:
         audit.fail(
             f"{place.below(output.place)} is not a result of this job, but readers of the folder will see its rows"
@@ -57,31 +64,37 @@ def audit_folder(output: OutputFolder, survey: Survey, audit: Audit) -> None:
 
 def audit_results(output: OutputFolder, survey: Survey, audit: Audit) -> Causes:
     """Reads each result's place in the input, and the errors of those that are not ok."""
-    causes = Causes()
+    causes, repeats = Causes(), RepeatedIds()
 
-    def read(saved: Saved) -> tuple[bool, Counter[str]]:
-        is_result, receipt = saved.file.place.parent == output.place, saved.receipt
+    def read(saved: Saved) -> tuple[bool, Counter[str], list[pa.RecordBatch]]:
+        receipt, batches = saved.receipt, []
+        members = list(survey.manifest.files[receipt.source].members)
         errors: Counter[str] = Counter()
         rows, exact = 0, True
         with suppress(BadJobError):  # a worker has just replaced it
-            for first, batch in read_batches(*saved.file, columns=["row", "error", *["source"] * is_result]):
+            for first, batch in read_batches(*saved.file, ["error", *PLACE_COLUMNS * (not saved.is_checkpoint)]):
                 errors.update(batch["error"].drop_null().to_pylist())
                 rows += batch.num_rows
-                exact &= not is_result or (
-                    np.array_equal(batch["row"], np.arange(len(batch)) + receipt.start + first)
-                    and pc.all(pc.equal(batch["source"], receipt.source)).as_py()
-                )
-        return not is_result or (exact and rows == receipt.rows), errors
+                if not saved.is_checkpoint:
+                    numbers = np.zeros(len(batch)) if members else np.arange(first, rows) + receipt.start
+                    exact &= np.array_equal(batch["row"], numbers)
+                    exact &= batch["source"].to_pylist() == (members[first:rows] or [receipt.source] * len(batch))
+                    batches.append(batch.select(PLACE_COLUMNS))
+        return saved.is_checkpoint or (exact and rows == receipt.rows), errors, batches
 
     # A retry's checkpoints hold rows that are published too.
     files = [saved for state in survey.states.values() for saved in state.saved[: 1 if state.complete else None]]
-    for start in range(0, len(files), 256):
-        some = files[start : start + 256]
-        for saved, (exact, errors) in zip(some, map_requests(read, some, output.place), strict=True):
+    for start in range(0, len(files), FILES_AT_ONCE):
+        some = files[start : start + FILES_AT_ONCE]
+        for saved, (exact, errors, batches) in zip(some, map_requests(read, some, output.place), strict=True):
             if not exact:
                 audit.fail(f"{saved.file.entry.name} does not have each of its rows exactly once")
             for error, count in errors.items():
                 causes.add(error, count)
+            for batch in batches:
+                repeats.add(batch)
+    if repeated := repeats.find():
+        audit.remarks.append(repeated.message)
     return causes
 
 
@@ -90,15 +103,31 @@ def audit_inputs(
 ) -> tuple[dict[str, InputState], int]:
     """Each source's state, and the number of rows in input files that no run has seen."""
     manifest, stores = survey.manifest, output.place.stores
+    assert manifest.job
+    columns = Columns.of(manifest.job.settings)
+    reading = Reading(columns.names, ledger)
     found: dict[Location, FoundFile] = {}
     listed = 0
-    for location in manifest.inputs:
+    for text in manifest.inputs:
         with suppress(BadJobError):
-            found |= {file.place: file for file in find_files([stores.at(location)], output.place)}
-            listed += 1
+            if not is_hub_name(text):  # listing one would download it
+                found |= {file.place: file for file in find_files([text], output.place, columns, reading).files}
+                listed += 1
     seen: set[Location] = set()
 
+    def state_of_album(source: str) -> InputState:
+        sizes = {}
+        for member in manifest.files[source].members:
+            if file := next(filter(None, map(found.get, places_of(member, manifest.roots, output.place))), None):
+                sizes[member] = file.entry.size
+                seen.add(file.place)
+        if not sizes:
+            return "removed" if listed == len(manifest.inputs) else "unreachable"
+        return "changed" if replaced_members(survey, source, sizes) else "same"
+
     def state_of(source: str) -> InputState:
+        if manifest.files[source].members:
+            return state_of_album(source)
         states = survey.states_of(source)
         places = places_of(source, manifest.roots, output.place)
         if listed == len(manifest.inputs) and not any(place in found for place in places):
@@ -112,7 +141,7 @@ def audit_inputs(
                     if all(is_verified(receipt, entry.stamp, rows, ledger) for receipt in receipts):
                         return "same"
                     try:
-                        file = inspect_file(place, entry, source)
+                        file = inspect_file(place, entry, source, reading)
                         changed = file.rows != rows or outdated_receipts(file, states, ledger)
                     except BadJobError:
                         return "changed"
@@ -130,10 +159,10 @@ def audit_inputs(
     ):
         if sources := [source for source in inputs if inputs[source] == state]:
             audit.remarks.append(f"{len(sources)} input files, such as {sources[0]}, {remark}")
-    new_rows, new = 0, [file for file in found.values() if file.place.resolved() not in seen]
+    new_rows, new = 0, [file for file in found.values() if file.place not in seen and file.place.resolved() not in seen]
     for file in new:
         with suppress(BadJobError):
-            new_rows += inspect_file(file.place, file.entry, "").rows
+            new_rows += 1 if media_kind(file.entry.name) else inspect_file(*file[:2], "", reading).rows
     if new:
         audit.fail(f"{len(new)} input files, such as {new[0].place}, are new and have no results")
     return inputs, new_rows

@@ -11,10 +11,14 @@ from typing import NamedTuple
 import torch
 
 from shardgen.errors import InvalidRowError
+from shardgen.kernels.machine import usable_cores
 from shardgen.records import Prepared, Request, Result
+from shardgen.settings import GeneratorSettings
 
 # A decoder that hangs must not keep a failed or stopped run from ending.
 CLOSING_S = 1
+# More would only queue for the interpreter's lock.
+MOST_THREADS = 16
 
 Outcome = Prepared | Result | None
 
@@ -107,6 +111,11 @@ class Feed:
             del window, outcome, pending  # or the pixels would outlive their use
             if not self._closed.is_set():
                 self._taken.acquire()
+
+
+def preparing_threads(settings: GeneratorSettings) -> int:
+    """One a core, unless they will mostly wait for downloads."""
+    return MOST_THREADS if settings.allow_host else min(usable_cores(), MOST_THREADS)
 
 
 def _may_have_media(request: Request) -> bool:

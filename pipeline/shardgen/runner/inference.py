@@ -2,24 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, fields
 from typing import Any
-
-from PIL import Image
 
 from shardgen.engine.base import Observer
 from shardgen.engine.build import Wishes, build_engine, is_on_gpu
 from shardgen.engine.planner import Limits
 from shardgen.engine.verdicts import Judge
-from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, one_line
+from shardgen.errors import InvalidRowError, JobError
 from shardgen.kernels.device import reserved_gpu_memory
-from shardgen.kernels.machine import free_host_memory, usable_cores
+from shardgen.kernels.machine import free_host_memory
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
+from shardgen.prepare.trials import trial_requests
 from shardgen.records import Completion, Emit, Prepared, Request, Result
 from shardgen.runner.board import Board
-from shardgen.runner.feed import Feed, Item
+from shardgen.runner.feed import Feed, Item, preparing_threads
 from shardgen.runner.stop import POLL_S, Stop
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
@@ -29,9 +28,6 @@ WINDOW_BATCHES = 8
 MIN_WINDOW_ROWS = 256
 WINDOW_MEMORY_SHARE = 1 / 16
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
-MAX_PREPARE_THREADS = 8
-# Three times over, it crosses page borders and a chunk of the delta rule.
-SAMPLE_TEXT = "A ferry leaves the harbour at nine, calls at three islands, and is back by dusk. Where might it stop? "
 
 
 @dataclass(frozen=True)
@@ -51,15 +47,16 @@ class Inference:
         self._emit, self._warming_up = emit, False
         self._device = loaded.model.device
         self._preparer = Preparer(loaded, settings, around.stores, around.raised_limit)
+        self._threads = preparing_threads(settings)
         self._judge = Judge(loaded.tokenizer, loaded.end_tokens)
-        if not self._preparer.has_chat_template:
+        if not self._preparer.has_chat_template and not settings.raw:
             emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
 
-        samples = self._prepare_samples()
-        built = build_engine(loaded, _wishes(settings, loaded), samples, self._emit_unless_warming_up)
+        samples = trial_requests(loaded, settings, around.stores)
+        built = build_engine(loaded, wishes_of(settings, loaded), samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
         on_gpu = is_on_gpu(loaded)
-        self._window_rows = max(MIN_WINDOW_ROWS, WINDOW_BATCHES * built.limits.batch_size)
+        self._window_rows = window_rows(built.limits.batch_size)
         share = int(free_host_memory() * WINDOW_MEMORY_SHARE)
         self._window_bytes = min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share)
         # On a CPU the vision tower has nothing to compile, and one picture can take many seconds.
@@ -84,8 +81,7 @@ class Inference:
 
         engine.clear()
         engine.observer = Observer(self._board.running, finish, self._stop.check)
-        threads = min(usable_cores(), MAX_PREPARE_THREADS)
-        with closing(Feed(items, self._prepare, self._window_rows, self._window_bytes, threads)) as feed:
+        with closing(Feed(items, self._prepare, self._window_rows, self._window_bytes, self._threads)) as feed:
             ended, error = False, None
             while not ended or engine.busy:
                 self._stop.check()
@@ -109,32 +105,8 @@ class Inference:
                 raise error
 
     def _prepare(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
-        try:
-            if isinstance(request, InvalidRowError):
-                raise request
-            with self._board.preparing(key):
-                return self._preparer.prepare(key, request)
-        except InvalidRowError as error:
-            return Result(status="invalid", error=one_line(str(error)))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return Result(status="oom", error=f"out of memory while decoding its media ({describe(error)})")
-
-    def _prepare_samples(self) -> list[Prepared]:
-        """Short requests of unequal length. Making them also finds settings that no row could survive."""
-        trials = [Request("Hello", max_new_tokens=3)]
-        if self._preparer.takes("image"):
-            picture = Image.effect_mandelbrot((448, 336), (-2, -1, 1, 1), 50)
-            trials.append(Request("What is this?", image=picture, max_new_tokens=3))
-        try:
-            samples = [self._preparer.prepare(0, trial) for trial in trials]
-        except InvalidRowError as error:
-            raise BadJobError(f"with these settings even a trial request fails: {one_line(str(error))}") from error
-        for repeats in (1, 3):
-            with suppress(InvalidRowError):  # a very short context has no room for them
-                samples.append(self._preparer.prepare(0, Request(SAMPLE_TEXT * repeats, max_new_tokens=3)))
-        return samples
+        with self._board.preparing(key):
+            return self._preparer.outcome(key, request)
 
     def _warm_up(self, samples: list[Prepared]) -> None:
         """Pays first-use costs before timing starts."""
@@ -152,7 +124,11 @@ class Inference:
             self._emit(event, level, **details)
 
 
-def _wishes(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
+def window_rows(batch_size: int) -> int:
+    return max(MIN_WINDOW_ROWS, WINDOW_BATCHES * batch_size)
+
+
+def wishes_of(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
     same_name = {own.name: getattr(settings, own.name) for own in fields(Limits) if hasattr(settings, own.name)}
     same_name["batch_size"] = 1  # the engine sets it
     limits = Limits(**same_name, context_length=loaded.context_length)

@@ -162,8 +162,8 @@ class Saver:
         if not self._run.spec.token_ids:
             result = replace(result, token_ids=None)
         if result.status in FAILED:
-            where = {"shard": number, "source": chunk.shard.task.shard.source, "row": row}
-            self._run.emit("row_failed", "warning", **where, status=result.status, error=result.error)
+            where = {name: chunk.side[name][row - chunk.first_row].as_py() for name in ("source", "row")}
+            self._run.emit("row_failed", "warning", shard=number, **where, status=result.status, error=result.error)
         old = chunk.replaced.get(row)
         if old and old.status == "truncated" and result.status in FAILED:  # part of an answer is worth more
             result = old
@@ -242,7 +242,7 @@ class Saver:
         if entry is None or (published and entry == published.file.entry):
             return None
         theirs = read_receipt(Listed(place, entry))
-        if not theirs or theirs.fingerprint != self._work.record.fingerprint(theirs.uses):
+        if not theirs or not self._work.record.made(theirs):
             return None
         is_better = (theirs.rows, theirs.round) > (ours.rows, ours.round)
         return theirs if is_better and theirs.input_stamp == ours.input_stamp else None

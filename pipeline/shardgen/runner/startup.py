@@ -59,7 +59,7 @@ class StartedModel:
 def start_model(run: Run, work: Work) -> StartedModel:
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
-    from shardgen.models.loading import load_model, silence_progress_bars
+    from shardgen.models.loading import ModelName, load_model, silence_progress_bars
     from shardgen.runner.inference import Inference, Surroundings
 
     silence_progress_bars()
@@ -67,7 +67,7 @@ def start_model(run: Run, work: Work) -> StartedModel:
     # A retry's higher limit is given apart, as it yields to the context length where the job's own does not.
     spec = run.spec.model_copy(update={"max_new_tokens": record.settings["max_new_tokens"]})
     dtype = choose_dtype(record.dtype, devices[0])
-    loaded = load_model(spec.model, record.commit or spec.revision, devices, dtype)
+    loaded = load_model(ModelName(spec.model, record.commit or spec.revision, spec.trust_remote_code), devices, dtype)
     context = loaded.context_length
     own_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
     if context and spec.max_new_tokens >= context and not own_limits:

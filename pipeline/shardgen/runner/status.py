@@ -58,7 +58,7 @@ def read_status(location: str) -> JobStatus:
     if (job := survey.manifest.job) is None:
         raise BadJobError(f"{output.place} holds no job; give the --output of a run that has loaded its model")
     for state in survey.states.values():
-        for file in state.remove(lambda receipt: receipt.fingerprint != job.fingerprint(receipt.uses)):
+        for file in state.remove(lambda receipt: not job.made(receipt)):
             audit.fail(f"{file.entry.name} was made with other settings; a rerun redoes it")
         state.remove_spent_checkpoints()
     audit_folder(output, survey, audit)

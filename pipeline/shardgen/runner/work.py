@@ -9,14 +9,14 @@ from shardgen.errors import BadJobError, JobError
 from shardgen.runner.context import Run
 from shardgen.runner.reconcile import reconcile
 from shardgen.runner.rounds import choose_round
-from shardgen.storage.columns import MEDIA_FIELDS, Columns, named_columns
+from shardgen.storage.columns import MEDIA_FIELDS, Columns
 from shardgen.storage.fingerprint import JobRecord
-from shardgen.storage.inputs import InputFile
+from shardgen.storage.inputs import InputFile, Reading, parse_schema
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Shard
 from shardgen.storage.notes import CrashNote, RunNote, read_notes, weigh
 from shardgen.storage.output import OutputFolder
-from shardgen.storage.schema import check_ids, columns_left_out, parse_schema
+from shardgen.storage.schema import check_ids, columns_left_out
 from shardgen.storage.survey import ShardState
 
 
@@ -38,7 +38,8 @@ class Work:
     """Making one writes nothing, and raises for whatever can be known to be wrong by now."""
 
     def __init__(self, run: Run, output: OutputFolder, ledger: Ledger, compare_all: bool = False) -> None:
-        self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(run.spec), run
+        self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(dict(run.spec)), run
+        self.reading = Reading(self.columns.names, ledger)
         own = output.own / "running" / f"{run.id}.json"
         others = [note for place, note in read_notes(output, "running", RunNote).items() if place != own]
         self._leftovers = [file.place for file in output.files("running") + output.files("tmp") if file.place != own]
@@ -52,7 +53,8 @@ class Work:
         self.skipped: list[ShardState] = []
         self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far
         self._share_out(retry=run.spec.retry_failed and not compare_all)
-        for file in {task.file.source: task.file for task in self.tasks}.values():
+        self.files = list({task.file.source: task.file for task in self.tasks}.values())
+        for file in self.files:
             check_ids(file, self.columns, self.schema)
 
     def begin(self, record: JobRecord) -> bool:
@@ -140,18 +142,25 @@ class Work:
             if files:
                 message = f"{len(files)} files in the output, such as {files[0].entry.name}, {remark}"
                 emit(event, "warning", files=len(files), message=message)
-        for file in {task.file.source: task.file for task in self.tasks if task.rows}.values():
-            self._warn_of_columns(file)
+        for why, passed in self._state.passed_over.items():
+            message = f"{len(passed)} files, such as {passed[0].place}, are not read: they {why}"
+            emit("files_passed_over", "warning", files=len(passed), message=message)
+        for file in self.files:
+            for remark in file.layout.remarks:
+                emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
+            if file.rows:
+                self._warn_of_columns(file)
 
     def _warn_of_columns(self, file: InputFile) -> None:
         emit, source = self._run.emit, file.source
         if new := columns_left_out(file, self.columns, self.schema):
             message = f"{source} has columns that the job's first run did not, left out: {', '.join(new)}"
             emit("columns_left_out", "warning", source=source, columns=new, message=message)
-        if absent := [name for name in named_columns(self._run.spec).values() if name not in file.schema.names]:
+        if absent := [name for name in self.columns.named if name not in file.schema.names]:
             message = f"{source} has no column {', '.join(absent)}, so its rows go without"
             emit("columns_missing", "warning", source=source, columns=absent, message=message)
-        if not self.columns.present(file.schema, "prompt", "messages", *MEDIA_FIELDS):
+        varies = self.columns.template and self.columns.template.columns
+        if not varies and not self.columns.present(file.schema, "prompt", "messages", *MEDIA_FIELDS):
             message = (
                 f"every row of {source} gets the same prompt and no media; it has the columns "
                 f"{', '.join(file.schema.names)}. Is --image-column or --video-column missing?"

@@ -17,6 +17,7 @@ from shardgen.storage.earlier import EarlierResults
 from shardgen.storage.fingerprint import settings_used
 from shardgen.storage.hashing import RowHash
 from shardgen.storage.inputs import InputFile, RowReader, inspect_file
+from shardgen.storage.repeats import RepeatedIds
 from shardgen.storage.schema import input_side
 from shardgen.storage.survey import outdated_receipts
 from shardgen.stores.base import Entry
@@ -32,6 +33,7 @@ class Worker:
     def __init__(self, run: Run, work: Work, saver: Saver) -> None:
         self._run, self._work, self._saver = run, work, saver
         self._reader, self._opening_rows = RowReader(), 0
+        self._repeats = RepeatedIds()
 
     def answer_all(self, inference: "Inference") -> None:
         suspects = self._work.suspicions.alone
@@ -44,6 +46,8 @@ class Worker:
         for suspect, items in groupby(stream, isolation):
             # A suspect's group is read to its end first, so that no reading goes on beside it either.
             inference.answer((iter if suspect is None else list)(items), self._saver.add_result)
+        if repeats := self._repeats.find():
+            self._run.emit("repeated_ids", "warning", rows=repeats.rows, message=repeats.message)
 
     def _items(self, task: Task) -> Iterator[Item]:
         run, work, shard = self._run, self._work, task.shard
@@ -60,6 +64,7 @@ class Worker:
             if first + batch.num_rows == shard.start + task.rows:
                 self._confirm_unchanged(file, task, rows.digest())
             side, unfit = input_side(batch, first, file, work.columns, work.schema)
+            self._repeats.add(side)
             if unfit and not warned:
                 message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(unfit)}"
                 run.emit("columns_left_out", "warning", source=shard.source, columns=unfit, message=message)
@@ -89,17 +94,17 @@ class Worker:
     def _as_it_is_now(self, task: Task) -> InputFile:
         """Hours may have passed since the file was checked."""
         file = task.file
-        if (entry := file.place.stat()) == file.entry:
+        if (entry := file.entry_now()) == file.entry:
             return file
-        now = inspect_file(file.place, entry, file.source) if entry else None
+        now = inspect_file(file.place, entry, file.source, self._work.reading) if entry else None
         if now and now.signature == file.signature and not outdated_receipts(now, [task.state], self._work.ledger):
             return now
         raise _changed(file, entry)
 
     def _confirm_unchanged(self, file: InputFile, task: Task, digest: str) -> None:
         """A file that is rewritten while it is read would give a result file of old and new rows."""
-        if (entry := file.place.stat()) and entry != file.entry:
-            now, rows = inspect_file(file.place, entry, file.source), RowHash()
+        if (entry := file.entry_now()) and entry != file.entry:
+            now, rows = inspect_file(file.place, entry, file.source, self._work.reading), RowHash()
             for _, batch in RowReader().read(now, task.shard.start, min(now.rows, task.shard.start + task.rows)):
                 rows.add(batch)
             if rows.digest() != digest:

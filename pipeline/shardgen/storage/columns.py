@@ -1,78 +1,109 @@
 """Which input columns make a request, and the requests in a batch of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.errors import BadJobError, InvalidRowError, one_line, suggestion
 from shardgen.records import Request
-from shardgen.settings import JobSpec, flag
+from shardgen.settings import flag
 from shardgen.storage.inputs import InputFile
+from shardgen.storage.readers.base import FOLDER, PROBLEM
+from shardgen.storage.template import BRACES_HINT, Template
 
 MEDIA_FIELDS = ("image", "images", "video")
+COLUMN_SETTINGS = ("id_column", "prompt_column", "image_column", "video_column")
 
 
 @dataclass(frozen=True)
 class Columns:
     id: str
     fields: dict[str, str]  # a Request's field -> the column that fills it
+    named: dict[str, str]  # a column that the user asked for -> the setting that did
+    template: Template | None
+    has_default_prompt: bool
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "Columns":
+    def of(cls, settings: Mapping[str, Any]) -> "Columns":
         """A column named for one field loses its usual one, as does the column that it stands in for."""
-        named = {"prompt": spec.prompt_column, "image": spec.image_column, "video": spec.video_column}
-        taken = set(named.values())
-        taken |= {"messages" if spec.prompt_column else None, "images" if spec.image_column else None}
+        own = {field: name for field in ("prompt", "image", "video") if (name := settings[f"{field}_column"])}
+        template = Template(text) if (text := settings.get("prompt_template")) else None
+        taken = {*own.values(), "messages" if "prompt" in own else "", "images" if "image" in own else ""}
+        taken |= {"prompt", "messages"} if template else set()
         usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS)
-        fields = {field: field for field in usual if field not in taken}
-        return cls(spec.id_column or "id", fields | {field: name for field, name in named.items() if name})
+        named = dict.fromkeys(template.columns if template else (), "prompt_template")
+        named |= {settings[setting]: setting for setting in COLUMN_SETTINGS if settings[setting]}
+        fields = {field: field for field in usual if field not in taken} | own
+        return cls(settings["id_column"] or "id", fields, named, template, bool(settings["prompt"]))
+
+    @property
+    def names(self) -> list[str]:
+        """All that are looked for. Those that the user has spelt come last, and so win."""
+        return [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
 
     def present(self, schema: pa.Schema, *fields: str) -> list[str]:
         return [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
 
 
-def named_columns(spec: JobSpec) -> dict[str, str]:
-    """By setting, the columns that the user asked for."""
-    settings = ("id_column", "prompt_column", "image_column", "video_column")
-    return {setting: name for setting in settings if (name := getattr(spec, setting))}
-
-
-def check_columns(spec: JobSpec, columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
+def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
     existing = list(dict.fromkeys(name for file in files for name in file.schema.names))
-    for setting, name in named_columns(spec).items():
+    for name, setting in columns.named.items():
         if all_files and name not in existing:
-            raise BadJobError(f"the input has no column {name} ({flag(setting)}); it has {', '.join(existing)}")
-    for file in files:
-        if file.rows and not spec.prompt and not columns.present(file.schema, "prompt", "messages"):
+            hint = suggestion(name, existing) or (f"; {BRACES_HINT}" if setting == "prompt_template" else "")
+            raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
+    for file in files if not columns.has_default_prompt and not columns.template else ():
+        if file.rows and not columns.present(file.schema, "prompt", "messages"):
+            if file.entry.is_folder:
+                raise BadJobError(f"the media files in {file.place} need a prompt; give --prompt")
+            missing = "prompt or messages" if "messages" in columns.fields else columns.fields.get("prompt", "prompt")
             raise BadJobError(
-                f"{file.place} has no column {spec.prompt_column or 'prompt or messages'}; "
-                f"it has {', '.join(file.schema.names)}. Name one with --prompt-column, or give --prompt"
+                f"{file.place} has no column {missing}; it has {_listed(file.schema.names)}. "
+                "Name one with --prompt-column, or give --prompt"
             )
 
 
 def requests_in(
     batch: pa.RecordBatch, indices: Sequence[int], file: InputFile, columns: Columns
 ) -> Iterator[Request | InvalidRowError]:
-    present = {field: batch.column(name) for field, name in columns.fields.items() if name in batch.schema.names}
-    media_columns = columns.present(batch.schema, *MEDIA_FIELDS)
-    folder = str(file.place.parent)
-    for index in indices:
-        try:
-            cells = {field: column[index].as_py() for field, column in present.items()}
-        except (ValueError, OverflowError) as error:
-            cause = "text that is not valid UTF-8" if isinstance(error, UnicodeError) else "a value of an unfit type"
-            yield InvalidRowError(
-                f"the row has {cause} in one of {', '.join(map(columns.fields.__getitem__, present))}"
-            )
-            continue
+    used = [*columns.fields.values(), *(columns.template.columns if columns.template else ()), PROBLEM, FOLDER]
+    arrays = {name: batch.column(name) for name in used if name in batch.schema.names}
+    media_columns, folder = columns.present(batch.schema, *MEDIA_FIELDS), str(file.place.parent)
+
+    def request_at(index: int) -> Request:
+        row = {name: _cell(array, index, name) for name, array in arrays.items()}
+        if row.get(PROBLEM):
+            raise InvalidRowError(row[PROBLEM])
+        cells = {field: row[name] for field, name in columns.fields.items() if name in row}
         if media_columns and not any(_has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)):
             # Under --prompt the model would confidently describe a picture that is not there.
-            yield InvalidRowError(f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty")
-        else:
-            yield Request(**cells, folder=folder)
+            raise InvalidRowError(f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty")
+        if columns.template:
+            try:
+                cells["prompt"] = columns.template.fill(row)
+            except UnicodeError:
+                raise InvalidRowError("a value for the template is not valid UTF-8") from None
+        return Request(**cells, folder=row.get(FOLDER) or folder)
+
+    for index in indices:
+        try:
+            yield request_at(index)
+        except InvalidRowError as error:
+            yield error.with_traceback(None)  # which would keep the batch alive
+
+
+def _cell(array: pa.Array, index: int, name: str) -> Any:
+    try:
+        return array[index].as_py()
+    except (ValueError, OverflowError) as error:
+        cause = "text that is not valid UTF-8" if isinstance(error, UnicodeError) else "a value of an unfit type"
+    raise InvalidRowError(f"the row has {cause} in {name}")
 
 
 def _has_value(cell: Any) -> bool:
     return bool(cell.strip() if isinstance(cell, str) else cell)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return one_line(", ".join(names))

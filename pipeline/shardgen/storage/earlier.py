@@ -46,5 +46,5 @@ class EarlierResults:
 
 def _results_in(saved: Saved) -> Iterator[tuple[int, Earlier]]:
     with suppress(BadJobError):  # another worker has deleted or replaced it, and its rows are simply done again
-        for row, result in read_results(saved.file):
+        for row, result in read_results(saved):
             yield row, Earlier(result, saved.receipt)

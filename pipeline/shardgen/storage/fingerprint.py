@@ -12,13 +12,23 @@ from shardgen.errors import BadJobError, InvalidRowError, is_passing
 from shardgen.records import Request
 from shardgen.settings import JobSpec, flag
 from shardgen.storage.ledger import Ledger
+from shardgen.storage.results import Receipt
 from shardgen.stores.location import Stores
 
-FOR_EVERY_ROW = ("id_column", "prompt_column", "image_column", "video_column", "token_ids")
+FOR_EVERY_ROW = (
+    "id_column",
+    "prompt_column",
+    "image_column",
+    "video_column",
+    "token_ids",
+    "prompt_template",
+    "raw",
+    "trust_remote_code",
+)
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
 ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
-PRIVATE_SETTINGS = ("prompt", "system")  # never shown in events
+PRIVATE_SETTINGS = ("prompt", "prompt_template", "system")  # never shown in events
 # What transformers loads. Notes, scores and a trainer's state may lie beside it.
 MODEL_FILE = re.compile(
     r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
@@ -35,6 +45,9 @@ class JobRecord:
     dtype: str  # `auto` until the model is first loaded
     settings: Mapping[str, Any]  # ANSWER_SETTINGS
     schema: str  # of the results: Arrow IPC, in base64
+
+    def made(self, receipt: Receipt) -> bool:
+        return receipt.fingerprint == self.fingerprint(receipt.uses)
 
     def fingerprint(self, uses: Collection[str] = FOR_SOME_ROWS) -> str:
         # Unset settings are left out, so that one which a later release adds changes no fingerprint.
@@ -62,7 +75,9 @@ def settings_used(request: Request | InvalidRowError) -> set[str]:
 def record_for(spec: JobSpec, stored: JobRecord | None, ledger: Ledger, stores: Stores) -> tuple[JobRecord, list[str]]:
     """The job that `spec` asks for, and in words how it differs from the stored one."""
     folder = Path(spec.model)
-    model, files = (str(folder.resolve()), _hash_model(folder, ledger, stores)) if folder.is_dir() else (spec.model, {})
+    model, files = spec.model, {}
+    if folder.is_dir():
+        model, files = str(folder.resolve()), _hash_model(folder, spec.trust_remote_code, ledger, stores)
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
     fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
     if stored is None:
@@ -104,13 +119,17 @@ def _changed(name: str, old: Any, new: Any) -> str:
     return f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
 
 
-def _hash_model(folder: Path, ledger: Ledger, stores: Stores) -> dict[str, str]:
+def _hash_model(folder: Path, with_code: bool, ledger: Ledger, stores: Stores) -> dict[str, str]:
     """A file is read only when its size or time is new."""
+
+    def counts(name: str) -> bool:
+        return bool(MODEL_FILE.fullmatch(name)) or (with_code and name.endswith(".py"))
+
     digests = {}
     try:
         for part in ("", "additional_chat_templates/"):
             place = stores.at(str(folder / part))
-            for entry in place.entries(lambda name: bool(MODEL_FILE.fullmatch(name))):
+            for entry in place.entries(counts):
                 if entry.size:
                     fact = f"model {place / entry.name} {entry.stamp}"
                     if not ledger.get(fact):

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardgen.storage.readers.base import RESERVED
+
 TEXT = (pa.string(), pa.large_string(), pa.string_view())
 BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -23,7 +25,8 @@ class RowHash:
 
     def add(self, batch: pa.RecordBatch) -> None:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            self._add((name,), column)
+            if name not in RESERVED:
+                self._add((name,), column)
 
     def digest(self) -> str:
         whole = hashlib.sha256()

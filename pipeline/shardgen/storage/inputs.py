@@ -1,24 +1,38 @@
-"""An input file: known by its footer, and read as a stream."""
+"""An input file of any form: what it holds, and reading ranges of its rows."""
 
-import hashlib
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import base64
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from shardgen.errors import BadJobError, is_passing, one_line
+from shardgen.errors import BadJobError
+from shardgen.storage.ledger import Ledger
+from shardgen.storage.readers import arrow, delimited, jsonl, parquet
+from shardgen.storage.readers.base import Batches, Cursor, Layout, Reader
+from shardgen.storage.readers.text import suffix_of
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
-BATCH_ROWS = 256
-BATCH_BYTES = 16 << 20
-# Without a buffer size, pyarrow reads each column of a row group whole, however large. A request costs more.
-DISK_BUFFER_BYTES, STORE_BUFFER_BYTES = 1 << 20, 8 << 20
+# Looked for in folders, in this order.
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+ARROW_SUFFIXES = (".arrow", ".feather")
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+# For a file that is named. Any other is taken for Parquet.
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(ARROW_SUFFIXES, arrow),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls"), delimited),
+}
 
-Batches = Generator[tuple[int, pa.RecordBatch], None, None]  # each with the number of its first row
+
+class Reading(NamedTuple):
+    """How a job reads its files."""
+
+    names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
+    ledger: Ledger | None = None  # keeps what was learnt by reading a whole file
 
 
 @dataclass(frozen=True)
@@ -26,74 +40,72 @@ class InputFile:
     source: str
     place: Location
     entry: Entry
-    rows: int
-    schema: pa.Schema
-    signature: str  # of its size and footer: cheap, and different for nearly any two files
+    layout: Layout
+    reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.layout.schema
+
+    @property
+    def signature(self) -> str:
+        return self.layout.signature
+
+    def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
+        assert self.reader
+        return self.reader.read(self.place, self.entry, self.layout, cursor, columns)
+
+    def entry_now(self) -> Entry | None:
+        return self.place.stat()
 
 
-def inspect_file(place: Location, entry: Entry, source: str) -> InputFile:
-    with opened(place, entry) as file:
-        schema = _shared(file.schema_arrow.remove_metadata().serialize().to_pybytes())
-        if len(set(schema.names)) < len(schema.names):
-            raise BadJobError(f"input {place} has two columns of one name: {', '.join(schema.names)}")
-        footer = place.read(max(0, entry.size - file.metadata.serialized_size - 8), entry.size)
-        signature = f"{entry.size}:{hashlib.sha256(footer).hexdigest()[:32]}"
-        return InputFile(source, place, entry, file.metadata.num_rows, schema, signature)
-
-
-def read_batches(place: Location, entry: Entry, start: int = 0, columns: list[str] | None = None) -> Batches:
-    """Small batches, from the start of the row group that holds row `start` to the file's end."""
-    with opened(place, entry) as file:
-        first = 0
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            if not group.num_rows or first + group.num_rows <= start:
-                first += group.num_rows
-                continue
-            size = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-            for batch in file.iter_batches(size, [index], columns, use_threads=False):
-                yield first, batch
-                first += batch.num_rows
+def inspect_file(place: Location, entry: Entry, source: str, reading: Reading) -> InputFile:
+    reader = READERS.get(suffix_of(place.name), parquet)
+    fact = f"layout {place} {entry.stamp} {list(reading.names)}"
+    if reading.ledger and (known := reading.ledger.get(fact)):
+        return InputFile(source, place, entry, Layout(**known | {"schema": parse_schema(known["schema"])}), reader)
+    if reader is not parquet and entry.size > 4 and place.read(0, 4) == b"PAR1":
+        reader = parquet
+    layout = reader.scan(place, entry, reading.names)
+    if len(set(layout.schema.names)) < len(layout.schema.names):
+        raise BadJobError(f"input {place} has two columns of one name: {', '.join(layout.schema.names)}")
+    text = schema_text(layout.schema.remove_metadata())
+    if reading.ledger and reader is not parquet:
+        reading.ledger.add(fact, vars(layout) | {"schema": text})
+    return InputFile(source, place, entry, replace(layout, schema=parse_schema(text)), reader)
 
 
 class RowReader:
-    """Reads ranges of rows. A row group can only be read from its start, so the next range goes on from the last."""
+    """Reads ranges of rows. Most forms cannot be entered midway, so a later range goes on from the last."""
 
     def __init__(self) -> None:
         self._file: InputFile | None = None
         self._batches: Iterator[tuple[int, pa.RecordBatch]] = iter(())
-        self._position, self._rest = 0, None  # the next row, and what is left of its batch
+        self._position = 0  # the next row
+        self._held: tuple[int, pa.RecordBatch] | None = None  # the batch in which the last range ended
 
     def read(self, file: InputFile, start: int, stop: int) -> Batches:
-        if file != self._file or start != self._position:
-            self._file, self._batches, self._rest = file, read_batches(file.place, file.entry, start), None
+        if file != self._file or start < self._position:
+            self._file, self._batches, self._held = file, file.batches(cursor=lambda: self._position), None
         self._position = start
         while self._position < stop:
-            first, batch = (self._position, self._rest) if self._rest else next(self._batches, (0, None))
-            if batch is None:
+            if not (held := self._held or next(self._batches, None)):
                 raise BadJobError(f"cannot read {file.place}: it ends after {self._position} of {stop} rows")
-            batch = batch.slice(min(self._position - first, batch.num_rows))
-            first, taken = self._position, min(batch.num_rows, stop - self._position)
-            self._position, self._rest = first + taken, batch.slice(taken) if taken < batch.num_rows else None
-            if taken:
-                yield first, batch.slice(0, taken)
+            (first, batch), start = held, self._position
+            end = min(stop, first + batch.num_rows)
+            self._position, self._held = max(start, end), held if end < first + batch.num_rows else None
+            if end > start:
+                yield start, batch.slice(start - first, end - start)
 
 
-@contextmanager
-def opened(place: Location, entry: Entry) -> Iterator[pq.ParquetFile]:
-    buffer_size = STORE_BUFFER_BYTES if place.origin else DISK_BUFFER_BYTES
-    try:
-        if not entry.size:
-            raise pa.ArrowInvalid("it is empty, or not a plain file")
-        with place.open(entry.size) as stream:
-            yield pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
-    except (pa.ArrowException, OSError) as error:
-        if is_passing(error):
-            raise
-        raise BadJobError(f"cannot read {place} as Parquet: {one_line(str(error))}") from error
+def schema_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
 
 
-@lru_cache(maxsize=256)
-def _shared(schema: bytes) -> pa.Schema:
-    """One object for the thousands of files that have the same."""
-    return pa.ipc.read_schema(pa.py_buffer(schema))
+@lru_cache(maxsize=256)  # one object for the thousands of files that have the same
+def parse_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

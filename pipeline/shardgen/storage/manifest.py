@@ -9,15 +9,18 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError
+from shardgen.storage.albums import Album, Members
 from shardgen.storage.fingerprint import JobRecord
 from shardgen.storage.inputs import InputFile
 from shardgen.storage.output import OutputFolder, map_requests
 from shardgen.stores.location import Location
 
 FORMAT_VERSION = 1
+NO_MEMBERS: Members = MappingProxyType({})
 
 
 class Shard(NamedTuple):
@@ -36,6 +39,7 @@ class Cut(NamedTuple):
 
     signature: str
     shards: list[Shard]
+    members: Members = NO_MEMBERS  # of an album
 
     @property
     def rows(self) -> int:
@@ -91,7 +95,7 @@ class Manifest:
         for start in range(shards[-1].stop, file.rows, shard_rows) if shards else range(0, file.rows or 1, shard_rows):
             shards.append(Shard(self.next_number, file.source, start, min(file.rows, start + shard_rows)))
             self.next_number += 1
-        self.files[file.source] = Cut(file.signature, shards)
+        self.files[file.source] = Cut(file.signature, shards, file.members if isinstance(file, Album) else NO_MEMBERS)
 
     def append(self, wanted: "Manifest", output: OutputFolder) -> bool:
         """Writes the entry that turns this into `wanted`. False if another worker has written one first."""
@@ -121,6 +125,7 @@ class Manifest:
             if cut != self.files.get(source):
                 ranges = [[shard.number, shard.start, shard.stop] for shard in cut.shards]
                 files[source] = {"signature": cut.signature, "shards": ranges}
+                files[source] |= {"members": list(cut.members.items())} if cut.members else {}
         if files:
             yield from {"files": files, "next_number": wanted.next_number}.items()
 
@@ -134,7 +139,7 @@ class Manifest:
                 del self.files[source]
             else:
                 shards = [Shard(number, source, start, stop) for number, start, stop in cut["shards"]]
-                self.files[source] = Cut(cut["signature"], shards)
+                self.files[source] = Cut(cut["signature"], shards, dict(cut.get("members", ())) or NO_MEMBERS)
 
 
 def _digest(entry: dict[str, Any]) -> str:

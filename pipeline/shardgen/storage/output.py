@@ -16,6 +16,7 @@ from shardgen.stores.location import Location
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "tmp"]
+OWN_FOLDER = "_shardgen"
 REQUESTS_AT_ONCE = 16
 
 
@@ -26,7 +27,7 @@ class Listed(NamedTuple):
 
 class OutputFolder:
     def __init__(self, place: Location) -> None:
-        self.place, self.own = place, place / "_shardgen"
+        self.place, self.own = place, place / OWN_FOLDER
         self._written = False
 
     def results(self) -> list[Listed]:

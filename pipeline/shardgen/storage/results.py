@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from shardgen.errors import BadJobError, is_passing
 from shardgen.records import Result
-from shardgen.storage.inputs import read_batches
 from shardgen.storage.output import Listed, OutputFolder
+from shardgen.storage.readers.parquet import read_batches
 from shardgen.storage.schema import ANSWER_FIELDS
 from shardgen.stores.location import Location
 
@@ -51,6 +51,10 @@ class Saved(NamedTuple):
     file: Listed
     receipt: Receipt
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.file.entry.name.endswith(".checkpoint")
+
 
 def read_receipt(file: Listed) -> Receipt | None:
     """Reads every byte. None for a file that is gone, damaged or not ours."""
@@ -73,11 +77,12 @@ def read_receipt(file: Listed) -> Receipt | None:
         raise BadJobError(f"cannot read {file.place}: {error.strerror}") from error
 
 
-def read_results(file: Listed) -> Iterator[tuple[int, Result]]:
-    """Each with its row, in row order."""
-    for _, batch in read_batches(file.place, file.entry, columns=CHECKPOINT_SCHEMA.names):
-        for fields in batch.to_pylist():
-            yield fields.pop("row"), Result(**fields)
+def read_results(saved: Saved) -> Iterator[tuple[int, Result]]:
+    """Each with its row of the shard's source, in row order."""
+    for first, batch in read_batches(*saved.file, CHECKPOINT_SCHEMA.names):
+        for position, fields in enumerate(batch.to_pylist(), saved.receipt.start + first):
+            row = fields.pop("row")  # in an album's result file, that of the row's own file
+            yield row if saved.is_checkpoint else position, Result(**fields)
 
 
 class ResultWriter:

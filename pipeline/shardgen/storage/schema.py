@@ -1,6 +1,5 @@
 """The one schema of a job's result files, and fitting each file's own columns to it."""
 
-import base64
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -8,7 +7,8 @@ import pyarrow.compute as pc
 
 from shardgen.errors import BadJobError, one_line
 from shardgen.storage.columns import MEDIA_FIELDS, Columns
-from shardgen.storage.inputs import InputFile, read_batches
+from shardgen.storage.inputs import InputFile
+from shardgen.storage.readers.base import RESERVED, SOURCE
 
 PREFIX = "input_"
 # Each is the Result field of the same name.
@@ -24,6 +24,7 @@ ANSWER_FIELDS = pa.schema(
         "token_ids": pa.list_(pa.int32()),
     }
 )
+INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -41,14 +42,6 @@ def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
     return pa.schema(own + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
 
 
-def schema_text(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
-
-
-def parse_schema(text: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
-
-
 def columns_left_out(file: InputFile, columns: Columns, schema: pa.Schema) -> list[str]:
     """The file's columns that the frozen schema has no place for."""
     carried = _carried(_no_rows(file.schema), columns)
@@ -62,8 +55,8 @@ def check_ids(file: InputFile, columns: Columns, schema: pa.Schema) -> None:
         if file.rows and kind != pa.string():
             raise BadJobError(f"{file.place} has no column {columns.id}, and this job's ids are {kind}")
     elif _plain(file.schema.field(columns.id).type) != kind:
-        for first, batch in read_batches(file.place, file.entry, columns=[columns.id]):
-            _ids(batch, first, file, columns, kind)
+        for first, batch in file.batches([columns.id]):
+            ids_of(batch, first, file, columns, kind)
 
 
 def input_side(
@@ -71,10 +64,12 @@ def input_side(
 ) -> tuple[dict[str, pa.Array], list[str]]:
     """The result columns that come from the input, and the names of those whose values did not fit."""
     side = {
-        "id": _ids(batch, first, file, columns, schema.field("id").type),
+        "id": ids_of(batch, first, file, columns, schema.field("id").type),
         "source": pa.repeat(file.source, batch.num_rows),
         "row": pa.array(range(first, first + batch.num_rows), pa.int64()),
     }
+    if SOURCE in batch.schema.names:
+        side |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
     carried, unfit = _carried(batch, columns), []
     for field in schema:
         if field.name.startswith(PREFIX):
@@ -88,7 +83,7 @@ def input_side(
     return side, unfit
 
 
-def _ids(batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, kind: pa.DataType) -> pa.Array:
+def ids_of(batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, kind: pa.DataType) -> pa.Array:
     own = batch.column(columns.id) if columns.id in batch.schema.names else pa.nulls(batch.num_rows)
     try:
         ids = _cast(own, kind)
@@ -109,7 +104,16 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    return pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    array = array.cast(kind)
+    if kind == pa.string():
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid:  # one such value would make the result file unreadable to DuckDB and Polars
+            values = array.view(pa.binary()).to_pylist()
+            return pa.array([None if value is None else value.decode(errors="replace") for value in values], kind)
+    return array
 
 
 def _common(name: str, types: list[pa.DataType]) -> pa.DataType:
@@ -141,10 +145,15 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
     messages = columns.present(batch.schema, "messages")
     carried = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        nested = pa.types.is_nested(column.type)
-        if name in media or (nested and (name in messages or "struct<bytes: " in str(column.type))):
-            column = None if pa.types.is_null(column.type) else _without_bytes(column)
-        if name != columns.id and column is not None:
+        if name in media and pa.types.is_null(column.type):
+            column = None
+        elif (
+            name in media
+            or (name in messages and _plain(column.type) != pa.binary())
+            or "struct<bytes: " in str(column.type)
+        ):
+            column = _without_bytes(column)
+        if name not in (columns.id, *RESERVED) and column is not None:
             carried[name] = column
     return carried
 
@@ -154,6 +163,9 @@ def _without_bytes(array: pa.Array) -> pa.Array | None:
     kind = _plain(array.type)
     if kind == pa.binary() or pa.types.is_fixed_size_binary(kind):
         return None
+    if kind == pa.string():
+        text = pc.replace_substring_regex(array.cast(pa.large_string()), INLINE_BASE64, r"\1")
+        return text if array.type == pa.large_string() else text.cast(pa.string())
     if pa.types.is_struct(kind):
         children = dict(zip(kind.names, array.flatten(), strict=True))
         if children.keys() == {"bytes", "path"}:

@@ -4,12 +4,19 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from shardgen.errors import BadJobError
-from shardgen.storage.discovery import FoundFile
+from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 Labels = dict[Location, str]  # by root, earliest first
+
+
+class FoundFile(NamedTuple):
+    place: Location
+    entry: Entry
+    root: Location  # the folder given, a file's folder, or a glob's fixed part
 
 
 def name_sources(

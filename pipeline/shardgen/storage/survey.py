@@ -1,18 +1,19 @@
 """What an output folder holds for each shard, and whether that still answers the input."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from shardgen.errors import BadJobError
 from shardgen.records import FAILED
 from shardgen.storage.hashing import RowHash
-from shardgen.storage.inputs import InputFile, RowReader, read_batches
+from shardgen.storage.inputs import InputFile, RowReader
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Manifest, Shard, shard_name
 from shardgen.storage.output import Listed, OutputFolder, map_requests
-from shardgen.storage.results import Receipt, Saved, read_receipt
+from shardgen.storage.readers.parquet import read_batches
+from shardgen.storage.results import Receipt, Saved, read_receipt, read_results
 
 
 @dataclass
@@ -137,6 +138,15 @@ def outdated_receipts(file: InputFile, states: Sequence[ShardState], ledger: Led
             else:
                 outdated.append(receipt)
     return outdated
+
+
+def replaced_members(survey: Survey, album: str, sizes: Mapping[str, int]) -> list[str]:
+    """An album's files that have an answer, and whose size is no longer what it was then."""
+    members = survey.manifest.files[album].members
+    resized = {row: name for row, (name, size) in enumerate(members.items()) if sizes.get(name, size) != size}
+    saved = [saved for state in survey.states_of(album) for saved in state.saved] if resized else []
+    answered = {row for own in saved for row, result in read_results(own) if result.status not in FAILED}
+    return [name for row, name in resized.items() if row in answered]
 
 
 def _result_fact(file: Listed) -> str:

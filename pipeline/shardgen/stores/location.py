@@ -74,7 +74,7 @@ class Stores:
         return self._opened[place.origin]
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, order=True, slots=True)
 class Location:
     origin: str  # such as s3://bucket; empty on a disk
     path: str  # absolute
@@ -120,8 +120,12 @@ class Location:
 
     def open(self, size: int) -> IO[bytes]:
         if self.origin:
-            return io.BufferedReader(_Ranges(self, size), READ_AHEAD_BYTES)
+            return self.in_pieces(size, READ_AHEAD_BYTES)
         return self.stores.attempt(self, lambda _, url: Path(url).open("rb"))
+
+    def in_pieces(self, size: int, piece_bytes: int) -> IO[bytes]:
+        """Open, with each read retried like any other operation."""
+        return io.BufferedReader(_Ranges(self, size), piece_bytes)
 
     def put(self, content: IO[bytes], scratch: "Location", replace: bool = True) -> None:
         def put(store: Store, url: str) -> None:

@@ -1,0 +1,155 @@
+"""Finding a clip's frames by time, while decoding as few others as its key frames allow."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from itertools import dropwhile
+from typing import IO, Any, NamedTuple
+
+import av
+from av.container import InputContainer
+
+from shardgen.prepare.limits import MAX_PIXELS
+from shardgen.prepare.media import explain_unknown
+
+# Assumed for a stream that has neither timestamps nor a frame rate.
+FALLBACK_RATE = 25
+# Beyond any clip's end, and far from overflowing a timestamp.
+FAR_FUTURE_S = 10**6
+
+
+class Shown(NamedTuple):
+    time: Fraction  # seconds, on the stream's own clock
+    frame: av.VideoFrame
+
+
+class Timeline:
+    """Trusts only the packets' own timestamps: headers often lack a duration and a frame count, or are wrong."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._container = stream, _open(stream)
+        self._has_timestamps = True
+        self._shown: Shown
+        self._next: Shown | None
+        self._worth_seeking = Fraction(1)  # seconds ahead; it grows with the key frames' distance
+        try:
+            self._rewind()
+            self.first, self.pixel_aspect = self._shown.frame, self._video.sample_aspect_ratio or Fraction(1)
+            self._origin = self._shown.time
+            self.duration = self._find_end() - self._origin
+            self._rewind()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._container.close()
+
+    def at(self, seconds: Fraction) -> Shown:
+        """The frame on screen so long after the first, and when it appeared. Times must be asked for in order."""
+        target, before = self._origin + seconds, self._shown.time
+        if self._has_timestamps and self._next and target - self._next.time > self._worth_seeking:
+            self._seek(target)
+            if self._shown.time <= before:  # it only led back
+                self._worth_seeking = target - self._shown.time
+        while self._next and self._next.time <= target:
+            self._shown, self._next = self._next, next(self._frames, None)
+        return Shown(self._shown.time - self._origin, self._shown.frame)
+
+    def _reopen(self) -> None:
+        """Not every format can seek, even to its start."""
+        self._container.close()
+        self._container = _open(self._stream)
+        self._video = _video_stream(self._container)
+        self._step = 1 / Fraction(self._video.guessed_rate or FALLBACK_RATE)
+
+    def _rewind(self) -> None:
+        self._reopen()
+        if not self._start_decoding(self._container.demux(self._video)):
+            raise ValueError("none of its frames can be decoded")
+
+    def _seek(self, target: Fraction) -> None:
+        """To a key frame at or before `target`. Formats with no index land anywhere, so go back until one is met."""
+        margin = 0
+        with suppress(av.FFmpegError):
+            while target - margin > self._origin:
+                self._container.seek(self._ticks(target - margin), stream=self._video)
+                packets = dropwhile(lambda packet: not packet.is_keyframe, self._container.demux(self._video))
+                if self._start_decoding(packets, from_key_frame=True) and self._shown.time <= target:
+                    return
+                margin = 2 * margin or 1
+        self._rewind()
+
+    def _start_decoding(self, packets: Iterator[Any], from_key_frame: bool = False) -> bool:
+        frames: Iterator[av.VideoFrame] = (frame for packet in packets for frame in self._video.decode(packet))
+        if from_key_frame:  # frames that are shown before it may lean on ones that were not decoded
+            frames = dropwhile(lambda frame: not frame.key_frame or frame.best_effort_timestamp is None, frames)
+        self._frames = self._timed(frames)
+        if (first := next(self._frames, None)) is None:
+            return False
+        self._shown, self._next = first, next(self._frames, None)
+        return True
+
+    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Shown]:
+        time = -self._step
+        for frame in frames:
+            stamp = frame.best_effort_timestamp if self._has_timestamps else None
+            time = time + self._step if stamp is None else self._seconds(stamp)
+            yield Shown(time, frame)
+
+    def _find_end(self) -> Fraction:
+        """From the packets after the last key frame, or else from all."""
+        if self.first.best_effort_timestamp is not None:
+            with suppress(av.FFmpegError):
+                self._container.seek(self._ticks(self._origin + FAR_FUTURE_S), stream=self._video)
+                if (end := self._read_to_end()[0]) > self._origin:
+                    return end
+        self._reopen()
+        end, count = self._read_to_end()
+        if end > self._origin and self.first.best_effort_timestamp is not None:
+            return end
+        self._has_timestamps, self._origin = False, Fraction(0)
+        return max(1, count) * self._step
+
+    def _read_to_end(self) -> tuple[Fraction, int]:
+        """When the last of the remaining frames leaves the screen, and their number. Nothing is decoded."""
+        last, count = None, 0
+        for packet in self._container.demux(self._video):
+            if packet.size and not packet.is_discard:
+                count += 1
+                stamp = packet.dts if packet.pts is None else packet.pts
+                if stamp is not None and (last is None or stamp > last[0]):
+                    last = stamp, packet.duration or 0
+        return self._origin if last is None else self._seconds(last[0]) + (self._seconds(last[1]) or self._step), count
+
+    def _seconds(self, ticks: int) -> Fraction:
+        return ticks * (self._video.time_base or self._step)
+
+    def _ticks(self, seconds: Fraction) -> int:
+        return int(seconds / self._seconds(1))
+
+
+def _open(stream: IO[bytes]) -> InputContainer:
+    stream.seek(0)
+    # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
+    options = {"protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+    try:
+        return av.open(stream, "r", options=options, metadata_errors="ignore")
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise explain_unknown(stream, "a video") from None
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream:
+    # An album's cover is stored as a video stream.
+    videos = [video for video in container.streams.video if not video.disposition & video.disposition.attached_pic]
+    if not videos:
+        raise ValueError("it has no video stream" + ", only sound" * bool(container.streams.audio))
+    video = videos[0]
+    if video.codec_context is None:
+        raise ValueError("there is no decoder for its codec")
+    if video.width * video.height > MAX_PIXELS:
+        raise ValueError(f"it is too large: {video.width} by {video.height} pixels, and the limit is {MAX_PIXELS:,}")
+    video.codec_context.thread_count = 1  # rows are spread over the cores already
+    return video

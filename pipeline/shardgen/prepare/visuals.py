@@ -1,0 +1,131 @@
+"""A conversation's pictures and clips, as the model's processor takes them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, suggestion
+from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
+from shardgen.prepare.images import load_images, needs_padding, padded
+from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, require_within
+from shardgen.prepare.media import Reach
+from shardgen.prepare.video import Clip, load_video
+from shardgen.settings import MAX_FRAMES, GeneratorSettings
+from shardgen.stores.location import Location, Stores
+
+Output = TypeVar("Output")
+Options = Mapping[str, Mapping[str, Any]]  # by kind of media
+
+# For processors that name no sampling of their own.
+DEFAULT_FPS = 1
+DEFAULT_MAX_FRAMES = 32
+# Processors work out times as a frame's number over a constant rate. With this one, they get the real times.
+TICKS_A_SECOND = 1000
+# Frames are sampled before the processor sees them, and its output must be tensors.
+RESERVED_OPTIONS = {
+    "fps": "use --fps",
+    "num_frames": "use --max-frames",
+    "max_frames": "use --max-frames",
+    "min_frames": "use --fps",
+    **dict.fromkeys(("do_sample_frames", "video_metadata", "return_metadata", "return_tensors"), "leave it out"),
+}
+
+
+@dataclass(frozen=True)
+class Visuals:
+    images: list[Image.Image]
+    clips: list[Clip]
+    options: Options
+
+    def through(self, process: Callable[..., Output]) -> Output:
+        """Processors do not say which sizes they take. So dots and strips are padded only if they are refused."""
+        try:
+            return process(**self._arguments())
+        except Exception as error:
+            sizes = [image.size for image in self.images] + [clip.frames.shape[1:3] for clip in self.clips]
+            if is_out_of_memory(error) or not any(map(needs_padding, sizes)):
+                raise
+        roomy = replace(self, images=list(map(padded, self.images)), clips=[clip.padded() for clip in self.clips])
+        return process(**roomy._arguments())
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
+        if self.images:
+            arguments |= {"images": [self.images], **self.options["image"]}
+        if self.clips:
+            # Channels first: that is how a processor reads a shape that could be either, such as three rows of pixels.
+            frames = [clip.frames.transpose(0, 3, 1, 2) for clip in self.clips]
+            arguments |= {"videos": [frames], "video_metadata": list(map(_metadata, self.clips))}
+            arguments |= {"do_sample_frames": False, **self.options["video"]}
+        return arguments
+
+
+class VisualLoader:
+    def __init__(self, processor: Any, settings: GeneratorSettings, stores: Stores) -> None:
+        self._parts = {kind: getattr(processor, f"{kind}_processor", None) for kind in MEDIA_TYPES}
+        self._options = _options_by_kind(settings.processor_option, self._parts)
+        if (settings.fps or settings.max_frames) and not self.takes("video"):
+            raise BadJobError("fps and max_frames cannot apply: this model takes no video")
+        self._fps = settings.fps or self._own("fps") or DEFAULT_FPS
+        self._most_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
+        self._stores, self._hosts = stores, settings.allow_host
+        self._roots = [_media_root(stores.at(root)) for root in settings.media_root]
+
+    def takes(self, kind: str) -> bool:
+        return self._parts[kind] is not None
+
+    def check(self, conversation: Conversation) -> None:
+        images, videos = conversation.values("image"), conversation.values("video")
+        for kind, values in (("image", images), ("video", videos)):
+            if values and not self.takes(kind):
+                raise InvalidRowError(f"the row has {kind} input, which this model does not take")
+        if images and videos and "pixel_values" in self._parts["video"].model_input_names:  # type: ignore[union-attr]
+            raise InvalidRowError("this model takes images or a video in one row, not both")
+        require_within(len(images) + len(videos), MAX_ROW_MEDIA, "pictures and clips", "the row")
+
+    def load(self, conversation: Conversation, folder: str) -> Visuals:
+        images, videos = conversation.values("image"), conversation.values("video")
+        if not images and not videos:
+            return Visuals([], [], self._options)
+        reach, clips = Reach(self._stores.at(folder), self._roots, self._hosts), []
+        for video in videos:
+            most = min(self._most_frames, MAX_FRAMES // len(videos))
+            clip = load_video(video, reach, self._fps, most, MAX_PIXELS // len(videos))
+            # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
+            clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
+        return Visuals(load_images(images, reach), clips, self._options)
+
+    def _own(self, *names: str) -> Any:
+        return next(filter(None, (getattr(self._parts["video"], name, None) for name in names)), None)
+
+
+def _metadata(clip: Clip) -> Any:
+    ticks = [round(time * TICKS_A_SECOND) for time in clip.times]
+    total = max(round(clip.duration * TICKS_A_SECOND), ticks[-1] + 1)
+    return VideoMetadata(total, TICKS_A_SECOND, duration=clip.duration, frames_indices=ticks)
+
+
+def _media_root(root: Location) -> Location:
+    if not root.origin and not ((entry := root.stat()) and entry.is_folder):
+        raise BadJobError(f"media_root (--media-root) {root} is not a folder")
+    return root.resolved()
+
+
+def _options_by_kind(options: Mapping[str, Any], parts: Mapping[str, Any]) -> Options:
+    """Processors skip an option that they do not know, so a misspelt one is refused here."""
+    known = {
+        kind: set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())) for kind, part in parts.items()
+    }
+    every = set().union(*known.values())
+    for name in options:
+        if not any(parts.values()):
+            raise BadJobError(f"processor option {name} cannot apply: this model has no image or video processor")
+        if name in RESERVED_OPTIONS:
+            raise BadJobError(f"processor option {name} is set by shardgen; {RESERVED_OPTIONS[name]}")
+        if name not in every:
+            hint = suggestion(name, every) or f"; it has {', '.join(sorted(every - set(RESERVED_OPTIONS)))}"
+            raise BadJobError(f"the model's processor has no option {name}{hint}")
+    return {kind: {name: value for name, value in options.items() if name in known[kind]} for kind in parts}

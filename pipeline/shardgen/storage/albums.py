@@ -1,0 +1,67 @@
+"""Media files as input. They are gathered into albums: each is one shard, with a row for each of its files.
+
+The manifest lists an album's members, so a file that arrives later joins a new album and shifts nothing.
+"""
+
+import hashlib
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from shardgen.storage.columns import Columns
+from shardgen.storage.inputs import InputFile
+from shardgen.storage.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
+from shardgen.storage.sources import FoundFile
+from shardgen.stores.base import Entry
+
+# Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
+DEFAULT_MEMBERS = 2000
+IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .avif .avifs .heic .heif .hif .tif .tiff .bmp .gif .mpo .jp2"
+# Sound in a video's container is listed too, so that its row says what it is.
+VIDEO_SUFFIXES = ".mp4 .m4v .m4a .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv"
+KINDS = dict.fromkeys(IMAGE_SUFFIXES.split(), "image") | dict.fromkeys(VIDEO_SUFFIXES.split(), "video")
+
+Members = Mapping[str, int]  # by source, in row order: each file's size
+
+
+def media_kind(name: str) -> str | None:
+    return KINDS.get(posixpath.splitext(name)[1].lower())
+
+
+@dataclass(frozen=True)
+class Album(InputFile):
+    members: Members
+    found: Mapping[str, FoundFile]  # by source; a member that has gone is not in it
+    columns: Columns
+
+    def entry_now(self) -> Entry:
+        return self.entry
+
+    def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
+        members = iter(self.members)
+        for first in range(0, self.rows, BATCH_ROWS):
+            sources = list(islice(members, BATCH_ROWS))
+            if first + len(sources) > cursor():
+                yield first, self._batch(sources)
+
+    def _batch(self, sources: Sequence[str]) -> pa.RecordBatch:
+        files = list(map(self.found.get, sources))
+        values: dict[str, Sequence[str | None]] = {self.columns.id: sources, SOURCE: sources}
+        for kind in ("image", "video"):  # as in a table, the path starts at its source's folder
+            names = [posixpath.basename(source) if media_kind(source) == kind else None for source in sources]
+            values[self.columns.fields.get(kind, kind)] = names
+        values[FOLDER] = [file and str(file.place.parent) for file in files]
+        values[PROBLEM] = [None if source in self.found else f"media file not found: {source}" for source in sources]
+        return pa.record_batch({name: pa.array(own, pa.string()) for name, own in values.items()})
+
+
+def album_of(source: str, members: Members, found: Mapping[str, FoundFile], columns: Columns) -> Album:
+    """At least one member must have been found."""
+    root = next(found[member].root for member in members if member in found)
+    signature = hashlib.sha256("\0".join(members).encode()).hexdigest()[:32]
+    names = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")))
+    layout = Layout(len(members), pa.schema(dict.fromkeys(names, pa.string())), signature)
+    return Album(source, root, Entry(source, True, 0, signature), layout, None, members, found, columns)

@@ -1,0 +1,33 @@
+"""`hf:NAME` inputs: `datasets` fetches and converts them, and the Arrow files in its cache are then read like any."""
+
+import re
+import sys
+from contextlib import redirect_stdout
+
+from shardgen.errors import BadJobError, JobError, causes, describe, is_passing_download_fault, one_line
+
+FORM = "hf:NAME[@REVISION][:CONFIG[:SPLIT]]"
+_NAME = re.compile(r"hf:(?P<path>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<name>[^:]*)(:(?P<split>\w[\w.-]*))?)?")
+
+
+def is_hub_name(text: str) -> bool:
+    return text.startswith("hf:") and not text.startswith("hf://")  # that is a file in fsspec's store
+
+
+def cached_files(text: str) -> list[str]:
+    """The paths of a split's files, or of all splits'."""
+    if not (parts := _NAME.fullmatch(text)):
+        raise BadJobError(f"input {text} must have the form {FORM}")
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        with redirect_stdout(sys.stderr):
+            loaded = datasets.load_dataset(**{key: value or None for key, value in parts.groupdict().items()})
+    except Exception as error:
+        if passing := next(filter(is_passing_download_fault, causes(error)), None):
+            raise JobError(f"could not fetch input {text}: {describe(passing)}") from error
+        cause = one_line(f"{error} {error.__cause__ or ''}")
+        raise BadJobError(f"cannot load input {text}, which has the form {FORM}: {cause}") from error
+    splits = loaded.values() if isinstance(loaded, dict) else [loaded]
+    return [file["filename"] for split in splits for file in split.cache_files]

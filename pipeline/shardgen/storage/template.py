@@ -1,0 +1,45 @@
+"""`--prompt-template`: text with {column} in it. Nothing in it, or in a row's values, is ever evaluated."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.records import Filled
+
+BRACES_HINT = "write {{ and }} for braces that are text"
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._texts, self._slots = [""], list[str]()  # a text before, between and after the slots
+        for index, piece in enumerate(re.split(r"(\{\{|\}\}|\{[^{}]+\}|[{}])", text)):
+            if index % 2 == 0 or piece in ("{{", "}}"):
+                self._texts[-1] += piece[0] if index % 2 else piece
+            elif len(piece) == 1:
+                raise BadJobError(f"prompt_template (--prompt-template) has a lone {piece}; {BRACES_HINT}")
+            else:
+                self._slots.append(piece[1:-1].strip())
+                self._texts.append("")
+        self.columns = list(dict.fromkeys(slot.removesuffix("?") for slot in self._slots))
+
+    def fill(self, row: Mapping[str, Any]) -> Filled:
+        pieces = self._texts[:1]
+        for slot, text in zip(self._slots, self._texts[1:], strict=True):
+            name = slot.removesuffix("?")
+            value = _as_text(row.get(name))
+            if name == slot and not value.strip():
+                raise InvalidRowError(f"the row has no {name} for the template; write {{{name}?}} to allow that")
+            pieces += [value, text]
+        filled = Filled("".join(pieces))
+        filled.pieces = pieces
+        return filled
+
+
+def _as_text(value: Any) -> str:
+    if value is None or value != value:  # pandas writes a missing number as NaN
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=_as_text)
+    return value.decode() if isinstance(value, bytes) else str(value)
