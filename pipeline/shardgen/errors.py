@@ -106,6 +106,11 @@ def one_line(text: str) -> str:
     return line if len(line) <= MAX_CAUSE_LENGTH else line[: MAX_CAUSE_LENGTH - 3] + "..."
 
 
+def printable(text: str) -> str:
+    """File names and errors come from users' data, and must not steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
 def describe(error: BaseException) -> str:
     return one_line(f"{type(error).__name__}: {error}")
 

@@ -3,21 +3,26 @@
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 from shardgen.cli.options import flags_for, gather
-from shardgen.errors import ExitCode, JobError
+from shardgen.errors import ExitCode, JobError, printable, without_secrets
+from shardgen.records import STATUSES
 from shardgen.settings import DeviceSettings, JobSpec, validate
+
+SAMPLE_ROWS = 1024
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="shardgen")
 def main() -> None:
-    """Offline batch captioning and generation over Parquet shards."""
+    """Offline batch captioning and generation over Parquet, JSONL, CSV and media folders."""
 
 
 @main.command(params=flags_for(JobSpec))
@@ -37,6 +42,31 @@ def run(job_file: str | None, **flags: Any) -> None:
     except JobError as error:
         sys.exit(refuse_job(error, str(values.get("log_prefix", ""))))
     sys.exit(run_job(spec, isolate=True))
+
+
+@main.command(params=flags_for(JobSpec))
+@click.argument("job_file", metavar="[JOB.toml]", required=False)
+@click.option("--sample", type=click.IntRange(1), metavar="N", help=f"Rows to read. Default: {SAMPLE_ROWS}.")
+@click.option("--all", "read_all", is_flag=True, help="Read every row.")
+@click.option("--gpu", default="H200", metavar="NAME", help="Such as H100, or its memory in GiB. Default: H200.")
+@click.option("--earlier", metavar="OUTPUT", help="An earlier run's output, from whose speed to estimate GPU-hours.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(
+    job_file: str | None, sample: int | None, read_all: bool, gpu: str, earlier: str | None, as_json: bool, **flags: Any
+) -> None:
+    """What `run` would do and cost with these settings. Loads no weights, and writes nothing.
+
+    With --output, it plans what is left of that job.
+    """
+    from shardgen.cli.plan_text import plan_lines
+    from shardgen.runner.plan import make_plan
+
+    if sample and read_all:
+        raise click.UsageError("give --sample or --all, not both")
+    with _reporting_errors(), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as nowhere:
+        spec = validate(JobSpec, {"output": nowhere} | gather(job_file, os.environ, flags))
+        made = make_plan(spec, None if read_all else sample or SAMPLE_ROWS, gpu, earlier)
+    _say([json.dumps(asdict(made))] if as_json else plan_lines(made))
 
 
 @main.command(params=flags_for(DeviceSettings))
@@ -68,13 +98,50 @@ def check(device: str | None, as_json: bool) -> None:
 @click.option("--all-shards", is_flag=True, help="List every shard, not just the first that are not done.")
 def status(output: str, as_json: bool, all_shards: bool) -> None:
     """Progress, verdicts, and an audit that each input row has exactly one result. Exits 4 if not."""
-    from shardgen.cli.status_text import status_text
+    from shardgen.cli.status_text import status_lines
     from shardgen.runner.status import read_status
 
-    try:
+    with _reporting_errors():
         found = read_status(output)
-    except (JobError, OSError) as error:
-        click.echo(f"shardgen: {error}", err=True)
-        sys.exit(error.exit_code if isinstance(error, JobError) else ExitCode.FAULT)
-    click.echo(json.dumps(asdict(found)) if as_json else status_text(found, all_shards))
+    _say([json.dumps(asdict(found))] if as_json else status_lines(found, all_shards))
     sys.exit(ExitCode.DONE if found.audit.ok else ExitCode.ROWS_FAILED)
+
+
+@main.command()
+@click.argument("output")
+@click.option(
+    "--format", "form", type=click.Choice(["jsonl", "csv", "txt"]), help="Default: by the file's name, else jsonl."
+)
+@click.option("-o", "--to", metavar="FILE", help="Where JSONL or CSV goes. Default: standard output.")
+@click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(STATUSES),
+    multiple=True,
+    help="Take only such rows. Repeatable. Default: all, but for txt only ok.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace files that exist.")
+def export(output: str, form: str | None, to: str | None, statuses: tuple[str, ...], overwrite: bool) -> None:
+    """Results as JSONL, as CSV, or with --format txt as a .txt beside each image or video."""
+    from shardgen.cli.export import export_results
+
+    if form == "txt" and to:
+        raise click.UsageError("--format txt writes beside each image, and takes no -o")
+    with _reporting_errors():
+        _say(export_results(output, form, to, statuses, overwrite), err=True)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # click ends quietly, as after `| head`
+        raise
+    except (JobError, OSError) as error:
+        _say([f"shardgen: {without_secrets(str(error))}"], err=True)
+        sys.exit(error.exit_code if isinstance(error, JobError) else ExitCode.FAULT)
+
+
+def _say(lines: Iterable[str], err: bool = False) -> None:
+    for line in lines:
+        click.echo(printable(line), err=err)

@@ -7,7 +7,7 @@ from shardgen.runner.status import JobStatus, ShardStatus
 SHOWN_SHARDS = 20
 
 
-def status_text(status: JobStatus, all_shards: bool) -> str:
+def status_lines(status: JobStatus, all_shards: bool) -> list[str]:
     lines = [
         f"Job:      {status.model} into {status.output}",
         f"Shards:   {_listed(status.shard_counts)}",
@@ -34,8 +34,7 @@ def status_text(status: JobStatus, all_shards: bool) -> str:
     audit = status.audit
     lines += ["", "Audit passed: each input row has exactly one result." if audit.ok else "Audit failed:"]
     lines += [f"  {text}" for text in audit.problems] + [f"  Note: {text}" for text in audit.remarks]
-    # File names and errors come from users' data, and must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return lines
 
 
 def _listed(counts: dict[str, int]) -> str:

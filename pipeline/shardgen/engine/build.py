@@ -79,18 +79,24 @@ def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared
 
 
 def _build_padded(loaded: LoadedModel, wishes: Wishes, emit: Emit) -> BuiltEngine:
-    kind = "cuda" if is_on_gpu(loaded) else "cpu"
     devices = {parameter.device for parameter in loaded.model.parameters()}
-    tightest = min(map(free_memory, devices))
+    kind = "cuda" if is_on_gpu(loaded) else "cpu"
+    limits = padded_limits(loaded, wishes, kind, min(map(free_memory, devices)), len(devices))
+    kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
+    return BuiltEngine(
+        PaddedEngine(loaded, limits, emit), limits, _facts("padded", limits, limits.cache_tokens or 0, kernels)
+    )
+
+
+def padded_limits(loaded: LoadedModel, wishes: Wishes, kind: str, free: int, devices: int) -> Limits:
+    """`free` is the memory of the tightest of the devices."""
     # Half, as `generate` copies its cache to grow it. A spread model spreads its cache too.
-    cache_tokens = int(tightest * len(devices) * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_a_token)
+    cache_tokens = int(free * devices * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_a_token)
     rows = wishes.batch_size or max(
         wishes.limits.fixed_batch_size or 1, min(MOST_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)
     )
-    budget = _estimate_budget(loaded, wishes, tightest)
-    limits = replace(wishes.limits, batch_size=rows, max_padded_tokens=budget, cache_tokens=cache_tokens)
-    kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
-    return BuiltEngine(PaddedEngine(loaded, limits, emit), limits, _facts("padded", limits, cache_tokens, kernels))
+    budget = estimate_budget(loaded, wishes, free)
+    return replace(wishes.limits, batch_size=rows, max_padded_tokens=budget, cache_tokens=cache_tokens)
 
 
 def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
@@ -102,7 +108,7 @@ def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Pre
         memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
         free = free_memory(model.device)
-        budget, memory = _estimate_budget(loaded, wishes, free), int(free * CACHE_SHARE["cpu"])
+        budget, memory = estimate_budget(loaded, wishes, free), int(free * CACHE_SHARE["cpu"])
     size = _allocate(decoder, memory, wishes.batch_size, most_rows, loaded.context_length or 2**24)
 
     canary_error = None
@@ -125,7 +131,7 @@ def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, st
     return {"engine": engine, **sizes, "cache_tokens": cache_tokens, "kernels": kernels}
 
 
-def _estimate_budget(loaded: LoadedModel, wishes: Wishes, free: int) -> int:
+def estimate_budget(loaded: LoadedModel, wishes: Wishes, free: int) -> int:
     return min(wishes.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_a_token)))
 
 

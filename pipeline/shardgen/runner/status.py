@@ -10,7 +10,7 @@ from shardgen.records import STATUSES
 from shardgen.runner.audit import Audit, InputState, audit_folder, audit_inputs, audit_results
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import FORMAT_VERSION, shard_name
-from shardgen.storage.notes import LAST_RUN, RunNote, parse_note, read_notes
+from shardgen.storage.notes import RunNote, latest_speed, read_notes
 from shardgen.storage.output import OutputFolder
 from shardgen.storage.survey import ShardState, take_survey
 from shardgen.stores.location import Stores
@@ -83,10 +83,7 @@ def read_status(location: str) -> JobStatus:
         sum(shard.rows_done for shard in shards),
         new_rows + sum(shard.rows - shard.rows_done for shard in unfinished),
     )
-    ended = [*notes, *filter(None, [parse_note(output.read_json(output.own / LAST_RUN), RunNote)])]
-    timed = [note for note in alive if note.rows_per_second] or sorted(
-        (note for note in ended if note.rows_per_second), key=lambda note: note.written
-    )[-1:]
+    timed = [note for note in alive if note.rows_per_second] or list(filter(None, [latest_speed(output)]))
     speed = sum(note.rows_per_second for note in timed)
     verdicts: Counter[str] = Counter()
     for own in counts.values():

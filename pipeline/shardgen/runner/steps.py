@@ -89,8 +89,7 @@ class _Job:
 
     def _find_work(self, compare_all: bool = False) -> Work:
         work = Work(self._run, self._output, self._ledger, compare_all)
-        rows = sum(task.rows for task in work.tasks) + sum(state.published_rows for state in work.skipped)
-        self._run.tally.begin(work.counts, rows, sum(task.rows_left for task in work.tasks))
+        self._run.tally.begin(work.counts, work.rows, sum(task.rows_left for task in work.tasks))
         self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.generation_s))
         return work
 

@@ -15,15 +15,22 @@ MANY_TRUNCATED_SHARE = 0.1
 MAX_CAUSES = 100
 
 
+def kind_of_error(error: str) -> str:
+    """One cause has many wordings, which differ in file names and numbers."""
+    return re.sub(
+        r"\S*[\d/.]\S*", "", re.sub(r"(?<=^cannot read (image|video) ).*?(?=: )|(?<=not found: ).*", "", error)
+    )
+
+
 class Causes:
-    """Counts errors by kind. One cause has many wordings, which differ in file names and numbers."""
+    """Counts errors by kind."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
     def add(self, error: str, count: int = 1) -> None:
-        cause = re.sub(r"\S*[\d/.]\S*", "", error)
+        cause = kind_of_error(error)
         if cause in self._counts or len(self._counts) < MAX_CAUSES:
             self._counts[cause] += count
             self._examples.setdefault(cause, error)

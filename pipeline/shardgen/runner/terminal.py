@@ -6,6 +6,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from shardgen.errors import printable
 from shardgen.runner.events import Event
 
 SHOWN_FAILURES = 10
@@ -62,4 +63,4 @@ class TerminalView:
             self._say(f"Results are in {self._output}", "green")
 
     def _say(self, text: str, style: str | None = None) -> None:
-        self._console.print("".join(c if c.isprintable() else "?" for c in text), style=style)
+        self._console.print(printable(text), style=style)

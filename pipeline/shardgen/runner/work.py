@@ -53,6 +53,7 @@ class Work:
         self.skipped: list[ShardState] = []
         self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far
         self._share_out(retry=run.spec.retry_failed and not compare_all)
+        self.rows = sum(task.rows for task in self.tasks) + sum(state.published_rows for state in self.skipped)
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)

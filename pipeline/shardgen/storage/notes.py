@@ -49,6 +49,13 @@ def read_notes(output: OutputFolder, part: Part, kind: type[Note]) -> dict[Locat
     return {place: note for place, content in contents if (note := parse_note(content, kind))}
 
 
+def latest_speed(output: OutputFolder) -> RunNote | None:
+    """The newest note of a run that has answered rows, whether it ended, died or is under way."""
+    last = parse_note(output.read_json(output.own / LAST_RUN), RunNote)
+    timed = [note for note in (*read_notes(output, "running", RunNote).values(), last) if note and note.rows_per_second]
+    return max(timed, key=lambda note: note.written, default=None)
+
+
 def parse_note(content: Any, kind: type[Note]) -> Note | None:
     with suppress(TypeError):
         return kind(**content)

@@ -1,0 +1,70 @@
+"""A plan for a person."""
+
+from collections.abc import Iterator
+
+from shardgen.runner.plan import Plan
+
+BAR_WIDTH = 30
+SHOWN_CAUSES = SHOWN_WARNINGS = 10
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    yield f"Model:    {plan.model} in {plan.dtype}, {plan.engine} engine, batch size {plan.batch_size}"
+    yield f"Input:    {plan.rows:,} rows in {plan.shards:,} shards, from {plan.files:,} files"
+    if plan.rows_left < plan.rows:
+        yield f"Left:     {plan.rows_left:,} rows in {plan.shards_left:,} shards"
+    if plan.rows_read:
+        read = f"a sample of {plan.rows_read:,} rows; --all reads every one" if plan.sampled else "every row"
+        yield f"Read:     {read}"
+        yield from _bad_rows(plan)
+    yield from _lengths(plan)
+    yield from _memory(plan)
+    if estimate := plan.estimate:
+        speed = f"{estimate.rows_per_second:.4g} rows a second, as on the machine that wrote {estimate.earlier}"
+        yield from ("", f"Cost:     {estimate.gpu_hours:,.3g} GPU-hours at {speed}")
+    else:
+        yield from ("", "Cost:     run a trial with --limit, and give its output as --earlier, to estimate GPU-hours")
+    yield from [""] * bool(plan.warnings) + [f"Warning:  {text}" for text in plan.warnings[:SHOWN_WARNINGS]]
+    if len(plan.warnings) > SHOWN_WARNINGS:
+        yield f"          and {len(plan.warnings) - SHOWN_WARNINGS} more; --json lists them"
+
+
+def _bad_rows(plan: Plan) -> Iterator[str]:
+    share = plan.bad_rows / plan.rows_read
+    in_all = f", so about {round(share * plan.rows_left):,} in all" if plan.sampled else ""
+    yield f"Bad rows: {plan.bad_rows:,} ({share:.1%}){in_all}" if plan.bad_rows else "Bad rows: none"
+    for cause in plan.bad_row_causes[:SHOWN_CAUSES]:
+        yield f"{cause.rows:>9,} {cause.examples[0]['error']}"
+        yield f"{'':10}such as " + ", ".join(f"{example['source']} row {example['row']}" for example in cause.examples)
+
+
+def _lengths(plan: Plan) -> Iterator[str]:
+    if not (tokens := plan.prompt_tokens):
+        return
+    yield ""
+    yield f"Prompts:  {tokens.min:,} to {tokens.max:,} tokens; median {tokens.median:,}, 95% within {tokens.p95:,}"
+    yield f"{'tokens':>19}{'rows':>10}{'visual':>8}"
+    most = max(bin.rows for bin in plan.histogram)
+    for bin in plan.histogram:
+        bar = "#" * -(-BAR_WIDTH * bin.rows // most)
+        yield f"{f'{bin.low}-{bin.high}':>19}{bin.rows:>10,}{bin.visual_tokens / (bin.tokens or 1):>8.0%}  {bar}"
+    groups = plan.groups
+    waste = f"padding {'would waste' if groups.packed else 'wastes'} {groups.padding_waste:.1%} of their tokens"
+    yield (
+        f"Groups:   {groups.count:,} of up to {groups.largest:,} rows; {waste}"
+        + ", but they are packed" * groups.packed
+    )
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    memory = plan.memory
+    verdict = "fits" if memory.fits else "DOES NOT FIT" if not memory.cache_bytes else "the longest rows DO NOT FIT"
+    yield from ("", f"Memory:   {verdict} on one {memory.gpu}")
+    for size, use in (
+        (memory.gpu_bytes, "in all"),
+        (memory.weights_bytes, "weights"),
+        (memory.working_bytes, "working memory, estimated"),
+        (memory.cache_bytes, "cache"),
+        (memory.cache_needed_bytes, "of cache would hold a full batch with every row at its token limit"),
+    ):
+        yield f"{size / 2**30:>15,.1f} GiB {use}"
