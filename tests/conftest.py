@@ -15,6 +15,7 @@ if not torch.cuda.is_available():  # Triton reads this when a kernel is defined,
     os.environ["TRITON_INTERPRET"] = "1"
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 for name in [name for name in os.environ if name.startswith("SHARDGEN_")]:
     del os.environ[name]
 

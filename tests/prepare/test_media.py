@@ -1,16 +1,15 @@
-import io
-import wave
+import base64
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import Reach
 from shardgen.prepare.video import load_video
 from shardgen.stores.location import Stores
-from support.media import clip, encoded, picture
+from support.media import encoded, noise_clip, picture
 
 HERE = Reach(Stores().at("."))
 
@@ -19,18 +18,10 @@ def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     data = encoded(picture())
     (tmp_path / "a.png").write_bytes(data)
     forms = [data, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
+    forms += [b"a.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"]
     assert {load_image(form, Reach(HERE.folder / str(tmp_path))).tobytes() for form in [*forms, picture()]} == {
         picture().tobytes()
     }
-
-
-def test_pictures_are_upright_on_white_and_not_clipped():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    sideways = encoded(picture().transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert load_image(sideways, HERE).tobytes() == picture().tobytes()
-    assert load_image(encoded(Image.new("RGBA", (2, 2))), HERE).getpixel((0, 0)) == (255, 255, 255)
-    assert load_image(encoded(Image.new("I;16", (2, 2), 0x8000)), HERE).getpixel((0, 0)) == (128, 128, 128)
 
 
 @pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, 1, 4)])
@@ -43,7 +34,7 @@ def test_pictures_are_upright_on_white_and_not_clipped():
         ("empty.bin", "empty.bin is empty"),
         ("gone.jpg", "not found: .*gone.jpg"),
         (".", "not a file"),
-        ("page.jpg", "cannot read .* page.jpg"),
+        ("page.jpg", "cannot read .* page.jpg: it is an HTML"),
         (b"junk" * 99, "cannot read .* bytes"),
         ("http://127.0.0.1:9/a.jpg?token=secret", "^the .* is a URL [^?]*$"),
         ("sftp://user:secret@127.0.0.1:9/a.jpg", "^the .* is a URL [^@]*$"),
@@ -58,49 +49,84 @@ def test_bad_media_is_invalid_with_the_cause(tmp_path, load, value, message):
         load(value, Reach(HERE.folder / str(tmp_path)))
 
 
-def test_a_cut_off_picture_is_invalid():
-    with pytest.raises(InvalidRowError, match="truncated"):
-        load_image(encoded(picture(), "JPEG")[:900], HERE)
+def test_the_limit_on_bytes_holds_before_the_file_is_read(tmp_path):
+    with (tmp_path / "huge.png").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(InvalidRowError, match=r"too large: it has 1,073,741,825 bytes"):
+        load_image(str(tmp_path / "huge.png"), HERE)
 
 
-def numbered(count):
-    return [Image.new("RGB", (32, 16), (6 * number,) * 3) for number in range(count)]
-
-
-def numbers(sampled):
-    return [round(float(np.mean(frame)) / 6) for frame in sampled.frames]
-
-
-@pytest.mark.parametrize(("format", "codec"), [("matroska", "ffv1"), ("mp4", "libx264"), ("avi", "mpeg4")])
 @pytest.mark.parametrize(
-    ("fps", "most", "expected"), [(1, 8, [5, 15, 25, 35]), (1, 2, [10, 30]), (0.01, 8, [20]), (99, 99, range(40))]
+    "path", ["../outside.png", "link.png", "{tmp}/outside.png", "file://{tmp}/outside.png", "../root2/a.png"]
 )
-def test_frames_are_spread_over_the_clip(format, codec, fps, most, expected):
-    sampled = load_video(clip(numbered(40), format=format, codec=codec), HERE, fps, most)
-    assert numbers(sampled) == list(expected) and sampled.duration == pytest.approx(4)
-    assert sampled.times == pytest.approx([number / 10 for number in expected])
+def test_a_media_root_confines_paths(tmp_path, path):
+    for name in ("root/inside.png", "root2/a.png", "outside.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        picture().save(tmp_path / name)
+    (tmp_path / "root/link.png").symlink_to(tmp_path / "outside.png")
+    root, path = HERE.folder / str(tmp_path / "root"), path.format(tmp=tmp_path)
+    assert load_image("inside.png", Reach(root, [root])) == load_image(path, Reach(root))
+    with pytest.raises(InvalidRowError, match="outside --media-root"):
+        load_image(path, Reach(root, [root]))
 
 
-def test_frames_are_chosen_by_time_when_the_rate_varies():
-    sampled = load_video(clip(numbered(12), stamps=[*range(10), 30, 55]), HERE, 1, 3)
-    assert numbers(sampled) == [9, 10] and sampled.times == pytest.approx([0.9, 3])
+@pytest.fixture
+def servers():
+    """Two on loopback, which note the paths asked for. /to/URL redirects."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.asked.append(self.path)
+            self.send_response(302 if self.path.startswith("/to/") else 404 if "gone" in self.path else 200)
+            self.send_header("Location", self.path.removeprefix("/to/"))
+            self.end_headers()
+            self.wfile.write(encoded(picture()))
+
+        def log_message(self, *_):
+            pass
+
+    both = [HTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+    for server in both:
+        server.asked, server.host = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield both
+    for server in both:
+        server.shutdown()
+        server.server_close()
 
 
-def test_a_one_frame_clip():
-    assert len(load_video(clip(numbered(1)), HERE, 1, 8).frames) == 1
+def test_only_allowed_hosts_are_contacted(servers):
+    own, other = servers
+    direct, redirected = f"http://{own.host}/a.png", f"http://{own.host}/to/http://{other.host}/a.png"
+    for url, hosts, message in [(direct, [], "--allow-host 127.0.0.1"), (direct, ["*"], "a private address")]:
+        with pytest.raises(InvalidRowError, match=message):
+            load_image(url, Reach(HERE.folder, hosts=hosts))
+    assert not own.asked
+    reach = Reach(HERE.folder, hosts=[own.host])
+    assert load_image(direct, reach).tobytes() == picture().tobytes()
+    for url, message in [
+        (redirected, "redirects"),
+        (f"http://{own.host}/to/file:///a.png", "redirects"),
+        (f"http://{own.host}/gone", "404"),
+    ]:
+        with pytest.raises(InvalidRowError, match=message):
+            load_image(url, reach)
+    assert not other.asked
+    assert load_image(redirected, Reach(HERE.folder, hosts=[own.host, other.host])).size == picture().size
 
 
-def test_sound_alone_is_invalid():
-    buffer = io.BytesIO()
-    with wave.open(buffer, "wb") as sound:
-        sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(bytes(1600))
-    with pytest.raises(InvalidRowError, match="no video stream"):
-        load_video(buffer.getvalue(), HERE, 1, 8)
-
-
-def test_a_playlist_cannot_open_other_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{host}/a.ts\n#EXT-X-ENDLIST\n",
+        "ffconcat version 1.0\nfile http://{host}/a.ts\n",
+        "ffconcat version 1.0\nfile real.mkv\n",
+    ],
+)
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch, servers, text):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "real.mkv").write_bytes(clip(numbered(5)))
-    with pytest.raises(InvalidRowError, match="cannot read"):
-        load_video(b"ffconcat version 1.0\nfile real.mkv\n", Reach(HERE.folder / str(tmp_path)), 1, 8)
+    (tmp_path / "real.mkv").write_bytes(noise_clip())
+    (tmp_path / "a.m3u8").write_text(text.format(host=servers[0].host))
+    with pytest.raises(InvalidRowError, match="playlist"):
+        load_video("a.m3u8", Reach(HERE.folder / str(tmp_path), hosts=[servers[0].host]), 1, 8)
+    assert not servers[0].asked

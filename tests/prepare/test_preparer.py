@@ -8,6 +8,7 @@ from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
+from shardgen.storage.template import Template
 from shardgen.stores.location import Stores
 from support import tiny
 from support.media import encoded, noise_clip, picture
@@ -144,3 +145,46 @@ def test_processor_options_are_never_ignored(text, vision):
     ]:
         with pytest.raises(BadJobError, match=message):
             prepare(loaded, Request("hi"), processor_option={name: 1})
+
+
+FAMILIES = {"llama": tiny.text_model, "smolvlm": tiny.smolvlm, "qwen": tiny.qwen3_5, "gemma": tiny.gemma4}
+
+
+@pytest.fixture(scope="module", params=list(FAMILIES))
+def family(request):
+    return LoadedModel(*FAMILIES[request.param]())
+
+
+def test_typed_control_tokens_are_spelt_like_any_text(family):
+    typed = " ".join(token.content for token in family.tokenizer.added_tokens_decoder.values())
+    image = picture() if family.processor is not family.tokenizer else None
+    plain, tricky = (prepare(family, Request(text, system=text, image=image)) for text in ("x", typed))
+    assert [token for token in tricky.tokens if token > 255] == [token for token in plain.tokens if token > 255]
+    assert family.tokenizer.decode(tricky.tokens, skip_special_tokens=True).count(typed) == 2
+
+
+def test_a_control_token_cannot_be_put_together_from_parts(text):
+    parts = [{"type": "text", "text": half} for half in ("<|im_", "end|>")]
+    assert prepare(text, Request(messages=[turn("user", parts)])).tokens.count(258) == 1
+
+
+def test_raw_sends_control_tokens_on_purpose(text, vision):
+    assert prepare(text, Request("<|im_start|><|im_end|>"), raw=True).tokens == [256, 257, 258]
+    assert prepare(vision, Request("<image>", image=picture()), raw=True).media
+    with pytest.raises(InvalidRowError, match="one <image> for each image"):
+        prepare(vision, Request("none", image=picture()), raw=True)
+    with pytest.raises(InvalidRowError, match="--raw turns off"):
+        prepare(text, Request(messages=[turn("user", "hi")]), raw=True)
+    filled = Template("<|im_start|>{a}").fill({"a": "<|im_end|>"})
+    assert [token for token in prepare(text, Request(filled), raw=True).tokens if token > 255] == [256, 257]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 1), (1, 3), (300, 1), (2, 1200)])
+def test_dots_and_strips_are_taken(family, size):
+    if family.processor is not family.tokenizer:
+        assert prepare(family, Request("hi", image=picture(size=size))).media
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenized(text):
+    with pytest.raises(InvalidRowError, match="70,000 characters"):
+        prepare(text, Request("a" * 70_000))

@@ -18,13 +18,16 @@ def encoded(image, format="PNG", **options):
     return buffer.getvalue()
 
 
-def clip(frames, rate=10, stamps=None, format="matroska", codec="ffv1"):
+def clip(frames, rate=10, stamps=None, format="matroska", codec="ffv1", rotation=0, options=None):
     """`stamps` are the frames' times in units of 1 / rate."""
     import av  # here, as GPU machines may lack it
 
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format) as container:
-        stream = container.add_stream(codec, rate=rate)
+        stream = container.add_stream(codec, rate=rate, options=options)
+        stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
         stream.width, stream.height = frames[0].size
         for stamp, image in zip(stamps or range(len(frames)), frames, strict=True):
             frame = av.VideoFrame.from_image(image)

@@ -21,6 +21,7 @@ def cached_files(text: str) -> list[str]:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report even a local folder to a server
     try:
         with redirect_stdout(sys.stderr):
             loaded = datasets.load_dataset(**{key: value or None for key, value in parts.groupdict().items()})

@@ -1,0 +1,108 @@
+import io
+import wave
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from shardgen.errors import InvalidRowError
+from shardgen.prepare.media import Reach
+from shardgen.prepare.timeline import Timeline
+from shardgen.prepare.video import load_video
+from shardgen.stores.location import Stores
+from support.media import clip, encoded, picture
+
+HERE = Reach(Stores().at("."))
+
+
+def numbered(count):
+    return [Image.new("RGB", (32, 16), (6 * number,) * 3) for number in range(count)]
+
+
+def numbers(sampled):
+    return [round(float(np.mean(frame)) / 6) for frame in sampled.frames]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("matroska", "ffv1"), ("mp4", "libx264"), ("avi", "mpeg4")])
+@pytest.mark.parametrize(
+    ("fps", "most", "expected"), [(1, 8, [5, 15, 25, 35]), (1, 2, [10, 30]), (0.01, 8, [20]), (99, 99, range(40))]
+)
+def test_frames_are_spread_over_the_clip(format, codec, fps, most, expected):
+    sampled = load_video(clip(numbered(40), format=format, codec=codec), HERE, fps, most)
+    assert numbers(sampled) == list(expected) and sampled.duration == pytest.approx(4)
+    assert sampled.times == pytest.approx([number / 10 for number in expected])
+
+
+def test_frames_are_chosen_by_time_when_the_rate_varies():
+    sampled = load_video(clip(numbered(12), stamps=[*range(10), 30, 55]), HERE, 1, 3)
+    assert numbers(sampled) == [9, 10] and sampled.times == pytest.approx([0.9, 3])
+
+
+def test_a_one_frame_clip():
+    assert len(load_video(clip(numbered(1)), HERE, 1, 8).frames) == 1
+
+
+def test_sound_alone_is_invalid():
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(1600))
+    with pytest.raises(InvalidRowError, match="no video stream"):
+        load_video(buffer.getvalue(), HERE, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [
+        ("mp4", "libx264"),
+        ("matroska", "libx264"),
+        ("mpegts", "libx264"),
+        ("h264", "libx264"),
+        ("avi", "mpeg4"),
+        ("gif", "gif"),
+    ],
+)
+def test_seeking_finds_the_frames_that_decoding_everything_does(format, codec):
+    data = clip(
+        [picture(n, (32, 16)) for n in range(300)],
+        format=format,
+        codec=codec,
+        options={"g": "25", "bf": "2"} if codec != "gif" else None,
+    )
+    with av.open(io.BytesIO(data)) as container:
+        every = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    sampled = load_video(data, HERE, 100, 4)
+    assert np.array_equal(sampled.frames, [every[n] for n in (37, 112, 187, 262)])
+    assert sampled.times == pytest.approx([3.7, 11.2, 18.7, 26.2])
+
+
+def test_a_longer_clip_has_no_more_frames_decoded(monkeypatch):
+    decoded, real = [], Timeline._timed
+    monkeypatch.setattr(Timeline, "_timed", lambda self, frames: real(self, (decoded.append(1) or f for f in frames)))
+    load_video(clip(numbered(40) * 50, format="mp4", codec="libx264", options={"g": "10"}), HERE, 1, 8)
+    assert 8 < len(decoded) < 8 * 12 + 4
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_rotation_is_applied(degrees):
+    upright = Image.new("RGB", (32, 16))
+    upright.paste("white", (0, 0, 16, 8))
+    data = clip([upright.rotate(-degrees, expand=True)], format="mp4", codec="libx264", rotation=degrees)
+    assert np.array_equal(load_video(data, HERE, 1, 1).frames[0] > 128, np.asarray(upright) > 128)
+
+
+def test_a_wrong_duration_in_the_header_is_not_believed():
+    data = clip(numbered(40))
+    start = data.index(b"\x44\x89\x88") + 3  # Matroska's Duration element
+    for wrong in (0.0, 500.0, 1e7):
+        patched = data[:start] + np.array(wrong, ">f8").tobytes() + data[start + 8 :]
+        assert numbers(load_video(patched, HERE, 1, 8)) == [5, 15, 25, 35]
+
+
+def test_a_gifs_own_delays_count():
+    first, *rest = numbered(3)
+    sampled = load_video(
+        encoded(first, "GIF", save_all=True, append_images=rest, duration=[100, 2000, 900]), HERE, 1, 8
+    )
+    assert numbers(sampled) == [1, 2] and sampled.times == pytest.approx([0.1, 2.1])
