@@ -46,6 +46,7 @@ def test_encodings_and_line_endings(tmp_path, name, text, encoding, ending):
         '"Big" export,\n,\n' + CSV + ",\n",
         CSV.replace("id,prompt", " ID , Prompt ,,"),
         CSV.replace("1e3", "id,prompt\n1e3"),
+        CSV.replace("id,", "id, ").replace("7,", "7, ").replace("3,", "3, "),
         CSV.rstrip() + "\x1a",
     ],
 )

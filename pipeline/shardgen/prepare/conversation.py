@@ -123,7 +123,7 @@ def _parsed(messages: Any) -> Sequence[Any]:
 def _turn(message: Any, spare: dict[str, deque[Any]]) -> Turn:
     if not isinstance(message, Mapping) or not message.get("role") or not {"content", "tool_calls"} & set(message):
         raise InvalidRowError("each of the messages needs a role and a content")
-    role, content = _text(message["role"], "role of a message"), message.get("content")
+    role, content = _text(message["role"], "role of a message").strip().lower(), message.get("content")
     parts = [_part(part, spare) for part in (content if isinstance(content, list | tuple) else [content])]
     # Parquet gives every struct all of the column's fields, with null in the unused ones.
     extras = {key: value for key, value in message.items() if value is not None and key not in ("role", "content")}

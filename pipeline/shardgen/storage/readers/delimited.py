@@ -87,20 +87,19 @@ def read(place: Location, entry: Entry, layout: Layout, cursor: Cursor, columns:
 
 def _rows(lines: Iterator[str], dialect: Mapping[str, Any]) -> Iterator[Record]:
     header = Header(*dialect["header"])
-    below = _records(islice(lines, header.line - 1, None), header.delimiter, dialect["quoted"], header.line)
-    next(below, None)
+    is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "a, b, c"
+    style = {"skipinitialspace": is_spaced, "quoting": csv.QUOTE_MINIMAL if dialect["quoted"] else csv.QUOTE_NONE}
+    below = _records(islice(lines, header.line - 1, None), header.line, delimiter=header.delimiter, **style)
+    _, cells = next(below, (0, []))
     # Joined files repeat their header. Under a lone one, the same word may well be a row.
-    return (record for record in below if record[1] != header.cells or len(header.cells) == 1)
+    return (record for record in below if record[1] != cells or len(cells) == 1)
 
 
-def _records(lines: Iterable[str], delimiter: str, quoted: bool = True, line: int = 1) -> Iterator[Record]:
+def _records(lines: Iterable[str], line: int, **style: Any) -> Iterator[Record]:
     """Those that are not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     # Strict, as a stray quote would silently swallow the rows after it.
-    reader, first = (
-        csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True),
-        line,
-    )
+    reader, first = csv.reader(lines, strict=True, **style), line
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -143,7 +142,7 @@ def _records_in_head(lines: list[str], delimiter: str) -> list[Record]:
     start = 0
     while start < len(lines):
         with suppress(QuotingError):
-            for record in _records(lines[start:], delimiter, line=start + 1):
+            for record in _records(lines[start:], start + 1, delimiter=delimiter):
                 records.append(record)
             break
         start = max(start + 1, records[-1][0] if records else 0)

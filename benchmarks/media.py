@@ -1,0 +1,118 @@
+"""The cost of preparing media: JPEGs through Qwen3.5's processor, and frames from a short and a long clip.
+
+python benchmarks/media.py
+"""
+
+import io
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import av
+import numpy as np
+import psutil
+from PIL import Image
+from skimage import data
+
+from shardgen.kernels.machine import usable_cores
+from shardgen.prepare.media import Reach
+from shardgen.prepare.video import load_video
+from shardgen.stores.location import Stores
+
+IMAGES = 1000
+RATE, KEY_FRAME_SECONDS, SIZE = 25, 2, (640, 480)
+
+
+def photos():
+    loaded = (data.astronaut(), data.chelsea(), data.coffee(), data.rocket())
+    return [Image.fromarray(photo).resize(SIZE) for photo in loaded]
+
+
+def qwen_outline():
+    """Qwen3.5's processor classes and picture sizes, in bfloat16 as on a GPU. The tokenizer is a stand-in."""
+    import torch
+    import transformers
+
+    from shardgen.models.loading import LoadedModel
+
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from support.tiny import qwen3_5
+
+    model, processor = qwen3_5()
+    sizes = {"shortest_edge": 65536, "longest_edge": 16777216}
+    processor.image_processor = transformers.Qwen2VLImageProcessor(
+        patch_size=16, merge_size=2, temporal_patch_size=2, size=sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+    return LoadedModel(model.to(torch.bfloat16), processor)
+
+
+def prepare_images():
+    from shardgen import Request
+    from shardgen.prepare.preparer import Preparer
+    from shardgen.runner.feed import Feed, Item
+    from shardgen.runner.inference import MAX_WINDOW_BYTES, MIN_WINDOW_ROWS
+    from shardgen.settings import GeneratorSettings
+
+    prepare = Preparer(qwen_outline(), GeneratorSettings(), Stores()).outcome
+    files = []
+    for photo in photos():
+        photo.save(buffer := io.BytesIO(), "JPEG", quality=90)
+        files.append(buffer.getvalue())
+    for threads in sorted({1, usable_cores()}):
+        speeds = []
+        for _ in range(3):
+            # Bytes after the end marker make each file another, so that nothing can be reused.
+            requests = (Request("Describe it.", image=files[n % len(files)] + b"%d" % n) for n in range(IMAGES))
+            items, done, started = itertools.starmap(Item, enumerate(requests)), 0, time.perf_counter()
+            with closing(Feed(items, prepare, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"], threads)) as feed:
+                while done < IMAGES:
+                    window = feed.take(timeout=60)
+                    assert window and not window.refused and not window.error
+                    done += len(window.requests)
+            speeds.append(IMAGES / (time.perf_counter() - started))
+        speed = statistics.median(speeds)
+        print(json.dumps({"threads": threads, "images_per_second": round(speed), "a_core": round(speed / threads)}))
+
+
+def write_clip(path, minutes):
+    stills = [np.asarray(photo) for photo in photos()]
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", RATE, {"preset": "ultrafast", "g": str(RATE * KEY_FRAME_SECONDS)})
+        stream.width, stream.height = SIZE
+        for number in range(minutes * 60 * RATE):
+            pan = np.roll(stills[number // 250 % len(stills)], number, axis=1)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pan)))
+        container.mux(stream.encode())
+
+
+def sample_clip(path):
+    """In a process of its own, so that the peak is this clip's."""
+    before, seconds = psutil.Process().memory_info().rss, []
+    for _ in range(9):
+        started = time.perf_counter()
+        load_video(path, Reach(Stores().at(".")), 1, 8)
+        seconds.append(time.perf_counter() - started)
+    peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    figures = {"seconds": round(statistics.median(seconds), 3), "peak_added_mb": round((peak - before) / 1e6)}
+    print(json.dumps({"clip": Path(path).name, **figures}))
+
+
+def main():
+    if sys.argv[1:]:
+        sample_clip(sys.argv[1])
+        return
+    prepare_images()
+    with tempfile.TemporaryDirectory() as folder:
+        for minutes in (1, 10):
+            write_clip(path := Path(folder, f"{minutes}-minutes.mp4"), minutes)
+            subprocess.run([sys.executable, __file__, path], check=True)
+
+
+if __name__ == "__main__":
+    main()
