@@ -85,7 +85,7 @@ class Feed:
                             under_way.append((key, held_bytes, pool.submit(self._prepare, key, request)))
                         else:  # text takes less time than handing it to another thread
                             under_way.append((key, held_bytes, self._prepare(key, request) if request else None))
-                        if len(under_way) > self._threads:
+                        if len(under_way) > 2 * self._threads:  # so that none idles behind a slow row
                             self._collect(*under_way.popleft())
                         if self._closed.is_set():
                             return
