@@ -15,6 +15,7 @@ from shardgen.engine.base import Engine
 from shardgen.engine.build import Wishes, build_engine
 from shardgen.engine.planner import Limits
 from shardgen.kernels.device import choose_devices, choose_dtype, pixels_as, recover, staged
+from shardgen.models.assistant import DEFAULT_TOKENS
 from shardgen.models.loading import LoadedModel
 from shardgen.records import Prepared, Span
 
@@ -81,9 +82,9 @@ class Meter:
         whole_layers = backbone.layers[: -1 - getattr(backbone.config, "num_kv_shared_layers", 0)]
         return 2 * _matrix_size(whole_layers) * sum(sum(lengths) for is_prefill, lengths in self._steps if is_prefill)
 
-    def _counted_step(self, spans: Sequence[Span], pad_to: int = 0) -> Any:
+    def _counted_step(self, spans: Sequence[Span], *arguments: Any) -> Any:
         self._steps.append((not spans[0].start, [span.start + len(span.tokens) for span in spans]))
-        return self._step(spans, pad_to)
+        return self._step(spans, *arguments)
 
     def _timed_embed(self, requests: Sequence[Prepared]) -> Any:
         media, seconds = timed(lambda: self._embed(requests))
@@ -110,13 +111,13 @@ def answer(engine: Engine, requests: list[Prepared], after_step: Callable[[float
         raise SystemExit("the engine did not give each row its set length")
 
 
-def warm_engine(name: str, loaded: LoadedModel, requests: list[Prepared], batch_size: int) -> Any:
+def warm_engine(name: str, loaded: LoadedModel, requests: list[Prepared], batch_size: int, drafter: Any = None) -> Any:
     def emit(event: str, level: str = "info", **fields: Any) -> None:
         if level != "info":
             print(f"  {level}: {event} {fields}")
 
     limits = Limits(batch_size, batch_size * TOKENS_A_ROW, PADDING_RATIO, loaded.context_length)
-    built = build_engine(loaded, Wishes(name, batch_size, limits), requests[:3], emit)
+    built = build_engine(loaded, Wishes(name, batch_size, limits, drafter=drafter), requests[:3], emit)
     print(f"  {built.facts}")
     # Every prompt once, so that no kernel is compiled or tuned for a new shape while the clock runs.
     answer(built.engine, [replace(request, max_new_tokens=2) for request in requests])
@@ -151,6 +152,41 @@ def compare(workload: Workload, device: torch.device, rows: int, batch_size: int
     print(f"  ratio       {ratio:8.2f} (target {TARGET_RATIO} at batch 64)")
     print(f"  decode      {share:8.1%} of {bandwidth / 1e9:.0f} GB/s (target {TARGET_BANDWIDTH_SHARE:.0%})")
     print(f"  prefill     {prefill_share:8.1%} of {arithmetic / 1e12:.3g} TFLOP/s")
+    if workload.assistant:
+        del engine, meter
+        recover(device)
+        time_drafting(
+            loaded,
+            random_model(workload.model_class, workload.assistant(tiny), device, dtype).model,
+            requests,
+            batch_size,
+        )
+
+
+def time_drafting(loaded: LoadedModel, assistant: Any, requests: list[Prepared], batch_size: int) -> None:
+    """Random weights accept nothing, so this gives MTP's cost a step, and the acceptance at which it pays."""
+    engine = warm_engine("continuous", loaded, requests[:batch_size], batch_size, assistant)
+    decoder, scheduler, depth = engine.decoder, engine.scheduler, DEFAULT_TOKENS
+    engine.add([replace(request, max_new_tokens=4 * depth) for request in requests[:batch_size]])
+    while engine.has_waiting:
+        engine.step()
+    for row in scheduler.grow():
+        scheduler.offer(row, [1] * depth)
+
+    def milliseconds(work: Callable[..., Any], *arguments: Any) -> float:
+        return 1000 * min(timed(lambda: work(*arguments))[1] for _ in range(5))
+
+    def greedy(logits: torch.Tensor) -> list[int]:
+        return logits.argmax(-1).tolist()
+
+    for count in sorted({1, min(8, batch_size), batch_size}):
+        spans = [scheduler.span(row) for row in scheduler.running][:count]
+        plain = milliseconds(decoder.step, [span._replace(tokens=span.tokens[:1]) for span in spans], greedy)
+        drafting, checking = milliseconds(decoder.draft, spans, depth), milliseconds(decoder.step, spans, greedy)
+        print(
+            f"  MTP, {len(spans):3} rows: {drafting:.2f} ms to draft {depth} and {checking:.2f} ms to check, against "
+            f"{plain:.2f} ms; pays above {(drafting + checking) / plain - 1:.2f} accepted"
+        )
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

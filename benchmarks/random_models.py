@@ -69,6 +69,20 @@ def gemma4_e4b(tiny: bool) -> Any:
     return transformers.Gemma4TextConfig(**text, vocab_size_per_layer_input=text["vocab_size"], eos_token_id=None)
 
 
+def gemma4_e4b_assistant(tiny: bool) -> Any:
+    """Four narrow layers and the centroid head. Its own sizes are assumed; those that the target fixes are true."""
+    target = gemma4_e4b(tiny)
+    text = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 4}
+    text |= {"num_key_value_heads": 2, "head_dim": 32 if tiny else 256, "global_head_dim": 64 if tiny else 512}
+    text |= {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": target.sliding_window}
+    text |= {"vocab_size": target.vocab_size, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    return transformers.Gemma4AssistantConfig(
+        text_config=transformers.Gemma4TextConfig(**text),
+        backbone_hidden_size=target.hidden_size,
+        use_ordered_embeddings=True,
+    )
+
+
 def text_request(config: Any, key: int, output: int, rng: random.Random) -> Prepared:
     return Prepared(key, rng.choices(range(1, TEXT_TOKENS), k=rng.randint(32, 448)), output)
 
@@ -90,11 +104,14 @@ class Workload(NamedTuple):
     config: Callable[[bool], Any]
     model_class: Any
     request: Callable[[Any, int, int, random.Random], Prepared]
+    assistant: Callable[[bool], Any] | None = None
 
 
 WORKLOADS = {
     "qwen": Workload("Qwen3.5-9B on images", qwen3_5_9b, transformers.AutoModelForImageTextToText, image_request),
-    "gemma": Workload("Gemma 4 E4B on text", gemma4_e4b, transformers.AutoModelForCausalLM, text_request),
+    "gemma": Workload(
+        "Gemma 4 E4B on text", gemma4_e4b, transformers.AutoModelForCausalLM, text_request, gemma4_e4b_assistant
+    ),
 }
 
 
@@ -107,4 +124,6 @@ def random_model(model_class: Any, config: Any, device: torch.device, dtype: tor
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.data *= module.head_dim**-0.5  # Gemma leaves attention's scale to this norm
+        if hasattr(module, "token_ordering"):
+            module.token_ordering.copy_(torch.randperm(text.vocab_size))
     return LoadedModel(model, SimpleNamespace(pad_token_id=0, eos_token_id=None, model_max_length=None))

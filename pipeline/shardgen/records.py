@@ -71,6 +71,7 @@ class Prepared:
     max_new_tokens: int
     media: Mapping[str, Tensor] = field(default_factory=dict)  # rows are joined along dimension 0
     per_token: Mapping[str, Tensor] = field(default_factory=dict)  # [1, len(tokens), ...]
+    identity: str = ""  # seeds its random draws
 
     @property
     def length(self) -> int:
@@ -104,6 +105,8 @@ class Completion:
     prompt_tokens: int
     tokens: list[int]
     failure: Failure | None = None
+    ending: str | None = None  # as `finish_reason`
+    began_thinking: bool = False  # whether the prompt left the thinking open
 
 
 class EmbeddedMedia(NamedTuple):
@@ -121,7 +124,7 @@ SCRATCH = -1
 
 
 class Span(NamedTuple):
-    """One row's part in a step: all of its tokens from position 0, or its one newest token."""
+    """One row's part in a step: all of its tokens from position 0, or its newest token and any draft."""
 
     tokens: Sequence[int]
     start: int

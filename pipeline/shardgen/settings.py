@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -33,9 +34,12 @@ class Within:
     kind: type[int] | type[float]
     low: float
     high: float | None = None
+    above: bool = False  # whether `low` itself is left out
 
     def __str__(self) -> str:
         noun = "a whole number" if self.kind is int else "a number"
+        if self.above:
+            return f"{noun} above {self.low}" + ("" if self.high is None else f" and up to {self.high}")
         return f"{noun} from {self.low} " + ("up" if self.high is None else f"to {self.high}")
 
     def check(self, value: Any) -> float | None:
@@ -45,7 +49,11 @@ class Within:
             number = self.kind(str(value))  # through text, so that neither True nor 1.5 passes for an int
         except ValueError:
             number = None
-        if number is None or not self.low <= number <= (2**63 if self.high is None else self.high):
+        if (
+            number is None
+            or (self.above and number == self.low)
+            or not self.low <= number <= (2**63 if self.high is None else self.high)
+        ):
             raise ValueError(f"must be {self}, not {value!r}")
         return number
 
@@ -107,6 +115,23 @@ def parse_options(value: Any) -> Any:
     return options
 
 
+def _stop_string(text: str) -> str:
+    if not 0 < len(text) <= 1000:
+        raise ValueError("must have from 1 to 1000 characters")
+    return text
+
+
+def _read_schema(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    try:
+        return json.loads(Path(value).read_bytes())
+    except OSError as error:
+        raise ValueError(f"names a file that cannot be read, {value}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"names a file that is not JSON, {value}: {error}") from None
+
+
 Encodable = Annotated[str, AfterValidator(_encodable)]
 Text = Annotated[Encodable, AfterValidator(_not_blank)]
 Location = Annotated[Text, BeforeValidator(_path_text)]
@@ -140,6 +165,7 @@ class GeneratorSettings(DeviceSettings):
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
     system: Encodable | None = _setting(None, "System text for rows that have none.")
     raw: bool = _setting(False, "Send prompts with no chat template, and let their control tokens act.")
+    thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
     media_root: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = _setting(
         (), "Refuse media paths outside this folder. Repeatable."
@@ -150,6 +176,7 @@ class GeneratorSettings(DeviceSettings):
 
     trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.")
     revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
+    adapter: Location | None = _setting(None, "Hub name or folder of a PEFT LoRA, merged at load.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "auto is bfloat16 on CUDA and float32 on a CPU."
     )
@@ -185,12 +212,41 @@ class GeneratorSettings(DeviceSettings):
     max_new_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
         512, "Most tokens generated for a row that has no limit of its own."
     )
+    temperature: Annotated[float, Within(float, 0, 100)] = _setting(0, "Sample at this temperature; 0 is greedy.")
+    top_k: Annotated[int, Within(int, 0)] = _setting(0, "Sample from only so many of the best tokens; 0 is all.")
+    top_p: Annotated[float, Within(float, 0, 1, above=True)] = _setting(
+        1, "Sample from the fewest best tokens that have this much probability together."
+    )
+    min_p: Annotated[float, Within(float, 0, 1)] = _setting(
+        0, "Sample from the tokens with at least this share of the best one's probability."
+    )
+    repetition_penalty: Annotated[float, Within(float, 0, 100, above=True)] = _setting(
+        1, "Above 1, tokens that are in the prompt or the answer so far become less likely."
+    )
+    seed: Annotated[int, Within(int, 0, 2**63)] = _setting(0, "With a row's id, this fixes its random draws.")
+    stop: Annotated[tuple[Annotated[Encodable, AfterValidator(_stop_string)], ...], BeforeValidator(_listed)] = (
+        _setting((), "End an answer before this text. Repeatable.")
+    )
+    stop_loops: bool = _setting(False, "End an answer that repeats itself, as truncated.")
+    json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)] = _setting(
+        None, "File with a JSON schema that every answer must follow."
+    )
+    drafter: Location = _setting("none", "For speculative decoding: none, ngram, or a Gemma 4 assistant's name.")
+    draft_tokens: Annotated[int | None, Within(int, 1, 64)] = _setting(
+        None, "Most tokens drafted for a row in a step. Default: the assistant's own, else 6; 8 for ngram."
+    )
     require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes on this machine.")
 
     @model_validator(mode="after")
     def _check_raw(self) -> Self:
         if self.raw and self.system:
             raise ValueError("system needs the chat template, which raw turns off; write it into the prompt")
+        return self
+
+    @model_validator(mode="after")
+    def _check_drafter(self) -> Self:
+        if self.drafter != "none" and self.engine == "padded":
+            raise ValueError("a drafter needs the continuous engine, and engine is padded")
         return self
 
     @model_validator(mode="after")
@@ -204,14 +260,17 @@ class GeneratorSettings(DeviceSettings):
         return self
 
 
-class JobSpec(GeneratorSettings):
+class SingleSettings(GeneratorSettings):
+    model: Location = _setting(..., "Hub name or local folder of a transformers model.")
+
+
+class JobSpec(SingleSettings):
     """The settings of `shardgen run`, under their job-file names."""
 
     input: Annotated[tuple[Location, ...], BeforeValidator(_one_or_more)] = _setting(
         ..., "Parquet, JSONL, CSV or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable."
     )
     output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
-    model: Location = _setting(..., "Hub name or local folder of a transformers model.")
     limit: Annotated[int | None, Within(int, 1)] = _setting(
         None, "Do only the job's first N rows; a later run completes them."
     )

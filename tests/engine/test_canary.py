@@ -111,7 +111,7 @@ def test_no_room_beside_the_weights_is_a_clear_error(start, gpu):
 
 
 def test_a_failed_capture_and_missing_packages_are_warned_of(start, monkeypatch):
-    def refuse(self, capture):
+    def refuse(self, *_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(Kernels, "graph_safe", True)

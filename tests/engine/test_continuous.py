@@ -6,10 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardgen.engine.answers import Rules
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.planner import Limits
 from shardgen.models.decoder import CacheSpec
 from shardgen.records import SCRATCH, Prepared
+from support.families import Oracle
 from support.jobs import Events
 
 END, PAGE, WINDOW = 0, 4, 6
@@ -34,27 +36,31 @@ class PagedFake:
         self.embedded += [request.key for request in requests]
         return [request.length for request in requests]  # the "embedding" negates the prompt
 
-    def step(self, spans, pad_to=0):
+    def step(self, spans, choose, pad_to=0):
         assert len({bool(span.start) for span in spans}) == 1
+        runs, contexts = [], []
         for span in spans:
-            self.sums[span.slot] = self.sums[span.slot] if span.start else 0
+            self.sums[span.slot], run = self.sums[span.slot] if span.start else 0, []
             for place, token in enumerate(span.tokens, span.start):
                 value = -token if place < (span.media or 0) else token
-                self.sums[span.slot] += value
                 for pool, table in enumerate(span.pages):
                     self.cells[pool, table[place // PAGE], place % PAGE] = value
-        contexts = [self._read(span, 1, 10**6) for span in spans]
+            for place, token in enumerate(span.tokens, span.start):
+                if run and run[-1] != token:
+                    break
+                self.sums[span.slot] += -token if place < (span.media or 0) else token
+                if span.start or place == len(span.tokens) - 1:
+                    context = self._read(span, place + 1, 1, 10**6)
+                    total = self.sums[span.slot] if self.spec.slot_bytes else sum(context)
+                    contexts += [] if run else [context]
+                    run.append(hash((*self._read(span, place + 1, 0, WINDOW), *context, total)) % 11)
+            runs.append(run)
         self.fault("decode" if len(set(contexts[0])) > 1 else "prefill", contexts)
         self.steps.append((len(spans), sum(len(span.tokens) for span in spans), pad_to))
-        sums = [
-            self.sums[span.slot] if self.spec.slot_bytes else sum(c) for span, c in zip(spans, contexts, strict=True)
-        ]
-        return [
-            hash((*self._read(s, 0, WINDOW), *c, total)) % 11 for s, c, total in zip(spans, contexts, sums, strict=True)
-        ]
+        return runs
 
-    def _read(self, span, pool, window):
-        length, table = span.start + len(span.tokens), span.pages[pool]
+    def _read(self, span, length, pool, window):
+        table = span.pages[pool]
         places = range(max(0, length - window), length)
         assert SCRATCH not in [table[place // PAGE] for place in places]
         return [self.cells[pool, table[place // PAGE], place % PAGE] for place in places]
@@ -64,9 +70,13 @@ def request(key, length, limit, media=False):
     return Prepared(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
 
 
-def run(requests, limits, pages, decoder, window=1000, sliding_pages=100):
+def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts=False):
     events, completions, waiting = Events(), [], list(requests)
-    engine = ContinuousEngine(decoder, (sliding_pages, pages), frozenset([END]), limits, events, lambda: None)
+    truths = [alone(request) + [1] * 9 for request in requests] if drafts else None
+    drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
+    engine = ContinuousEngine(
+        decoder, (sliding_pages, pages), Rules(frozenset([END])), limits, events, lambda: None, print, drafter
+    )
     for _ in range(20_000):
         if not engine.has_waiting:
             engine.add(waiting[:window])
@@ -79,7 +89,9 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100):
         for index, pool in enumerate(allocator.pools):
             held = [page for holding in holdings for page in holding.tables[index] if page != SCRATCH]
             assert len(held) == len(set(held)) == pool.total - pool.free and set(held) <= set(range(pool.total))
-        assert all(len(set(holding.tables[0]) - {SCRATCH}) <= 3 for holding in holdings)  # the window's, at most
+        assert all(
+            len(set(holding.tables[0]) - {SCRATCH}) <= 3 + drafts for holding in holdings
+        )  # the window's, at most
         assert sorted([holding.slot for holding in holdings] + allocator.free_slots) == list(range(limits.batch_size))
     assert all(pool.free == pool.total for pool in engine.scheduler.allocator.pools)
     assert sorted(completion.key for completion in completions) == [request.key for request in requests]
@@ -90,11 +102,11 @@ shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans(
 any_limits = st.builds(Limits, st.integers(1, 12), st.integers(1, 200), st.floats(1, 4), pad_batch_power2=st.booleans())
 
 
-@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(3, 30))
-def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window, sliding):
+@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(3, 30), st.booleans())
+def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window, sliding, drafts):
     requests = [request(key, *shape) for key, shape in enumerate(shapes)]
     decoder = PagedFake()
-    completions, events = run(requests, limits, pages, decoder, window, sliding)
+    completions, events = run(requests, limits, pages, decoder, window, sliding, drafts)
     for asked, completion in zip(requests, completions, strict=True):
         expected = alone(asked)
         if asked.length + len(expected) - 1 <= pages * PAGE:
@@ -120,7 +132,7 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
         if len(contexts) > 1 and rng.random() < chance:
             raise torch.OutOfMemoryError("injected")
 
-    completions, _ = run(requests, limits, 200, PagedFake(fault, recurrent))
+    completions, _ = run(requests, limits, 200, PagedFake(fault, recurrent), drafts=seed % 2)
     for asked, completion in zip(requests, completions, strict=True):
         where, status = doomed.get(asked.key, (None, None))
         if {"vision": asked.media, "prefill": True, "decode": len(alone(asked)) > 1, None: False}[where]:

@@ -121,7 +121,7 @@ def inject(monkeypatch):
     """Has `fault` see the rows of tokens that either engine gives the model."""
 
     def install(fault):
-        forward, logits = transformers.LlamaModel.forward, PagedDecoder.logits
+        forward, step = transformers.LlamaModel.forward, PagedDecoder.step
 
         def padded(self, input_ids, **inputs):
             fault(input_ids.tolist())
@@ -129,10 +129,10 @@ def inject(monkeypatch):
 
         def continuous(self, spans, *arguments):
             fault([span.tokens for span in spans])
-            return logits(self, spans, *arguments)
+            return step(self, spans, *arguments)
 
         monkeypatch.setattr(transformers.LlamaModel, "forward", padded)
-        monkeypatch.setattr(PagedDecoder, "logits", continuous)
+        monkeypatch.setattr(PagedDecoder, "step", continuous)
 
     return install
 

@@ -1,5 +1,6 @@
 import pytest
 
+from shardgen.engine.answers import Rules
 from shardgen.engine.verdicts import Judge
 from shardgen.records import Completion, Failure
 from support.tiny import byte_tokenizer
@@ -21,9 +22,9 @@ from support.tiny import byte_tokenizer
 def test_verdicts(output, failure, status, reason, text):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<end>"])  # an end marker that is not flagged as special
-    judge = Judge(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])))
+    judge = Judge(tokenizer, Rules(frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"]))))
     tokens = tokenizer.encode(output, add_special_tokens=False)
-    result = judge(Completion(0, 9, tokens, failure))
+    result = judge(Completion(0, 9, tokens, failure, "eos" if output.endswith(">") else "length"))
     assert (result.status, result.finish_reason, result.generated_text) == (status, reason, text)
     assert (result.prompt_tokens, result.completion_tokens) == (9, len(tokens))
     assert (result.error is None) == (status == "ok")

@@ -11,6 +11,7 @@ from shardgen.kernels.gpu.fused import FusedKernels
 from shardgen.models.blocks import Backend
 from shardgen.models.families import build_decoder
 from shardgen.records import Span
+from support import tiny
 from support.families import FAMILIES, largest_difference, mixed_rows, pairs_with_oracle, run_engine
 from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
 
@@ -37,6 +38,21 @@ def test_logits_match(family, monkeypatch):
         assert largest_difference(model, rows, answers) < 1e-4
 
 
+def test_the_assistant_drafts_in_a_graph_as_it_does_without(monkeypatch):
+    monkeypatch.setattr(paged, "PROGRAMS", 1)
+    model, _ = FAMILIES["gemma4 E4B"]()
+    assistant = tiny.gemma4_assistant(model, centroids=True).to(DEVICE, DTYPE)
+    decoder = build_decoder(model.to(DEVICE, DTYPE), Backend(FusedKernels(delta_rule=False), pack=False), assistant)
+    decoder.allocate([1, 1], 1)
+    drafts = []
+    for _ in range(2):
+        ((token,),) = decoder.step([Span([5, 6, 7], 0, [[0], [0]], 0)], lambda logits: logits.argmax(-1).tolist())
+        drafts.append(decoder.draft([Span([token], 3, [[0], [0]], 0)], 3))
+        if len(drafts) == 1:
+            decoder.capture_graphs(capture())
+    assert drafts[0] == drafts[1] and len(drafts[0][0]) == 3
+
+
 @needs_gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3.5 moe", "gemma4 E2B"])
 def test_a_step_does_not_wait_for_the_device_before_it_reads_its_tokens(family):
@@ -45,9 +61,9 @@ def test_a_step_does_not_wait_for_the_device_before_it_reads_its_tokens(family):
     decoder.capture_graphs(capture())
     tables = [[0]] * len(decoder.spec.windows)
     steps = [[Span([5, 6, 7], 0, tables, 0)], [Span([8], 3, tables, 0)]]
-    expected = [decoder.step(spans) for spans in steps]
+    expected = [decoder.logits(spans).argmax(-1).tolist() for spans in steps]
     # The torch stand-in for fla's prefill solves a system, and that checks its result on the host.
-    decoder.step(steps[0])
+    decoder.logits(steps[0])
     torch.cuda.set_sync_debug_mode("error")
     try:
         logits = decoder.logits(steps[1])

@@ -15,7 +15,7 @@ from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.vision import Gemma4Vision, Qwen35Vision
 from support import tiny
-from support.families import FAMILIES, largest_difference, mixed_rows, prepared, run_engine
+from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine
 
 TOLERANCE = 1e-4
 MAIN_FAMILIES = ["smolvlm", "qwen3.5", "gemma4 E4B", "gemma4 31B"]
@@ -43,11 +43,25 @@ def test_logits_match_on_the_path_for_any_device_with_filler(family):
 def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family):
     model, processor = FAMILIES[family]()
     rows, decoder, prompts = [(inputs, 70) for inputs, _ in mixed_rows(processor)[6:8] * 2], build_decoder(model), []
-    logits = decoder.logits
-    decoder.logits = lambda spans, pad_to: (prompts.extend(s for s in spans if not s.start), logits(spans, pad_to))[1]
+    step = decoder.step
+    decoder.step = lambda spans, *more: (prompts.extend(s for s in spans if not s.start), step(spans, *more))[1]
     pages = sum(sorted(inputs["input_ids"].shape[1] // 32 + 2 for inputs, _ in rows)[-2:])
     assert largest_difference(model, rows, run_engine(decoder, rows, pages=pages)) < TOLERANCE
     assert len(prompts) > len(rows)
+
+
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "mistral", "qwen3.5 ending in a delta layer"])
+def test_rejected_drafts_leave_no_trace_in_later_logits(family):
+    drafter = Oracle()
+    assert difference(family, drafter=drafter) < TOLERANCE and drafter.accepted == {"none", "some", "all"}
+
+
+def test_the_comparison_sees_state_that_is_not_rolled_back(monkeypatch):
+    real = Kernels.delta_runs
+    monkeypatch.setattr(
+        Kernels, "delta_runs", lambda *some: real(*some[:6], some[5].bounds.diff() if some[6:] else None)
+    )
+    assert 0.1 < difference("qwen3.5", drafter=Oracle()) < torch.inf
 
 
 def test_a_step_that_fails_halfway_does_not_advance_recurrent_state_twice():

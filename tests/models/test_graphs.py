@@ -9,7 +9,7 @@ from shardgen.kernels.batch import Packer
 from shardgen.models.families import build_decoder
 from shardgen.models.graphs import DecodeGraphs, buckets_up_to
 from shardgen.records import SCRATCH, Span
-from support.families import FAMILIES, largest_difference, mixed_rows, run_engine
+from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, run_engine
 from support.gpu import replay_on_cpu
 
 CONTEXT = 200
@@ -50,7 +50,7 @@ def test_a_recorded_step_sees_the_current_rows_and_filler_goes_to_the_scratch(st
             for row, place in enumerate(places)
             for page in [10 * row + place // 32]
         ]
-        assert graphs.run(spans).tolist() == expected
+        assert graphs.load(spans)().tolist() == expected
         assert len(seen[-1]) == min(bucket for bucket in (1, 2, 4, 8, 16, 20) if bucket >= len(places))
         assert all(row[2:5] == [20, 500, 900] for row in seen[-1][len(places) :].tolist())
 
@@ -73,5 +73,7 @@ def test_long_runs_through_buckets_match_transformers(family):
 
     model, processor = FAMILIES[family]()
     rows, decoder = mixed_rows(processor), build_decoder(model)
-    answers = run_engine(decoder, rows, batch_size=7, after_allocating=lambda: decoder.capture_graphs(capture))
+    answers = run_engine(
+        decoder, rows, batch_size=7, after_allocating=lambda: decoder.capture_graphs(capture, 2), drafter=Oracle()
+    )
     assert largest_difference(model, rows, answers) < 1e-4

@@ -91,6 +91,18 @@ def test_a_cut_off_file_is_invalid_with_its_name(tmp_path, format):
         load_image(tmp_path / "cut.img", HERE)
 
 
+def test_zeros_after_a_jpeg_are_padding_and_zeros_in_it_are_a_gap():
+    data = encoded(picture(size=(128, 128)), "JPEG")
+    assert np.array_equal(pixels(data + bytes(999)), pixels(data))
+    with pytest.raises(InvalidRowError, match="cut off"):
+        pixels(data[:1000] + bytes(99_999))
+
+
+def test_a_deep_tiff_in_which_zero_is_white():
+    data = encoded(Image.fromarray(np.asarray(GREY) * np.uint16(257)), "TIFF", tiffinfo={262: 0})
+    assert np.array_equal(pixels(data), 255 - np.asarray(GREY.convert("RGB")))
+
+
 @pytest.mark.parametrize("side", [17_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(InvalidRowError, match=r"too large.* 268,435,456"):

@@ -1,5 +1,6 @@
 import json
 
+import pyarrow as pa
 import pytest
 import torch
 
@@ -175,7 +176,7 @@ def test_raw_sends_control_tokens_on_purpose(text, vision):
         prepare(vision, Request("none", image=picture()), raw=True)
     with pytest.raises(InvalidRowError, match="--raw turns off"):
         prepare(text, Request(messages=[turn("user", "hi")]), raw=True)
-    filled = Template("<|im_start|>{a}").fill({"a": "<|im_end|>"})
+    filled = Template("<|im_start|>{a}").fill({"a": "<|im_end|>"}, pa.schema({"a": pa.string()}))
     assert [token for token in prepare(text, Request(filled), raw=True).tokens if token > 255] == [256, 257]
 
 

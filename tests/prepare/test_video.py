@@ -100,6 +100,24 @@ def test_a_wrong_duration_in_the_header_is_not_believed():
         assert numbers(load_video(patched, HERE, 1, 8)) == [5, 15, 25, 35]
 
 
+def test_a_cut_off_mp4_is_invalid(tmp_path):
+    with av.open(tmp_path / "a.mp4", "w", options={"movflags": "faststart"}) as container:
+        stream = container.add_stream("mpeg4", width=48, height=40)
+        for seed in range(30):
+            container.mux(stream.encode(av.VideoFrame.from_image(picture(seed))))
+    data = (tmp_path / "a.mp4").read_bytes()
+    assert load_video(data, HERE, 1, 1).duration > 1
+    with pytest.raises(InvalidRowError, match="cut off"):
+        load_video(data[: len(data) * 2 // 3], HERE, 1, 1)
+
+
+def test_an_animated_avif_is_not_just_its_still():
+    first, *rest = numbered(4)
+    assert (
+        len(load_video(encoded(first, "AVIF", save_all=True, append_images=rest, duration=500), HERE, 2, 8).frames) == 4
+    )
+
+
 def test_a_gifs_own_delays_count():
     first, *rest = numbered(3)
     sampled = load_video(

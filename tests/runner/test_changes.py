@@ -33,6 +33,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
     identity = {"model", "revision", "dtype"}
     speed = {"device", "engine", "batch_size", "max_padded_tokens", "max_padding_ratio", "padding_multiple"}
     speed |= {"minimum_width", "pad_batch_power2", "fixed_batch_size", "require_fast_kernels"}
+    speed |= {"drafter", "draft_tokens"}
     operation = {"input", "output", "limit", "shard_rows", "start_shard", "checkpoint_seconds", "deadline", "strict"}
     operation |= {"retry_failed", "overwrite", "stall_seconds", "store_retry_seconds", "max_failed", "log_prefix"}
     operation |= {"media_root", "allow_host"}

@@ -6,6 +6,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from shardgen.cli.export import export_results
 from support.jobs import prompts, status_of, write_shard
 from support.media import encoded, noise_clip, picture
 
@@ -44,6 +45,9 @@ def test_all_forms_give_the_same_answers(job, tmp_path, monkeypatch):
     audit = status_of(outcome.output)["audit"]
     assert audit["ok"] and "'000'" in audit["remarks"][0]
     assert not job(input=inputs).events.named("model_loaded")
+    job(input=inputs[1], output=tmp_path / "hub")
+    write_lines(inputs[0], [*ROWS, {"id": "new", "prompt": "more"}])
+    assert "has changed" in job(input=inputs[1], output=tmp_path / "hub").end["error"]
 
 
 def test_a_text_file_resumes_and_an_edit_is_found(job, tmp_path):
@@ -81,6 +85,36 @@ def test_a_template_fills_in_columns_and_nothing_else(job, tmp_path):
     assert "has no a b" in filled.column("error")[2]
     for template, message in [('{"a": 1}', "write {{"), ("{a bb}", "did you mean a b"), ("a }", "lone }")]:
         assert message in job(prompt_template=template, output=tmp_path / "other").end["error"]
+
+
+def test_values_reach_the_model_as_their_writers_meant_them(job, tmp_path):
+    import datasets
+
+    features = datasets.Features(
+        label=datasets.ClassLabel(names=["cat"]), year=datasets.Value("float64"), x=datasets.Value("float32")
+    )
+    (tmp_path / "in/kind=a%20b").mkdir(parents=True)
+    datasets.Dataset.from_list([{"label": 0, "year": 2019, "x": 0.1}], features).to_parquet(
+        tmp_path / "in/kind=a%20b/a.parquet"
+    )
+    text = "cat 2019 0.1 a b"
+    content = pa.ExtensionArray.from_storage(pa.json_(), pa.array([json.dumps([{"type": "text", "text": text}])]))
+    messages = pa.ListArray.from_arrays(
+        [0, 1], pa.StructArray.from_arrays([pa.array(["user"]), content], ["role", "content"])
+    )
+    write_shard(tmp_path / "chat.parquet", messages=messages)
+    write_lines(tmp_path / "chat.jsonl", [{"messages": [{"role": "user", "content": text}]}])
+    chats = job(input=[tmp_path / "chat.parquet", tmp_path / "chat.jsonl"], output=tmp_path / "chats")
+    assert chats.column("generated_text") == 2 * job(prompt_template="{label} {year} {x} {kind}").column(
+        "generated_text"
+    )
+
+
+def test_an_export_in_the_input_folder_is_not_input_and_no_images_is_no_picture(job, tmp_path):
+    write_lines(tmp_path / "in/a.jsonl", [{"prompt": "a"}, {"images": []}])
+    assert job(prompt="look").column("status")[1] == "invalid"
+    list(export_results(str(tmp_path / "out"), None, str(tmp_path / "in/all.csv"), (), False))
+    assert not job(prompt="look").events.named("model_loaded")
 
 
 def test_inline_pictures_in_json_are_used_and_not_carried(job, tmp_path, smolvlm_folder):
@@ -152,3 +186,17 @@ def test_files_that_come_go_and_change_in_a_media_folder(folder_job, tmp_path):
     (tmp_path / "in").rename(tmp_path / "moved")
     assert not folder_job(input=tmp_path / "moved", output=tmp_path / "moved/out").events.named("model_loaded")
     assert status_of(tmp_path / "moved/out")["audit"]["ok"]
+
+
+def test_another_folder_with_the_same_names_and_sizes_is_not_a_move(folder_job, tmp_path):
+    for seed, name in enumerate(["jan", "feb"]):
+        (tmp_path / name).mkdir()
+        picture(seed).save(tmp_path / name / "a.bmp")
+        assert folder_job(input=tmp_path / name).end["rows_generated"] == 1
+
+
+def test_a_media_job_stays_one_when_a_table_appears(folder_job, tmp_path):
+    folder_job()
+    (tmp_path / "in/ratings.csv").write_text("image,stars\nb.png,5\n")
+    outcome = folder_job()
+    assert not outcome.events.named("model_loaded") and status_of(outcome.output)["audit"]["ok"]

@@ -4,7 +4,6 @@ from shardgen import JobSpec
 from shardgen.errors import BadJobError
 from shardgen.storage.columns import Columns
 from shardgen.storage.discovery import find_files
-from shardgen.storage.inputs import Reading
 from shardgen.storage.sources import name_sources
 from shardgen.stores.location import Stores
 
@@ -35,7 +34,7 @@ def tree(tmp_path, monkeypatch):
 
 def listing(inputs, output="in/out", **settings):
     columns = Columns.of(dict(JobSpec(input="-", output="-", model="-", **settings)))
-    return find_files(inputs, Stores().at(output), columns, Reading(columns.names))
+    return find_files(inputs, Stores().at(output), columns, columns.reading(None))
 
 
 def sources(tmp_path, inputs, known=None, output="in/out"):

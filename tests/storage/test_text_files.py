@@ -61,6 +61,19 @@ def test_quotes_in_a_tsv_and_commas_in_a_lone_column_are_text(tmp_path):
     assert read(tmp_path / "a.csv", "prompt\nred, green\nprompt\n") == [{"prompt": "red, green"}, {"prompt": "prompt"}]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("a.csv", "prompt,role,kind\nhello,user,text\nWelcome,id,messages\nbye,user,text\n", 3),
+        ("a.csv", "title,type\nSunset,Prompt\nDawn,Other\n", 2),
+        ("a.tsv", 'id\tprompt\n1\t"Unfinished\n2\tsecond\n3\tA TV of 55"\n', 3),
+        ("a.csv", "\n", 0),
+    ],
+)
+def test_no_row_is_taken_for_a_header_or_for_part_of_another(tmp_path, name, text, count):
+    assert len(read(tmp_path / name, text)) == count
+
+
 @settings(max_examples=60)
 @given(st.lists(st.text('ab,;\t|"\n é', min_size=1).filter(str.strip), max_size=5), st.sampled_from(",;\t"))
 def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, texts, delimiter):
@@ -99,7 +112,6 @@ def test_a_bad_line_costs_only_its_own_row(tmp_path, name, content, problem):
         ("a.csv", CSV.encode("utf-16")[:-1], "cut off"),
         ("a.csv", b"PK\x03\x04", "Excel"),
         ("a.csv", "<!DOCTYPE html>", "HTML"),
-        ("a.csv", "\n\n", "no header"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-20], "a.csv.gz"),
         ("a.json", json.dumps(ROWS), "an object a line"),
         ("a.json", json.dumps(ROWS, indent=1), "an object a line"),

@@ -6,7 +6,9 @@ from functools import partial
 import torch
 import transformers
 
+from shardgen.engine.answers import Rules
 from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
 from shardgen.records import Prepared
 from support import tiny
@@ -69,7 +71,34 @@ def mixed_rows(processor, longest_output=70):
     return rows
 
 
-def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, **limits):
+def drawn(key, place):
+    return random.Random(f"{key} {place}").randrange(256)
+
+
+class Oracle:
+    """A drafter that knows the `drawn` tokens, and spoils its drafts at random places."""
+
+    def __init__(self, truth=lambda row, place: drawn(row.key, place), most=4):
+        self.cost, self.accepted, self._truth, self._most, self._rng = StepCost(1), set(), truth, most, random.Random(0)
+
+    def propose(self, rows, span_of):
+        places = [
+            range(len(row.answer.tokens), len(row.answer.tokens) + self._rng.randint(0, self._most)) for row in rows
+        ]
+        return [
+            [self._truth(row, n) ^ (self._rng.random() < 0.25) for n in own]
+            for row, own in zip(rows, places, strict=True)
+        ]
+
+    def learn(self, row, run):
+        if row.draft and run:
+            self.accepted.add("none" if len(run) == 1 else "all" if len(run) > len(row.draft) else "some")
+
+    def retire(self, row):
+        pass
+
+
+def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, drafter=None, **limits):
     """Each row's tokens and logits. The tokens are drawn at random, as a random model would repeat itself."""
     decoder.allocate([pages] * len(decoder.spec.windows), batch_size)
     for kv in decoder.stack.kv_layers:
@@ -77,19 +106,21 @@ def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: N
     for layer in decoder.stack.delta_layers:
         layer.recent[:-1] = layer.state[:-1] = torch.nan
     after_allocating()
-    logits = [{} for _ in rows]  # by the row's length
+    logits = [{} for _ in rows]  # by place in the output; those after a wrong guess are replaced later
 
-    def step(spans, pad_to=0):
-        by_slot = {holding.slot: row for row, holding in engine.scheduler.running.items()}
-        running = [by_slot[span.slot] for span in spans]
-        for row, own in zip(running, decoder.logits(spans, pad_to), strict=True):
-            logits[row.key][row.length] = own
-        return [random.Random(f"{row.key} {row.length}").randrange(256) for row in running]
+    def sampler(answers, drafts, lines):
+        places = [
+            (answer.completion().key, len(answer.tokens) + ahead)
+            for answer, draft in zip(answers, drafts, strict=True)
+            for ahead in range(len(draft) + 1)
+        ]
+        for (key, place), line in zip(places, lines, strict=True):
+            logits[key][place] = line
+        return [drawn(*place) for place in places]
 
-    decoder.step = step
-    bounds = Limits(batch_size, 1000, 1000, **limits)
+    bounds, pools = Limits(batch_size, 1000, 1000, **limits), [pages] * len(decoder.spec.windows)
     engine = ContinuousEngine(
-        decoder, [pages] * len(decoder.spec.windows), frozenset(), bounds, lambda *_, **__: None, lambda: None
+        decoder, pools, Rules(frozenset()), bounds, lambda *_, **__: None, lambda: None, sampler, drafter
     )
     engine.add([prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)])
     tokens = {}

@@ -65,7 +65,11 @@ def attention(kernels, shape, device, dtype):
     prompts = [
         Span([0] * n, 0, [table], 0, pictures if n > 135 else None) for n, table in zip(PROMPTS, tables, strict=True)
     ]
-    for spans in (prompts, [Span([0], len(span.tokens), span.pages, 0) for span in prompts]):
+    # The second row has a draft.
+    for spans in (
+        prompts,
+        [Span([0] * n, len(own.tokens), own.pages, 0) for n, own in zip((1, 4, 1), prompts, strict=True)],
+    ):
         batch = Packer({window: pages}, 1, device).pack(spans)
         tokens = len(batch.tokens)
         rotation = Rotation(random(tokens, rotary).cos(), random(tokens, rotary).sin())
@@ -100,7 +104,11 @@ def delta_step(kernels, shape, device, dtype):
     layer, inputs = delta_setup(shape, device, dtype)
     step = inputs([1, 1], start=5)
     yield kernels.delta_step(step.channels, step.a, step.b, layer, step.batch)
-    yield layer.state
+    yield layer.state.clone()
+    drafts = inputs([3, 1], start=6)
+    for kept in (None, torch.tensor([2, 1], dtype=torch.int32, device=device)):
+        output = kernels.delta_runs(drafts.channels, drafts.a, drafts.b, layer, drafts.batch, kept)
+        yield output if kept is None else layer.state
 
 
 def delta_layer(kernels, shape, device, dtype):

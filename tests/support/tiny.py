@@ -204,6 +204,28 @@ def gemma4(size="E4B", **changes):
     return model, processor
 
 
+def gemma4_assistant(target, centroids=False, **changes):
+    theirs = target.config.get_text_config()
+    text = TEXT_SIZES | {"hidden_size": 32, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+    text |= {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text |= {name: getattr(theirs, name) for name in ("vocab_size", "sliding_window", "attention_k_eq_v")}
+    text |= {"num_global_key_value_heads": 1} if theirs.attention_k_eq_v else {}
+    clusters = next(count for count in range(3, 300) if theirs.vocab_size % count == 0)
+    config = transformers.Gemma4AssistantConfig(
+        text_config=transformers.Gemma4TextConfig(**text | changes.pop("text", {})),
+        **{"backbone_hidden_size": theirs.hidden_size, "num_centroids": clusters} | changes,
+        use_ordered_embeddings=centroids,
+        centroid_intermediate_top_k=2,
+        initializer_range=0.2,
+    )
+    model = randomised(transformers.AutoModelForCausalLM, config)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= 0.3
+    if centroids:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(theirs.vocab_size))
+    return model
+
+
 def save(folder, model, processor):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

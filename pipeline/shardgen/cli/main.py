@@ -13,10 +13,11 @@ import click
 
 from shardgen.cli.options import flags_for, gather
 from shardgen.errors import ExitCode, JobError, printable, without_secrets
-from shardgen.records import STATUSES
-from shardgen.settings import DeviceSettings, JobSpec, validate
+from shardgen.records import STATUSES, Request
+from shardgen.settings import DeviceSettings, JobSpec, SingleSettings, validate
 
 SAMPLE_ROWS = 1024
+ONLY_FOR_MANY = ("prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -67,6 +68,20 @@ def plan(
         spec = validate(JobSpec, {"output": nowhere} | gather(job_file, os.environ, flags))
         made = make_plan(spec, None if read_all else sample or SAMPLE_ROWS, gpu, earlier)
     _say([json.dumps(asdict(made))] if as_json else plan_lines(made))
+
+
+@main.command(params=flags_for(SingleSettings, without=ONLY_FOR_MANY))
+@click.argument("text", metavar="PROMPT")
+@click.option("--image", "images", metavar="FILE", multiple=True, help="A picture to go with the prompt. Repeatable.")
+@click.option("--video", metavar="FILE", help="A clip to go with the prompt.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with counts and times.")
+def generate(text: str, images: tuple[str, ...], video: str | None, as_json: bool, **flags: Any) -> None:
+    """Answer one prompt, to try it. The text is streamed, and any thinking goes to standard error."""
+    from shardgen.cli.generate import generate_one
+
+    with _reporting_errors():
+        values = {name: value for name, value in gather(None, os.environ, flags).items() if name in flags}
+        generate_one(Request(text, images=images or None, video=video), values, as_json)
 
 
 @main.command(params=flags_for(DeviceSettings))

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -14,18 +14,20 @@ from shardgen.errors import BadJobError, suggestion
 from shardgen.settings import JobSpec, Settings, Within, flag, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option", "media_root", "allow_host")
+REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
-METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST"}
+METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
 # The order in which help starts; the other settings follow as they are declared.
 FIRST_IN_HELP = ("input", "output", "model", "prompt")
 
 
-def flags_for(kind: type[Settings]) -> list[click.Parameter]:
+def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click.Parameter]:
     """Values stay text and default to None here: the settings validate them, wherever they came from."""
     options: list[click.Parameter] = []
     for name in dict.fromkeys([*(name for name in FIRST_IN_HELP if name in kind.model_fields), *kind.model_fields]):
         field = kind.model_fields[name]
+        if name in without:
+            continue
         if field.annotation is bool:
             options.append(click.Option([f"{flag(name)}/--no-{flag(name)[2:]}"], default=None, help=field.description))
             continue

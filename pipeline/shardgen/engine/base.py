@@ -1,12 +1,12 @@
 """What the two engines have in common."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.planner import Shape
-from shardgen.records import Completion, Emit, Failure, Prepared
-
-NOT_FINITE = Failure("error", "the model's logits were NaN or infinite; try a wider dtype, and check the weights")
+from shardgen.records import Completion, Emit, Prepared
 
 
 class Observer(NamedTuple):
@@ -15,13 +15,15 @@ class Observer(NamedTuple):
     starting: Callable[[Sequence[int]], None] = lambda keys: None  # the model is about to work on these rows
     finished: Callable[[Completion], None] = lambda completion: None  # ahead of its group; `step` still returns it
     may_stop: Callable[[], None] = lambda: None  # raises to end a long step
+    grew: Callable[[Answer], None] = lambda answer: None
 
 
 class Engine(Protocol):
     """Every request that is added comes back from `step` as exactly one completion, in any order."""
 
-    generated_tokens: int
+    counts: Counter[str]  # of tokens: `generated`, `drafted` and `accepted`
     observer: Observer
+    rules: Rules  # for the requests that are added from now on; change them only while it is idle
 
     @property
     def has_waiting(self) -> bool:

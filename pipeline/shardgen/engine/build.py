@@ -5,14 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from shardgen.engine import ngram
+from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.base import Engine
 from shardgen.engine.canary import CanaryError, check_decoder
 from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.drafting import AssistantDrafter, Drafter
+from shardgen.engine.pacing import FREE_TOKENS, StepCost
 from shardgen.engine.padded import PaddedEngine
 from shardgen.engine.planner import Limits
+from shardgen.engine.sampling import choose
 from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheSize, size_cache
 from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
 from shardgen.kernels.device import free_memory, measure_peak, recover
+from shardgen.models import assistant
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.graphs import cuda_capture
@@ -38,6 +44,9 @@ class Wishes:
     batch_size: int | None  # None to have it chosen; either way it replaces the one in `limits`
     limits: Limits
     require_fast_kernels: bool = False
+    rules: Rules | None = None  # by default greedy, up to an end token
+    drafter: Any = None  # "ngram", or a loaded assistant
+    draft_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ def is_on_gpu(loaded: LoadedModel) -> bool:
 
 def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
     """`samples` are a few short requests of unequal length, for measuring memory and for the canary."""
+    wishes = replace(wishes, rules=wishes.rules or Rules(loaded.end_tokens))
     if wishes.engine == "padded":
         return _build_padded(loaded, wishes, emit)
     try:
@@ -61,6 +71,8 @@ def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared
         reason = str(error)
         if wishes.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {reason}; use padded") from None
+    except BadJobError:
+        raise
     except Exception as error:
         if is_out_of_memory(error):
             raise UnfitMachineError(
@@ -73,18 +85,21 @@ def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared
         if wishes.engine == "continuous" or wishes.require_fast_kernels:
             raise UnfitMachineError(f"the continuous engine does not work on this machine; {reason}") from error
     recover(loaded.model.device)  # out here, where the failed decoder's caches can be freed
-    message = f"using the slower padded engine: {reason}"
+    message = f"using the slower padded engine{', which does not draft' * (wishes.drafter is not None)}: {reason}"
     emit("engine_fallback", level="warning", engine="padded", reason=reason, message=message)
     return _build_padded(loaded, wishes, emit)
 
 
 def _build_padded(loaded: LoadedModel, wishes: Wishes, emit: Emit) -> BuiltEngine:
+    assert wishes.rules
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
     limits = padded_limits(loaded, wishes, kind, min(map(free_memory, devices)), len(devices))
     kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
     return BuiltEngine(
-        PaddedEngine(loaded, limits, emit), limits, _facts("padded", limits, limits.cache_tokens or 0, kernels)
+        PaddedEngine(loaded, wishes.rules, limits, emit),
+        limits,
+        _facts("padded", limits, limits.cache_tokens or 0, kernels),
     )
 
 
@@ -101,7 +116,9 @@ def padded_limits(loaded: LoadedModel, wishes: Wishes, kind: str, free: int, dev
 
 def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
     model, on_gpu = loaded.model, is_on_gpu(loaded)
-    decoder = build_decoder(model)
+    assert wishes.rules
+    decoder = build_decoder(model, assistant=None if wishes.drafter == "ngram" else wishes.drafter)
+    drafter, draft_tokens = _drafter(loaded, decoder, wishes)
     most_rows = max(MOST_ROWS["cuda" if on_gpu else "cpu"], wishes.limits.fixed_batch_size or 1)
     if on_gpu:
         budget, peak = _measure_budget(loaded, decoder, wishes, wishes.batch_size or most_rows, samples)
@@ -113,22 +130,39 @@ def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Pre
 
     canary_error = None
     if on_gpu:
-        _capture_graphs(loaded, decoder, emit)
+        _capture_graphs(loaded, decoder, draft_tokens, emit)
         canary_error = round(check_decoder(decoder, size, model, samples), 5)
         if decoder.kernel_names.get("delta_prefill") == "torch":
             message = "prefill is slow: flash-linear-attention needs to be installed, and a 16-bit dtype"
             emit("slow_kernels", level="warning", kernel="delta_prefill", message=message)
 
     limits = replace(wishes.limits, batch_size=size.rows, max_padded_tokens=budget)
-    engine = ContinuousEngine(decoder, size.pages, loaded.end_tokens, limits, emit, partial(recover, model.device))
+    engine = ContinuousEngine(
+        decoder, size.pages, wishes.rules, limits, emit, partial(recover, model.device), choose, drafter
+    )
     cache_tokens = size.pages[-1] * decoder.spec.page_size if size.pages else 0
-    facts = _facts("continuous", limits, cache_tokens, decoder.kernel_names) | {"canary_error": canary_error}
+    facts = _facts("continuous", limits, cache_tokens, decoder.kernel_names) | {
+        "canary_error": canary_error,
+        "draft_tokens": draft_tokens,
+    }
     return BuiltEngine(engine, limits, facts)
+
+
+def _drafter(loaded: LoadedModel, decoder: PagedDecoder, wishes: Wishes) -> tuple[Drafter | None, int]:
+    """With the most tokens that it drafts."""
+    cost = StepCost(FREE_TOKENS["cuda" if is_on_gpu(loaded) else "cpu"])
+    if wishes.drafter is None:
+        return None, 0
+    if wishes.drafter == "ngram":
+        most = wishes.draft_tokens or ngram.DEFAULT_TOKENS
+        return ngram.NgramDrafter(most, cost), most
+    most = wishes.draft_tokens or wishes.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
+    return AssistantDrafter(decoder.draft, most, cost), most
 
 
 def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, str]) -> dict[str, Any]:
     sizes = {"batch_size": limits.batch_size, "max_padded_tokens": limits.max_padded_tokens}
-    return {"engine": engine, **sizes, "cache_tokens": cache_tokens, "kernels": kernels}
+    return {"engine": engine, **sizes, "cache_tokens": cache_tokens, "kernels": kernels, "draft_tokens": 0}
 
 
 def estimate_budget(loaded: LoadedModel, wishes: Wishes, free: int) -> int:
@@ -140,9 +174,12 @@ def _measure_budget(
 ) -> tuple[int, int]:
     """A token budget whose peak leaves at least half of the free memory for the cache, and that peak."""
     device, budget = loaded.model.device, wishes.limits.max_padded_tokens
+    assert wishes.rules
+    answer = Answer(samples[0], wishes.rules)
     while True:
         try:
-            peak = measure_peak(device, partial(decoder.rehearse, rows, budget, samples))
+            sample = partial(choose, [answer] * rows, [()] * rows)  # filters hold several copies of the logits
+            peak = measure_peak(device, partial(decoder.rehearse, rows, budget, samples, sample))
             if 2 * peak <= free_memory(device) or budget == 1:
                 return budget, peak
         except RuntimeError as error:
@@ -171,12 +208,12 @@ def _allocate(decoder: PagedDecoder, memory: int, batch_size: int | None, most_r
     raise MemoryError("there is no room for a cache")
 
 
-def _capture_graphs(loaded: LoadedModel, decoder: PagedDecoder, emit: Emit) -> None:
+def _capture_graphs(loaded: LoadedModel, decoder: PagedDecoder, draft_tokens: int, emit: Emit) -> None:
     """Graphs only save time, so a model that cannot be captured runs without them."""
     reason = "they need a 16-bit dtype"
     if decoder.stack.backend.kernels.graph_safe:
         try:
-            return decoder.capture_graphs(cuda_capture(loaded.model.device))
+            return decoder.capture_graphs(cuda_capture(loaded.model.device), draft_tokens)
         except RuntimeError as error:
             reason = describe(error)
         recover(loaded.model.device)

@@ -1,7 +1,7 @@
 """The padded engine: left-padded `model.generate`, for any transformers decoder."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,17 +12,19 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from shardgen.engine.base import NOT_FINITE, Observer, report_group
+from shardgen.engine.answers import Answer, Rules
+from shardgen.engine.base import Observer, report_group
 from shardgen.engine.halving import Halver
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
+from shardgen.engine.sampling import choose
 from shardgen.kernels.device import inputs_for, recover
 from shardgen.models.loading import LoadedModel
 from shardgen.records import Completion, Emit, Failure, Prepared
 
 
 class PaddedEngine:
-    def __init__(self, loaded: LoadedModel, limits: Limits, emit: Emit) -> None:
-        self.generated_tokens, self.observer = 0, Observer()
+    def __init__(self, loaded: LoadedModel, rules: Rules, limits: Limits, emit: Emit) -> None:
+        self.counts, self.observer, self.rules = Counter[str](), Observer(), rules
         self._loaded, self._limits, self._emit = loaded, limits, emit
         self._halver = Halver("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
         self._waiting: deque[Prepared] = deque()
@@ -50,7 +52,7 @@ class PaddedEngine:
             completions = self._generate(rows, shape)
             counts = [len(completion.tokens) for completion in completions]
             reports.append((shape, max(row.max_new_tokens for row in rows), counts, time.perf_counter() - started))
-            self.generated_tokens += sum(counts)
+            self.counts["generated"] += sum(counts)
             return completions
 
         shape = padded_shape(group, self._limits)
@@ -66,44 +68,36 @@ class PaddedEngine:
     @torch.inference_mode()
     def _generate(self, rows: Sequence[Prepared], shape: Shape) -> list[Completion]:
         loaded, model = self._loaded, self._loaded.model
-        # Filler repeats a real row, so that it suits any model's media inputs, and stops at its first token.
+        # Filler repeats a real row, so that it suits any model's media inputs.
         filler = shape.rows - len(rows)
         inputs = inputs_for(model, _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token))
-        limits = [row.max_new_tokens for row in rows] + [1] * filler
-        last_columns = shape.width + torch.tensor(limits, device=model.device)
-        finite = []  # [rows] a step
+        answers = [Answer(row, self.rules) for row in rows]
+        active = list(range(len(rows)))
 
-        def watch(_: Tensor, scores: Tensor) -> Tensor:
-            finite.append(scores.amax(-1).isfinite())
-            return scores
+        def pick(_: Tensor, scores: Tensor) -> Tensor:
+            """Leaves `generate` only our own choice. Each row is handed over as it ends, to be saved at once."""
+            tokens = [loaded.pad_token] * len(scores)
+            own = scores if len(active) == len(scores) else scores[active]
+            for index, token in zip(
+                list(active), choose([answers[n] for n in active], [()] * len(active), own), strict=True
+            ):
+                ended = answers[index].add(token)
+                self.observer.grew(answers[index])
+                if ended:
+                    active.remove(index)
+                    self.observer.finished(answers[index].completion())
+                else:
+                    tokens[index] = token
+            return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
 
-        def after_token(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-            """Hands each row over as it ends, so that it can be saved long before its group is done."""
-            length = tokens.shape[1] - shape.width
-            for index, token in enumerate(tokens[: len(rows), -1].tolist()):
-                if index not in ended and (token in loaded.end_tokens or length == limits[index]):
-                    sound = torch.stack(finite, dim=1)[index].tolist()
-                    ended[index] = self._cut(rows[index], tokens[index, shape.width :].tolist(), sound)
-                    self.observer.finished(ended[index])
+        def all_ended(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
             self.observer.may_stop()
-            return tokens.shape[1] >= last_columns
+            return tokens.new_full((len(tokens),), not active, dtype=torch.bool)
 
-        ended: dict[int, Completion] = {}
         self.observer.starting([row.key for row in rows])
-        with _greedy(loaded, max(limits)):
-            model.generate(**inputs, logits_processor=[watch], stopping_criteria=[after_token])
-        return [ended[index] for index in range(len(rows))]
-
-    def _cut(self, row: Prepared, generated: list[int], finite: list[bool]) -> Completion:
-        """A row's own tokens, without the padding that followed its end."""
-        tokens: list[int] = []
-        for token, sound in zip(generated[: row.max_new_tokens], finite, strict=False):
-            if not sound:
-                return Completion(row.key, row.length, tokens, NOT_FINITE)
-            tokens.append(token)
-            if token in self._loaded.end_tokens:
-                break
-        return Completion(row.key, row.length, tokens)
+        with _greedy(loaded, max(row.max_new_tokens for row in rows)):
+            model.generate(**inputs, logits_processor=[pick], stopping_criteria=[all_ended])
+        return [answer.completion() for answer in answers]
 
 
 def _collate(rows: Sequence[Prepared], width: int, pad_token: int) -> dict[str, Tensor]:
@@ -128,7 +122,6 @@ def _greedy(loaded: LoadedModel, max_new_tokens: int) -> Iterator[None]:
         do_sample=False,
         use_cache=True,
         max_new_tokens=max_new_tokens,
-        eos_token_id=sorted(loaded.end_tokens) or None,
         pad_token_id=loaded.pad_token,
     )
     try:

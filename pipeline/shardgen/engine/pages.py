@@ -25,9 +25,9 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return len(self._live(tokens))
 
-    def extend(self, table: list[int], tokens: int) -> bool:
-        """Makes `table` hold what the last of `tokens` attends to. Returns False when too few pages are free."""
-        live = self._live(tokens)
+    def extend(self, table: list[int], tokens: int, ahead: int = 0) -> bool:
+        """Makes `table` hold what the last of `tokens` attends to, and `ahead` more. False if pages are short."""
+        live = self._live(tokens, ahead)
         for index in reversed(range(min(live.start, len(table)))):
             if table[index] == SCRATCH:
                 break
@@ -46,9 +46,9 @@ class PagePool:
     def release(self, table: list[int]) -> None:
         self._returned += (page for page in reversed(table) if page != SCRATCH)
 
-    def _live(self, tokens: int) -> range:
+    def _live(self, tokens: int, ahead: int = 0) -> range:
         first = max(0, tokens - self._window) if self._window else 0
-        return range(first // self._page_size, -(-tokens // self._page_size))
+        return range(first // self._page_size, -(-(tokens + ahead) // self._page_size))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Holding:
 class Allocator:
     def __init__(self, spec: CacheSpec, pages: Sequence[int], slots: int) -> None:
         self.pools = [
-            PagePool(count, spec.page_size, window) for count, window in zip(pages, spec.windows, strict=True)
+            PagePool(count, spec.page_size, window and window + spec.lookback)
+            for count, window in zip(pages, spec.windows, strict=True)
         ]
         self.free_slots = list(reversed(range(slots)))
 
@@ -77,8 +78,8 @@ class Allocator:
         self.extend(holding, tokens)
         return holding
 
-    def extend(self, holding: Holding, tokens: int) -> bool:
-        return all(pool.extend(table, tokens) for pool, table in zip(self.pools, holding.tables, strict=True))
+    def extend(self, holding: Holding, tokens: int, ahead: int = 0) -> bool:
+        return all(pool.extend(table, tokens, ahead) for pool, table in zip(self.pools, holding.tables, strict=True))
 
     def release(self, holding: Holding) -> None:
         for pool, table in zip(self.pools, holding.tables, strict=True):

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.pages import Allocator, Holding
 from shardgen.engine.planner import Limits, in_plan_order, next_group
 from shardgen.records import EmbeddedMedia, Prepared, Span
@@ -21,14 +22,16 @@ class Row:
     tokens: list[int]  # the prompt, then the output so far
     prompt_length: int
     output_limit: int
+    answer: Answer
     unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
     media: EmbeddedMedia | None = None
     cached: int = 0  # how many of the tokens the cache has taken in
+    draft: list[int] = field(default_factory=list)  # for the next step only
 
     @classmethod
-    def of(cls, request: Prepared) -> "Row":
-        unembedded = request if request.media else None
-        return cls(request.key, request.kind, [*request.tokens], request.length, request.max_new_tokens, unembedded)
+    def of(cls, request: Prepared, rules: Rules) -> "Row":
+        lengths, unembedded = (request.length, request.max_new_tokens), request if request.media else None
+        return cls(request.key, request.kind, [*request.tokens], *lengths, Answer(request, rules), unembedded)
 
     @property
     def length(self) -> int:
@@ -52,10 +55,10 @@ class Scheduler:
 
     def span(self, row: Row) -> Span:
         holding = self.running[row]
-        return Span(row.tokens[row.cached :], row.cached, holding.tables, holding.slot, row.media)
+        return Span(row.tokens[row.cached :] + row.draft, row.cached, holding.tables, holding.slot, row.media)
 
-    def add(self, window: Sequence[Prepared]) -> None:
-        self.waiting.extend(in_plan_order(map(Row.of, window)))
+    def add(self, window: Sequence[Prepared], rules: Rules) -> None:
+        self.waiting.extend(in_plan_order(Row.of(request, rules) for request in window))
 
     def take_oversized(self) -> Row | None:
         """The next waiting row, if the whole cache could not hold it."""
@@ -89,6 +92,11 @@ class Scheduler:
                 self.waiting.appendleft(newest)
         return list(self.running)
 
+    def offer(self, row: Row, draft: list[int]) -> None:
+        """A draft is dropped if there are no pages for it."""
+        draft = draft[: row.max_new_tokens - 1]
+        row.draft = draft if draft and self.allocator.extend(self.running[row], row.length, len(draft)) else []
+
     def release(self, row: Row) -> None:
         self.allocator.release(self.running.pop(row))
-        row.cached = 0
+        row.cached, row.draft = 0, []

@@ -28,18 +28,18 @@ def attend_prompts(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | 
 # NaN, which a zero weight would not cancel. So those reads go to `last` instead.
 
 
-def _rows(batch: Batch, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
+def _rows(batch: Batch, kv: KVLayer) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's table start, first place and last place."""
     last = batch.newest.long()
-    first = torch.zeros_like(last) if window is None else (last - window + 1).clamp(min=0)
-    return batch.table_starts[window].long(), first, last
+    first = torch.zeros_like(last) if kv.reach is None else (last - kv.reach + 1).clamp(min=0)
+    return batch.table_starts[kv.window].long(), first, last
 
 
 class GatheringReader:
     """Copies each row's keys and values out of their pages. Works on any device and dtype."""
 
     def __init__(self, batch: Batch, kv: KVLayer, heads: int) -> None:
-        starts, first, last = _rows(batch, kv.window)
+        starts, first, last = _rows(batch, kv)
         places = first[:, None] + torch.arange(int((last - first).max()) + 1, device=last.device)
         self._visible = (places <= last[:, None])[:, None, None]
         places = places.minimum(last[:, None])
@@ -62,7 +62,7 @@ class InPlaceReader:
     """
 
     def __init__(self, batch: Batch, kv: KVLayer, heads: int) -> None:
-        starts, first, last = _rows(batch, kv.window)
+        starts, first, last = _rows(batch, kv)
         columns = torch.arange(int(last.max()) // PAGE_SIZE + 1)
         live = (columns >= first[:, None] // PAGE_SIZE) & (columns <= last[:, None] // PAGE_SIZE)
         row, head, column = live[:, None].expand(-1, heads, -1).nonzero(as_tuple=True)  # [tiles] each

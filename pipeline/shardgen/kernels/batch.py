@@ -1,6 +1,6 @@
 """A step's spans as index tensors. They travel to the device together, in one copy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -26,16 +26,22 @@ class Batch:
     positions: Tensor  # [3, tokens]: rotary time, height and width, which are equal for text
     reach: Tensor  # [tokens]: the last place in its row that a token may see under two-way attention
     bounds: Tensor  # [spans + 1]: where each span's tokens start
-    newest: Tensor  # [spans]: the place of each span's last token in its row
+    newest: Tensor  # [queries]: the place in its row of each prompt's last token, or of each token of a decode step
     slots: Tensor  # [spans]
     cells: Mapping[int | None, Tensor]  # by window, [tokens]: page * PAGE_SIZE + offset, where each is stored
-    table_starts: Mapping[int | None, Tensor]  # by window, [spans]: where each span's table starts in `tables`
+    table_starts: Mapping[int | None, Tensor]  # by window, [queries]: where its row's table starts in `tables`
     tables: Tensor  # every page table, end to end
     media_indices: Tensor  # [media tokens]
     media: Sequence[Tensor]  # their embeddings, in pieces
     prompt_lengths: list[int]  # empty in a decode step
     two_way: bool
+    # What moves recurrent state on, once it is known how many tokens of each span are kept.
+    commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     memo: dict[Any, Any] = field(default_factory=dict)  # for what kernels work out once a step
+
+    @property
+    def has_drafts(self) -> bool:
+        return not self.prompt_lengths and len(self.tokens) > len(self.slots)
 
     def at_newest(self, per_token: Tensor) -> Tensor:
         return per_token.index_select(0, self.bounds[1:] - 1) if self.prompt_lengths else per_token
@@ -54,8 +60,8 @@ class Packer:
     def pack(self, spans: Sequence[Span], buffer: Tensor | None = None) -> Batch:
         """In a `buffer`, decode steps with the same number of spans have every tensor at the same address."""
         prompts = [span for span in spans if not span.start]
-        if len(prompts) != len(spans) and (prompts or any(len(span.tokens) != 1 for span in spans)):
-            raise ValueError("a step takes whole prompts, or one token a row")
+        if 0 < len(prompts) < len(spans):
+            raise ValueError("a step takes whole prompts, or rows that are decoding")
         sections = self._sections(spans)
         sizes = [-(-section.size // ALIGNMENT) * ALIGNMENT for section in sections.values()]
         starts = dict(zip(sections, np.cumsum([0, *sizes]).tolist(), strict=False))
@@ -91,6 +97,7 @@ class Packer:
         bounds = np.concatenate([[0], lengths.cumsum()])
         owner = np.repeat(np.arange(len(spans)), lengths)
         places = np.arange(bounds[-1]) + (np.array([span.start for span in spans]) - bounds[:-1])[owner]
+        queries = np.arange(bounds[-1]) if spans[0].start else bounds[1:] - 1
         shifts = np.array([span.media.position_shift if span.media else 0 for span in spans])
         positions, reach, media_indices = np.tile(places + shifts[owner], (3, 1)), places.copy(), [places[:0]]
         for first, span in zip(bounds, spans, strict=False):
@@ -105,7 +112,7 @@ class Packer:
             "positions": positions,
             "reach": reach,
             "bounds": bounds,
-            "newest": places[bounds[1:] - 1],
+            "newest": places[queries],
             "slots": np.array([span.slot for span in spans]) % (self._slots + 1),  # SCRATCH wraps to the last
             "media_indices": np.concatenate(media_indices),
         }
@@ -114,7 +121,7 @@ class Packer:
             own = [span.pages[pool] for span in spans]
             table_starts = len(tables) + np.cumsum([0, *map(len, own[:-1])])
             tables = np.concatenate([tables, np.fromiter(chain.from_iterable(own), np.int64) % (pages + 1)])
-            sections["table_starts", window] = table_starts
+            sections["table_starts", window] = table_starts[owner[queries]]
             sections["cells", window] = (
                 tables[table_starts[owner] + places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
             )

@@ -32,8 +32,13 @@ class KVLayer:
     heads: int
     head_size: int
     window: int | None
+    extra_reach: int = 0  # tokens beyond the window that its queries see
     keys: Tensor = field(init=False)  # [pages + 1, heads, PAGE_SIZE, head size]
     values: Tensor = field(init=False)
+
+    @property
+    def reach(self) -> int | None:
+        return self.window and self.window + self.extra_reach
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.heads * PAGE_SIZE * self.head_size * dtype.itemsize

@@ -63,8 +63,8 @@ class Kernels:
         return attention.attend_prompts(q, k, v, batch, window, scale)
 
     def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        """One query a span, to its pages. Its own key and value are already stored."""
-        shape = (kv.window, kv.heads, q.shape)
+        """Each of the batch's queries to its row's pages, up to its own key and value, which are already stored."""
+        shape = (kv.window, kv.reach, kv.heads, q.shape)
         if shape not in batch.memo:
             batch.memo[shape] = self._reader(batch, kv, q.shape[1])
         output: Tensor = batch.memo[shape](q, kv, scale)
@@ -91,3 +91,37 @@ class Kernels:
         output = delta.delta_step(*layer.split(convolved), *layer.gates(a, b), state)
         layer.state[slots] = state
         return output.to(convolved.dtype)
+
+    def convolution_runs(self, channels: Tensor, layer: DeltaLayer, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Several tokens a row, leaving the slots alone. Also gives what `recent` would be after each token."""
+        width, places = layer.conv_weight.shape[1], torch.arange(len(channels), device=channels.device)
+        owner = torch.bucketize(places, batch.bounds[1:], right=True)
+        offsets, slots = places - batch.bounds[owner], batch.slots[owner].long()
+        taps = [
+            torch.where(
+                (offsets >= lag)[:, None],
+                channels.roll(lag, 0),
+                layer.recent[slots, :, (width + offsets - lag).clamp(max=width - 1)],
+            )
+            for lag in reversed(range(width))
+        ]
+        recent = torch.stack(taps, -1)
+        return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype), recent
+
+    def delta_runs(
+        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch, kept: Tensor | None = None
+    ) -> Tensor:
+        """Several tokens a row, leaving the slots alone. With `kept`, it advances each by so many instead."""
+        slots, starts = batch.slots.long(), batch.bounds[:-1].long()
+        counts = batch.bounds.diff() if kept is None else kept
+        inputs, state = (*layer.split(convolved), *layer.gates(a, b)), layer.state[slots]
+        output = convolved.new_zeros(len(convolved), layer.value_heads, layer.value_size)
+        for offset in range(int(counts.max())):
+            rows = (counts > offset).nonzero()[:, 0]
+            tokens, own = starts[rows] + offset, state[rows]
+            q, k, v, g, beta = (tensor[tokens] for tensor in inputs)
+            output[tokens] = delta.delta_step(q, k, v, g, beta, own).to(output.dtype)
+            state[rows] = own
+        if kept is not None:
+            layer.state[slots] = state
+        return output

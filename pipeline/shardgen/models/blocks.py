@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,14 +37,18 @@ class Stack(ABC):
         self.backbone, self.backend = backbone, backend
         self.kv_layers: list[KVLayer] = []
         self.delta_layers: list[DeltaLayer] = []
-        self._head = backend.linear(head)
+        self._head_layer = head
+
+    @cached_property
+    def head(self) -> FusedLinear:
+        return self.backend.linear(self._head_layer)
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
-        """[spans, hidden]: the final hidden state of each span's newest token. Fills the caches on the way."""
+        """[queries, hidden]: the final hidden state at each of the batch's queries. Fills the caches on the way."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+        return self.head(hidden)
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
         x: Tensor = self.backbone.embed_tokens(tokens)

@@ -1,13 +1,15 @@
 """The border between the continuous engine and a model family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from shardgen.records import EmbeddedMedia, Prepared, Span
 
 # Stands in for a token where the logits were NaN or infinite.
 NO_TOKEN = -1
+
+Choose = Callable[[Any], list[int]]  # a token for each line of logits
 
 
 class UnsupportedModelError(Exception):
@@ -22,6 +24,7 @@ class CacheSpec:
     windows: tuple[int | None, ...]  # one a pool; None, for full attention, comes last
     page_bytes: tuple[int, ...]  # one a pool
     slot_bytes: int = 0  # a row's recurrent state
+    lookback: int = 0  # tokens behind a window that are still read
 
 
 class Decoder(Protocol):
@@ -29,9 +32,10 @@ class Decoder(Protocol):
 
     def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]: ...
 
-    def step(self, spans: Sequence[Span], pad_to: int = 0) -> list[int]:
-        """Each span's greedy next token. The spans are all prompts, or all newest tokens.
+    def step(self, spans: Sequence[Span], choose: Choose, pad_to: int = 0) -> list[list[int]]:
+        """Each span's next tokens: those of its draft that were chosen too, and one more. The rest leave no trace.
 
+        The spans are all prompts, or all decoding.
         Filler brings prompts to `pad_to` tokens. A step that raised leaves pages fit for another try, but
         may have advanced recurrent state, which only a prompt sets right.
         """

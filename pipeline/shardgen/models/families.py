@@ -26,7 +26,7 @@ VISION_MODELS: dict[str, tuple[str, type[Vision]]] = {
 }
 
 
-def build_decoder(model: Any, backend: Backend | None = None) -> PagedDecoder:
+def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = None) -> PagedDecoder:
     """Raises UnsupportedModelError, with the reason, for a model that only `generate` can run."""
     name = type(model).__name__
     if name not in TEXT_MODELS and name not in VISION_MODELS:
@@ -39,9 +39,9 @@ def build_decoder(model: Any, backend: Backend | None = None) -> PagedDecoder:
         raise UnsupportedModelError("its weights are spread over several devices")
     backend = backend or choose_backend(model)
     if name in TEXT_MODELS:
-        return PagedDecoder(_stack(model, model.model, backend), None)
+        return PagedDecoder(_stack(model, model.model, backend), None, assistant)
     attribute, vision = VISION_MODELS[name]
-    return PagedDecoder(_stack(model, getattr(model.model, attribute), backend), vision(model))
+    return PagedDecoder(_stack(model, getattr(model.model, attribute), backend), vision(model), assistant)
 
 
 def choose_backend(model: Any) -> Backend:

@@ -48,7 +48,15 @@ class Layer:
 
 
 class Gemma4Stack(Stack):
-    def __init__(self, backbone: Any, head: nn.Linear, backend: Backend, media_tokens: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        backbone: Any,
+        head: nn.Linear,
+        backend: Backend,
+        media_tokens: Sequence[int] = (),
+        donors: dict[str, KVLayer] | None = None,
+    ) -> None:
+        """An assistant has no keys of its own, and is given its `donors`."""
         config = backbone.config
         settings: dict[str, tuple[Any, tuple[Any, ...]]] = {
             "hidden_activation": (config.hidden_activation, tuple(ACTIVATIONS)),
@@ -61,15 +69,15 @@ class Gemma4Stack(Stack):
         self._config, self._final_norm = config, norm_of(backbone.norm)
         self._media_tokens = torch.tensor(media_tokens, dtype=torch.int32, device=head.weight.device)
         self._layers: list[Layer] = []
-        donors: dict[str, KVLayer] = {}  # by layer type: the latest layer with keys of its own
+        self._last_with_keys: Layer | None = None
+        self.donors = donors or {}  # by layer type: the latest layer with keys of its own
         for module in backbone.layers:
-            self._layers.append(layer := Layer(module, donors, backend))
+            self._layers.append(layer := Layer(module, self.donors, backend))
             if not layer.shares_kv:
-                donors[layer.type], self._last_with_keys = layer.attention.kv, layer
+                self.donors[layer.type], self._last_with_keys = layer.attention.kv, layer
                 self.kv_layers.append(layer.attention.kv)
 
     def hidden(self, batch: Batch) -> Tensor:
-        kernels = self.backend.kernels
         # Media ids may lie outside the tables, and the per-layer inputs read the pad token in their place.
         is_media = (batch.tokens[:, None] == self._media_tokens).any(1)
         tokens = batch.tokens.masked_fill(is_media, self._config.pad_token_id or 0)
@@ -77,8 +85,11 @@ class Gemma4Stack(Stack):
         own_inputs = None  # [tokens, layers, size]
         if self._config.hidden_size_per_layer_input:
             own_inputs = self.backbone.project_per_layer_inputs(x, self.backbone.get_per_layer_inputs(tokens, x))
-        rotations = {name: self.rotation(x, batch.positions[:1], name) for name in set(self._config.layer_types)}
+        return self.through_layers(x, own_inputs, batch, batch.positions[:1])
 
+    def through_layers(self, x: Tensor, own_inputs: Tensor | None, batch: Batch, positions: Tensor) -> Tensor:
+        kernels = self.backend.kernels
+        rotations = {name: self.rotation(x, positions, name) for name in set(self._config.layer_types)}
         normed = kernels.norm(x, self._layers[0].input_norm)
         next_norms = [*(layer.input_norm for layer in self._layers[1:]), self._final_norm]
         for index, (layer, next_norm) in enumerate(zip(self._layers, next_norms, strict=True)):

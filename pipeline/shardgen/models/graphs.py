@@ -60,8 +60,12 @@ class DecodeGraphs:
             for bucket in reversed(self._buckets)
         }
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """Valid until the next step."""
+    @property
+    def rows(self) -> int:
+        return self._buckets[-1]
+
+    def load(self, spans: Sequence[Span]) -> Callable[[], Tensor]:
+        """Spans of one token. What the replay gives is valid until the next."""
         bucket = self._buckets[bisect_left(self._buckets, len(spans))]
         self._packer.pack([*spans, *[self._filler] * (bucket - len(spans))], self._buffer)
-        return self._replays[bucket]()[: len(spans)]
+        return lambda: self._replays[bucket]()[: len(spans)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from shardgen.errors import (
     one_line,
 )
 from shardgen.kernels.device import free_memory
+from shardgen.models.adapter import merge_adapter
 
 # A tokenizer with no limit reports a huge one.
 LARGEST_REAL_CONTEXT = 10**8
@@ -34,6 +35,7 @@ class LoadedModel:
     model: Any
     processor: Any  # a multimodal processor, or a text model's tokenizer
     revision: str | None = None  # the hub commit
+    adapter_commit: str | None = None
 
     @property
     def tokenizer(self) -> Any:
@@ -111,11 +113,37 @@ def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.
         model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **spread)
         if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-            raise BadJobError(f"model {name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        _require_all_weights(f"model {name}", report)
         return model if spread else model.to(devices[0])
 
     return _load(model_name, with_weights)
+
+
+def with_adapter(loaded: LoadedModel, name: str, commit: str | None = None) -> LoadedModel:
+    with _explained(name, commit, "adapter"):
+        commit = _resolve_commit(name, commit, "adapter_config.json")
+        return replace(loaded, model=merge_adapter(loaded.model, name, commit), adapter_commit=commit)
+
+
+def read_config(model_name: ModelName, noun: str = "model") -> Any:
+    name, revision, trust_remote_code = model_name
+    with _explained(name, revision, noun):
+        commit = _resolve_commit(name, revision)
+        return transformers.AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
+
+
+def load_assistant(name: str, target: Any) -> Any:
+    with _explained(name, None, "drafter"):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=target.dtype, output_loading_info=True, trust_remote_code=False
+        )
+        _require_all_weights(f"drafter {name}", report)
+        return model.to(target.device).eval()
+
+
+def _require_all_weights(subject: str, report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise BadJobError(f"{subject} lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
 def load_outline(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
@@ -150,22 +178,20 @@ def _load(model_name: ModelName, make_model: Callable[[Any, Any, dict[str, Any]]
 
 
 def _spread_over(gpus: list[torch.device]) -> dict[str, Any]:
-    if not transformers.utils.is_accelerate_available():
-        raise UnfitMachineError("spreading a model over several GPUs needs accelerate: pip install accelerate")
     room: dict[int | str, int] = {gpu.index: int(free_memory(gpu) * WEIGHTS_SHARE) for gpu in gpus}
     # What does not fit is sent to the CPU, where the caller finds it. With no room there it would go to disk.
     return {"device_map": "balanced", "max_memory": room | {"cpu": 2**60}}
 
 
-def _resolve_commit(name: str, revision: str | None) -> str | None:
+def _resolve_commit(name: str, revision: str | None, config: str = "config.json") -> str | None:
     """Fixes the hub commit once, so that all files come from it and the output folder can record it."""
     if Path(name).is_dir():
-        if not Path(name, "config.json").is_file():
-            raise BadJobError(f"model folder {name} has no config.json")
+        if not Path(name, config).is_file():
+            raise ValueError(f"the folder has no {config}")
         return None
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise BadJobError(f"model folder {name} does not exist")
-    return Path(transformers.utils.cached_file(name, "config.json", revision=revision)).parent.name
+        raise ValueError("the folder does not exist")
+    return Path(transformers.utils.cached_file(name, config, revision=revision)).parent.name
 
 
 def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -185,14 +211,14 @@ def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, 
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _explained(name: str, revision: str | None, noun: str = "model") -> Iterator[None]:
     """Sorts loading failures by whether running again, or elsewhere, could help."""
     try:
         yield
     except JobError:
         raise
     except Exception as error:
-        model = f"model {name}" + (f" at revision {revision}" if revision else "")
+        model = f"{noun} {name}" + (f" at revision {revision}" if revision else "")
         if is_out_of_memory(error):
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"

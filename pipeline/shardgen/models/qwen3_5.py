@@ -34,11 +34,25 @@ class DeltaMixer:
         channels, gate, a, b = self._project(x).split(self._widths, dim=1)
         if batch.prompt_lengths:
             mixed = kernels.delta_prompts(channels, a, b, self.layer, batch)
+        elif batch.has_drafts:
+            mixed = self._try_drafts(channels, a, b, batch)
         else:
             mixed = kernels.delta_step(kernels.convolution_step(channels, self.layer, batch), a, b, self.layer, batch)
         if newest_only:
             mixed, gate = batch.at_newest(mixed), batch.at_newest(gate)
         return self._out(kernels.gate(gate.view(mixed.shape), kernels.norm(mixed, self._norm), "silu").flatten(1))
+
+    def _try_drafts(self, channels: Tensor, a: Tensor, b: Tensor, batch: Batch) -> Tensor:
+        """State cannot be moved back. So it stays as it is, and the kept tokens go through the rule again."""
+        kernels, layer, a, b = self._kernels, self.layer, a.clone(), b.clone()
+        convolved, recent = kernels.convolution_runs(channels, layer, batch)
+
+        def commit(kept: Tensor) -> None:
+            kernels.delta_runs(convolved, a, b, layer, batch, kept)
+            layer.recent[batch.slots.long()] = recent[batch.bounds[:-1] + kept - 1]
+
+        batch.commits.append(commit)
+        return kernels.delta_runs(convolved, a, b, layer, batch)
 
 
 def _run_experts(block: Any, x: Tensor) -> Tensor:

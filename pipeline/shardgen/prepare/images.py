@@ -28,6 +28,7 @@ TURNS = {  # by EXIF orientation
 }
 # Pillow brings these PNG values to 8 bits, but leaves their transparent colour as it was stored.
 PNG_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+GAP_BYTES = 256
 # Padding makes a picture at least this large, and no longer than this many times its breadth.
 PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 
@@ -55,6 +56,8 @@ def load_image(value: Any, reach: Reach, pixels_before: int = 0) -> Image.Image:
                 f"it is too large: {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
             )
         require_within(pixels_before + pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
+        if image.format == "JPEG":
+            _require_no_gap(stream)
         return _as_seen(image)
 
 
@@ -75,6 +78,17 @@ def padded(image: Image.Image) -> Image.Image:
 
 def on_white(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _require_no_gap(stream: IO[bytes]) -> None:
+    """A download reserves its file's size in zeros, which a JPEG decoder may turn into a picture."""
+    position, size = stream.tell(), stream.seek(0, io.SEEK_END)
+    stream.seek(max(0, size - GAP_BYTES))
+    if not any(stream.read()):
+        stream.seek(0)
+        if b"\xff\xd9" not in (data := stream.read())[max(0, data.rfind(b"\xff\xda")) :]:
+            raise ValueError("it is cut off, and ends in zeros")
+    stream.seek(position)
 
 
 def _identify(stream: IO[bytes]) -> Image.Image:
@@ -109,7 +123,10 @@ def _as_seen(image: Image.Image) -> Image.Image:
     key = image.info.get("transparency")
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        image = Image.fromarray(np.where(values == key, np.uint8(255), _to_8_bits(values)))
+        grey = _to_8_bits(values)
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+            grey = 255 - grey
+        image = Image.fromarray(np.where(values == key, np.uint8(255), grey))
     elif key is not None and key_scale:
         values = np.atleast_3d(np.array(image))
         values[(values == (np.array(key) * key_scale).astype(int)).all(-1)] = 255

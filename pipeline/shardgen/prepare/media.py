@@ -100,7 +100,8 @@ def _open(path: str, reach: Reach, noun: str) -> IO[bytes]:
     try:
         return _open_file(place, noun)
     except FileNotFoundError:
-        raise InvalidRowError(f"{noun} file not found: {place}") from None
+        hint = " (write / between folders, not a backslash)" * ("\\" in path)
+        raise InvalidRowError(f"{noun} file not found: {place}{hint}") from None
 
 
 def _really(place: Location) -> Location:

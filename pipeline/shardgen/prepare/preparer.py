@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from decimal import Decimal
 from numbers import Real
@@ -35,13 +36,23 @@ class Preparer:
         owners = (self._processor, self._tokenizer)
         templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
         self._template = str(templated.chat_template) if templated else ""
-        self._templated = None if settings.raw else templated
+        self._template_owner = templated
         self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
         self._most_characters = min(MAX_CHARACTERS, MOST_CHARACTERS_A_TOKEN * (loaded.context_length or MAX_TOKENS))
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._template)
+
+    @property
+    def _templated(self) -> Any:
+        return None if self._settings.raw else self._template_owner
+
+    def following(self, settings: GeneratorSettings) -> "Preparer":
+        """With other settings for the prompt and for generation."""
+        other = copy(self)
+        other._settings = settings
+        return other
 
     def outcome(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
         """The prepared request, or the result that says why there is none."""
@@ -69,6 +80,8 @@ class Preparer:
             if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
                 raise
             raise InvalidRowError(f"the model's template or processor refused it: {describe(error)}") from error
+        if self._settings.temperature:
+            prepared = replace(prepared, identity=str(key if request.id is None else request.id))
         context = self._loaded.context_length
         if context is not None and prepared.length + limit > context:
             raise InvalidRowError(
@@ -109,7 +122,7 @@ class Preparer:
             add_generation_prompt=True,
             tokenize=False,
             # transformers warns about a variable that the template does not use.
-            **({"enable_thinking": False} if "enable_thinking" in self._template else {}),
+            **({"enable_thinking": self._settings.thinking} if "enable_thinking" in self._template else {}),
         )
         return text
 

@@ -1,5 +1,6 @@
 """Finding a clip's frames by time, while decoding as few others as its key frames allow."""
 
+import io
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -34,6 +35,7 @@ class Timeline:
         self._worth_seeking = Fraction(1)  # seconds ahead; it grows with the key frames' distance
         try:
             self._rewind()
+            self._require_whole()
             self.first, self.pixel_aspect = self._shown.frame, self._video.sample_aspect_ratio or Fraction(1)
             self._origin = self._shown.time
             self.duration = self._find_end() - self._origin
@@ -55,6 +57,13 @@ class Timeline:
         while self._next and self._next.time <= target:
             self._shown, self._next = self._next, next(self._frames, None)
         return Shown(self._shown.time - self._origin, self._shown.frame)
+
+    def _require_whole(self) -> None:
+        if "mp4" in self._container.format.name and len(index := self._video.index_entries):
+            position, size = self._stream.tell(), self._stream.seek(0, io.SEEK_END)
+            self._stream.seek(position)
+            if (last := index[len(index) - 1]).pos + last.size > size:
+                raise ValueError("it is cut off: its index lists frames beyond its end")
 
     def _reopen(self) -> None:
         """Not every format can seek, even to its start."""
@@ -146,7 +155,7 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
     videos = [video for video in container.streams.video if not video.disposition & video.disposition.attached_pic]
     if not videos:
         raise ValueError("it has no video stream" + ", only sound" * bool(container.streams.audio))
-    video = videos[0]
+    video = next((video for video in videos if video.frames != 1), videos[0])  # an animated AVIF starts with a still
     if video.codec_context is None:
         raise ValueError("there is no decoder for its codec")
     if video.width * video.height > MAX_PIXELS:

@@ -10,18 +10,17 @@ import pyarrow as pa
 
 from shardgen.errors import BadJobError
 from shardgen.runner.tally import Causes
-from shardgen.storage.albums import media_kind
 from shardgen.storage.columns import Columns
 from shardgen.storage.discovery import Search, find_files
 from shardgen.storage.hub import is_hub_name
-from shardgen.storage.inputs import PARQUET_SUFFIXES, Reading, inspect_file
+from shardgen.storage.inputs import PARQUET_SUFFIXES, inspect_file
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.output import OutputFolder, map_requests
 from shardgen.storage.readers.parquet import read_batches
 from shardgen.storage.readers.text import suffix_of
 from shardgen.storage.repeats import RepeatedIds
 from shardgen.storage.results import Saved
-from shardgen.storage.sources import FoundFile, places_of
+from shardgen.storage.sources import FoundFile, media_kind, places_of
 from shardgen.storage.survey import Survey, is_verified, outdated_receipts, replaced_members
 from shardgen.stores.location import Location
 
@@ -105,13 +104,16 @@ def audit_inputs(
     manifest, stores = survey.manifest, output.place.stores
     assert manifest.job
     columns = Columns.of(manifest.job.settings)
-    reading = Reading(columns.names, ledger)
+    reading = columns.reading(ledger)
     found: dict[Location, FoundFile] = {}
     listed = 0
     for text in manifest.inputs:
         with suppress(BadJobError):
             if not is_hub_name(text):  # listing one would download it
-                found |= {file.place: file for file in find_files([text], output.place, columns, reading).files}
+                found |= {
+                    file.place: file
+                    for file in find_files([text], output.place, columns, reading, manifest.media_roots).files
+                }
                 listed += 1
     seen: set[Location] = set()
 

@@ -10,10 +10,11 @@ from typing import Any
 from shardgen.errors import BadJobError
 from shardgen.kernels import gate
 from shardgen.kernels.device import choose_devices, choose_dtype
-from shardgen.models.loading import LoadedModel, ModelName, load_model
+from shardgen.models.loading import LoadedModel, ModelName, load_model, with_adapter
 from shardgen.records import Request, Result
 from shardgen.runner.feed import Item
 from shardgen.runner.inference import Inference, Surroundings
+from shardgen.runner.wishes import check_drafter
 from shardgen.settings import GeneratorSettings, validate
 from shardgen.stores.location import Stores
 
@@ -30,16 +31,22 @@ class Generator:
         by_name = isinstance(model, str | os.PathLike)
         if by_name != (processor is None):
             raise BadJobError("give a model's name alone, or a loaded model together with its processor")
-        if not by_name and (fixed := sorted(settings.keys() & {"device", "dtype", "revision", "trust_remote_code"})):
+        if not by_name and (
+            fixed := sorted(settings.keys() & {"device", "dtype", "revision", "trust_remote_code", "adapter"})
+        ):
             raise BadJobError(f"{', '.join(fixed)} cannot be set for a model that is already loaded")
         if valid.require_fast_kernels:
             gate.refuse_unless_ready(gate.inspect_machine(valid.device if by_name else str(model.device)))
         if by_name:
             devices = choose_devices(valid.device)
             name = ModelName(os.fspath(model), valid.revision, valid.trust_remote_code)
+            check_drafter(valid, name)
             loaded = load_model(name, devices, choose_dtype(valid.dtype, devices[0]))
+            loaded = with_adapter(loaded, valid.adapter) if valid.adapter else loaded
         else:
             loaded = LoadedModel(model.eval(), processor)
+            check_drafter(valid, loaded)
+        self._settings = valid
         self._inference = Inference(loaded, valid, _log, Surroundings(Stores(emit=_log)))
         self._lock = threading.Lock()
 

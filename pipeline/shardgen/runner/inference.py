@@ -3,23 +3,22 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardgen.engine.base import Observer
-from shardgen.engine.build import Wishes, build_engine, is_on_gpu
-from shardgen.engine.planner import Limits
-from shardgen.engine.verdicts import Judge
+from shardgen.engine.build import build_engine, is_on_gpu
 from shardgen.errors import InvalidRowError, JobError
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
-from shardgen.models.loading import LoadedModel
+from shardgen.models.loading import LoadedModel, load_assistant
 from shardgen.prepare.preparer import Preparer
 from shardgen.prepare.trials import trial_requests
 from shardgen.records import Completion, Emit, Prepared, Request, Result
 from shardgen.runner.board import Board
 from shardgen.runner.feed import Feed, Item, preparing_threads
 from shardgen.runner.stop import POLL_S, Stop
+from shardgen.runner.wishes import idle_settings, rules_of, wishes_of
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -46,14 +45,19 @@ class Inference:
         self.input_wait_s = 0.0  # for which the engine had nothing to do
         self._emit, self._warming_up = emit, False
         self._device = loaded.model.device
+        self._loaded, self._threads = loaded, preparing_threads(settings)
         self._preparer = Preparer(loaded, settings, around.stores, around.raised_limit)
-        self._threads = preparing_threads(settings)
-        self._judge = Judge(loaded.tokenizer, loaded.end_tokens)
+        rules, self._judge = rules_of(settings, loaded)
+        if idle := idle_settings(settings):
+            emit("settings_without_effect", level="warning", message=idle)
         if not self._preparer.has_chat_template and not settings.raw:
             emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
 
         samples = trial_requests(loaded, settings, around.stores)
-        built = build_engine(loaded, wishes_of(settings, loaded), samples, self._emit_unless_warming_up)
+        drafter = {"none": None, "ngram": "ngram"}.get(settings.drafter, "")
+        drafter = load_assistant(settings.drafter, loaded.model) if drafter == "" else drafter
+        wishes = replace(wishes_of(settings, loaded), rules=rules, drafter=drafter, draft_tokens=settings.draft_tokens)
+        built = build_engine(loaded, wishes, samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
         on_gpu = is_on_gpu(loaded)
         self._window_rows = window_rows(built.limits.batch_size)
@@ -64,14 +68,31 @@ class Inference:
 
     @property
     def generated_tokens(self) -> int:
-        return self._engine.generated_tokens
+        return self._engine.counts["generated"]
+
+    @property
+    def draft_counts(self) -> dict[str, int]:
+        return {f"{name}_tokens": self._engine.counts[name] for name in ("drafted", "accepted")}
 
     @property
     def gpu_memory_bytes(self) -> int | None:
         return reserved_gpu_memory(self._device)
 
-    def answer(self, items: Iterable[Item], deliver: Callable[[int, Result], None]) -> None:
-        """Delivers each request's result under its key, as it finishes. `items` is read on another thread."""
+    def follow(self, settings: GeneratorSettings) -> None:
+        """Changes how to prompt and generate, between two calls of `answer`."""
+        self._preparer = self._preparer.following(settings)
+        self._engine.rules, self._judge = rules_of(settings, self._loaded)
+
+    def answer(
+        self,
+        items: Iterable[Item],
+        deliver: Callable[[int, Result], None],
+        on_text: Callable[[str, str], None] | None = None,
+    ) -> None:
+        """Delivers each request's result under its key, as it finishes. `items` is read on another thread.
+
+        `on_text` gets a growing answer and its thinking.
+        """
         engine, delivered = self._engine, set()  # in this step, as an engine may report a row before the step ends
 
         def finish(completion: Completion) -> None:
@@ -81,6 +102,10 @@ class Inference:
 
         engine.clear()
         engine.observer = Observer(self._board.running, finish, self._stop.check)
+        if on_text:
+            engine.observer = engine.observer._replace(
+                grew=lambda own: on_text(*self._judge.texts(own.completion())[:2])
+            )
         with closing(Feed(items, self._prepare, self._window_rows, self._window_bytes, self._threads)) as feed:
             ended, error = False, None
             while not ended or engine.busy:
@@ -117,7 +142,8 @@ class Inference:
                 for completion in self._engine.step():
                     if completion.failure and completion.failure.status == "error":
                         raise JobError(f"the model fails on a trial request: {completion.failure.cause}")
-        self._warming_up, self._engine.generated_tokens = False, 0
+        self._warming_up = False
+        self._engine.counts.clear()
 
     def _emit_unless_warming_up(self, event: str, level: str = "info", **details: Any) -> None:
         if not self._warming_up:
@@ -126,10 +152,3 @@ class Inference:
 
 def window_rows(batch_size: int) -> int:
     return max(MIN_WINDOW_ROWS, WINDOW_BATCHES * batch_size)
-
-
-def wishes_of(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
-    same_name = {own.name: getattr(settings, own.name) for own in fields(Limits) if hasattr(settings, own.name)}
-    same_name["batch_size"] = 1  # the engine sets it
-    limits = Limits(**same_name, context_length=loaded.context_length)
-    return Wishes(settings.engine, settings.batch_size, limits, settings.require_fast_kernels)

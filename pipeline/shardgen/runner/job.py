@@ -43,7 +43,7 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
 
 def refuse_job(error: JobError, log_prefix: str) -> int:
     """Ends a job whose settings could not be read, in the way that monitors expect of any job."""
-    return _end(EventLog(default_sink(log_prefix), new_id()), Ending(error.exit_code, str(error), Tally().totals(0)))
+    return _end(EventLog(default_sink(log_prefix), new_id()), Ending(error.exit_code, str(error), Tally().totals()))
 
 
 def _needs_isolation(spec: JobSpec) -> bool:

@@ -146,12 +146,15 @@ def _examine(run: Run, work: Work, dtype: str, gpu_bytes: int, census: Census, i
     from shardgen.prepare.preparer import Preparer
     from shardgen.prepare.trials import trial_requests
     from shardgen.runner.feed import Feed, preparing_threads
-    from shardgen.runner.inference import window_rows, wishes_of
+    from shardgen.runner.inference import window_rows
+    from shardgen.runner.wishes import check_drafter, rules_of, wishes_of
 
     silence_progress_bars()
     spec = run.spec
     name = ModelName(spec.model, work.record.commit or spec.revision, spec.trust_remote_code)
     outline = load_outline(name, getattr(torch, dtype))
+    check_drafter(spec, outline)
+    rules_of(spec, outline)
     trial_requests(outline, spec, run.stores)
     if getattr(outline.model.config, "quantization_config", None):
         run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")

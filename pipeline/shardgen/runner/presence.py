@@ -25,7 +25,7 @@ class Presence:
         self._arrived = True
 
     def refresh(self, shards: Sequence[int]) -> None:
-        self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.generation_s))
+        self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.measured()))
         if time.monotonic() - self._written >= LEAST_INTERVAL_S and not self._run.stop.requested:
             write_note(self._output, self._place, self._note(shards))
             self._written = time.monotonic()

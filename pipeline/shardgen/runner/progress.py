@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shardgen.errors import JobError
 from shardgen.kernels.machine import resident_memory
 from shardgen.records import Emit
-from shardgen.runner.tally import Tally
+from shardgen.runner.tally import NOTHING_MEASURED, Tally
 
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
@@ -41,6 +41,10 @@ class Progress:
     def generation_s(self) -> float:
         return (self._stopped or time.perf_counter()) - self._started if self._inference else 0.0
 
+    def measured(self) -> dict[str, float]:
+        drafts = self._inference.draft_counts if self._inference else {}
+        return {**NOTHING_MEASURED, **drafts, "generation_s": round(self.generation_s, 3)}
+
     def speeds(self) -> tuple[float, float]:
         """Rows and tokens a second, since the model loaded."""
         if not self._inference or not (seconds := self.generation_s):
@@ -57,6 +61,7 @@ class Progress:
             of_model["seconds_left"] = round(left / rows_speed, 1) if rows_speed else None
             of_model["input_wait_share"] = round(min(1, self._inference.input_wait_s / seconds), 3)
             of_model["gpu_memory_bytes"] = self._inference.gpu_memory_bytes
+            of_model |= self._inference.draft_counts
         rows_done = max(0, self._tally.rows - left)
         self._emit("progress", rows_done=rows_done, rows_left=left, memory_bytes=resident_memory(), **of_model)
 

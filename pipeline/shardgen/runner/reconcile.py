@@ -6,17 +6,17 @@ from itertools import islice
 
 from shardgen.errors import BadJobError
 from shardgen.runner.context import Run
-from shardgen.storage.albums import DEFAULT_MEMBERS, Album, album_of, media_kind
+from shardgen.storage.albums import DEFAULT_MEMBERS, Album, album_of
 from shardgen.storage.columns import Columns, check_columns
 from shardgen.storage.discovery import find_files
 from shardgen.storage.fingerprint import JobRecord, record_for
-from shardgen.storage.hub import is_hub_name
-from shardgen.storage.inputs import InputFile, Reading, inspect_file, schema_text
+from shardgen.storage.hub import follow_versions, is_hub_name
+from shardgen.storage.inputs import InputFile, inspect_file, schema_text
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Manifest
 from shardgen.storage.output import Listed, OutputFolder, map_requests
 from shardgen.storage.schema import unify_schema
-from shardgen.storage.sources import FoundFile, name_sources
+from shardgen.storage.sources import FoundFile, media_kind, name_sources
 from shardgen.storage.survey import ShardState, Survey, is_verified, outdated_receipts, replaced_members, take_survey
 from shardgen.stores.location import Location
 
@@ -41,10 +41,11 @@ class Reconciled:
 def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bool, compare_all: bool) -> Reconciled:
     spec = run.spec
     columns = Columns.of(dict(spec))
-    reading = Reading(columns.names, ledger)
-    listed, passed_over = find_files(spec.input, output.place, columns, reading)
+    reading = columns.reading(ledger)
     survey = take_survey(output, ledger)
     stored = survey.manifest
+    media_roots = stored.media_roots if survey.is_worth_keeping else ()
+    listed, passed_over = find_files(spec.input, output.place, columns, reading, media_roots)
     _refuse_strangers(run, output, survey)
 
     record, changes = record_for(spec, stored.job, ledger, run.stores)
@@ -65,7 +66,8 @@ def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bo
         cut = stored.files.get(source)
         return cut is not None and cut.signature == inspect_file(file.place, file.entry, source, reading).signature
 
-    names, roots = name_sources(listed, stored.roots if tied else {}, is_known_as)
+    known_roots = follow_versions(stored.roots, {str(file.root) for file in listed}) if tied else {}
+    names, roots = name_sources(listed, known_roots, is_known_as)
     found = dict(zip(names, listed, strict=True))
     media = {source: found.pop(source) for source in names if media_kind(source)}
     wanted = stored.copy() if tied else Manifest()

@@ -19,6 +19,8 @@ from shardgen.storage.fingerprint import JobRecord
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
 
+LEFT_OPEN = ("commit", "adapter_commit", "dtype")  # of a job's record, until a model is first loaded
+
 
 def check_machine(spec: JobSpec, emit: Emit) -> None:
     """Says what the job runs on. The fast kernels are tried only when required, as that compiles them."""
@@ -45,29 +47,35 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
 class StartedModel:
     inference: "Inference"
     commit: str | None
+    adapter_commit: str | None
     dtype: str
 
     def record(self, asked: JobRecord) -> JobRecord:
         """With what was left open filled in."""
-        if asked.commit not in (None, self.commit) or asked.dtype not in ("auto", self.dtype):
+        settled = replace(asked, commit=self.commit, adapter_commit=self.adapter_commit, dtype=self.dtype)
+        if any(getattr(asked, name) not in (None, "auto", getattr(settled, name)) for name in LEFT_OPEN):
             raise JobError(
                 "another worker has just begun this job with another commit or dtype; run again to use those"
             )
-        return replace(asked, commit=self.commit, dtype=self.dtype)
+        return settled
 
 
 def start_model(run: Run, work: Work) -> StartedModel:
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
-    from shardgen.models.loading import ModelName, load_model, silence_progress_bars
+    from shardgen.models.loading import ModelName, load_model, silence_progress_bars, with_adapter
     from shardgen.runner.inference import Inference, Surroundings
+    from shardgen.runner.wishes import check_drafter
 
     silence_progress_bars()
     record, devices = work.record, choose_devices(run.spec.device)
     # A retry's higher limit is given apart, as it yields to the context length where the job's own does not.
     spec = run.spec.model_copy(update={"max_new_tokens": record.settings["max_new_tokens"]})
     dtype = choose_dtype(record.dtype, devices[0])
-    loaded = load_model(ModelName(spec.model, record.commit or spec.revision, spec.trust_remote_code), devices, dtype)
+    name = ModelName(spec.model, record.commit or spec.revision, spec.trust_remote_code)
+    check_drafter(spec, name)
+    loaded = load_model(name, devices, dtype)
+    loaded = with_adapter(loaded, spec.adapter, record.adapter_commit) if spec.adapter else loaded
     context = loaded.context_length
     own_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
     if context and spec.max_new_tokens >= context and not own_limits:
@@ -88,4 +96,4 @@ def start_model(run: Run, work: Work) -> StartedModel:
         **inference.facts,
         elapsed_s=round(time.perf_counter() - started, 3),
     )
-    return StartedModel(inference, loaded.revision, dtype_name)
+    return StartedModel(inference, loaded.revision, loaded.adapter_commit, dtype_name)

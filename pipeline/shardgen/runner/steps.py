@@ -45,7 +45,7 @@ def take_steps(run: Run) -> Ending:
             code, message = ExitCode.FAULT, describe(error or raised)
     finally:
         progress.stop()
-    return Ending(code, message, run.tally.totals(progress.generation_s))
+    return Ending(code, message, run.tally.totals(progress.measured()))
 
 
 class _Job:
@@ -90,7 +90,7 @@ class _Job:
     def _find_work(self, compare_all: bool = False) -> Work:
         work = Work(self._run, self._output, self._ledger, compare_all)
         self._run.tally.begin(work.counts, work.rows, sum(task.rows_left for task in work.tasks))
-        self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.generation_s))
+        self._run.tell_supervisor("totals", self._run.tally.totals(self._progress.measured()))
         return work
 
     def _complete(self, work: Work, compare_all: bool) -> Work:
@@ -143,5 +143,5 @@ def _loggable(spec: JobSpec) -> dict[str, Any]:
     settings = spec.model_dump(mode="json")
     for name in PRIVATE_SETTINGS:
         if settings[name]:
-            settings[name] = f"sha256:{hashlib.sha256(settings[name].encode()).hexdigest()[:16]}"
+            settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
     return settings | {"input": list(map(without_secrets, spec.input)), "output": without_secrets(spec.output)}

@@ -32,7 +32,7 @@ ONCE_A_RUN = ("job_start", "shard_skipped")
 
 
 def supervise(run: Run) -> Ending:
-    totals, fruitless, is_restart = run.tally.totals(0), 0, False
+    totals, fruitless, is_restart = run.tally.totals(), 0, False
     try:
         while True:
             child, is_restart = Child(run, is_restart), True
@@ -66,7 +66,7 @@ def supervise(run: Run) -> Ending:
 
 class Child:
     def __init__(self, run: Run, is_restart: bool) -> None:
-        self.totals, self.failed_rows = run.tally.totals(0), 0
+        self.totals, self.failed_rows = run.tally.totals(), 0
         self._run, self._is_restart = run, is_restart
         self._ending: Ending | None = None
         self._pipe, their_end = os.pipe()

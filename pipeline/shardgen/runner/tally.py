@@ -13,13 +13,12 @@ OPENING_ROWS = 256
 HOPELESS_SHARE = 0.95
 MANY_TRUNCATED_SHARE = 0.1
 MAX_CAUSES = 100
+NOTHING_MEASURED = {"drafted_tokens": 0, "accepted_tokens": 0, "generation_s": 0.0}
 
 
 def kind_of_error(error: str) -> str:
     """One cause has many wordings, which differ in file names and numbers."""
-    return re.sub(
-        r"\S*[\d/.]\S*", "", re.sub(r"(?<=^cannot read (image|video) ).*?(?=: )|(?<=not found: ).*", "", error)
-    )
+    return re.sub(r"\S*[\d/.]\S*", "", re.sub(r"(?<=^cannot read (image|video) ).*?(?=: )|(?<=not found).*", "", error))
 
 
 class Causes:
@@ -92,10 +91,9 @@ class Tally:
         self._saved["prompt_tokens"] += sum(result.prompt_tokens for result in results)
         self._saved["completion_tokens"] += sum(result.completion_tokens for result in results)
 
-    def totals(self, generation_s: float) -> dict[str, Any]:
-        """For `job_end`. No engine drafts."""
-        drafts = {"drafted_tokens": 0, "accepted_tokens": 0}
-        return {**self._saved, "counts": dict(self.counts), **drafts, "generation_s": round(generation_s, 3)}
+    def totals(self, measured: Mapping[str, float] = NOTHING_MEASURED) -> dict[str, Any]:
+        """For `job_end`."""
+        return {**self._saved, "counts": dict(self.counts), **measured}
 
     def conclude(self, emit: Emit) -> None:
         counts = self.counts

@@ -1,5 +1,6 @@
 """What a run has to do: its shards, less what the output folder already holds."""
 
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -11,13 +12,15 @@ from shardgen.runner.reconcile import reconcile
 from shardgen.runner.rounds import choose_round
 from shardgen.storage.columns import MEDIA_FIELDS, Columns
 from shardgen.storage.fingerprint import JobRecord
-from shardgen.storage.inputs import InputFile, Reading, parse_schema
+from shardgen.storage.inputs import InputFile, parse_schema
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Shard
 from shardgen.storage.notes import CrashNote, RunNote, read_notes, weigh
 from shardgen.storage.output import OutputFolder
 from shardgen.storage.schema import check_ids, columns_left_out
 from shardgen.storage.survey import ShardState
+
+LIKE_MEDIA = re.compile(r"(image|img|photo|picture|video|clip)s?(_?(path|url|file|bytes|name)s?)?|file_name", re.I)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Work:
 
     def __init__(self, run: Run, output: OutputFolder, ledger: Ledger, compare_all: bool = False) -> None:
         self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(dict(run.spec)), run
-        self.reading = Reading(self.columns.names, ledger)
+        self.reading = self.columns.reading(ledger)
         own = output.own / "running" / f"{run.id}.json"
         others = [note for place, note in read_notes(output, "running", RunNote).items() if place != own]
         self._leftovers = [file.place for file in output.files("running") + output.files("tmp") if file.place != own]
@@ -160,6 +163,13 @@ class Work:
         if absent := [name for name in self.columns.named if name not in file.schema.names]:
             message = f"{source} has no column {', '.join(absent)}, so its rows go without"
             emit("columns_missing", "warning", source=source, columns=absent, message=message)
+        if not self.columns.present(file.schema, "messages", *MEDIA_FIELDS) and (
+            likely := [name for name in file.schema.names if LIKE_MEDIA.fullmatch(name)]
+        ):
+            message = (
+                f"{source} is read as text alone; if {likely[0]} holds media, give --image-column or --video-column"
+            )
+            emit("media_column_unused", "warning", source=source, columns=likely, message=message)
         varies = self.columns.template and self.columns.template.columns
         if not varies and not self.columns.present(file.schema, "prompt", "messages", *MEDIA_FIELDS):
             message = (

@@ -1,11 +1,14 @@
 """One worker's loop: rows go out as one stream across shards, and their results go to the saver."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from shardgen.errors import JobError
-from shardgen.records import Result
+import pyarrow as pa
+
+from shardgen.errors import InvalidRowError, JobError
+from shardgen.records import Request, Result
 from shardgen.runner.board import row_key, shard_and_row
 from shardgen.runner.context import Run
 from shardgen.runner.feed import Item
@@ -74,6 +77,8 @@ class Worker:
             kept = {row: old.result for row, old in known.items() if not work.round.redoes(old)}
             to_do = [row for row in range(first, first + batch.num_rows) if row not in kept]
             requests = list(requests_in(batch, [row - first for row in to_do], file, work.columns))
+            if run.spec.temperature:
+                requests = [_identified(own, side, row - first) for row, own in zip(to_do, requests, strict=True)]
             uses = uses.union(*{tuple(old.receipt.uses) for old in known.values()}, *map(settings_used, requests))
             opening = [row for row in to_do if row not in known][: OPENING_ROWS - self._opening_rows]
             self._opening_rows += len(opening)
@@ -109,6 +114,16 @@ class Worker:
                 rows.add(batch)
             if rows.digest() != digest:
                 raise _changed(file, entry)
+
+
+def _identified(
+    request: Request | InvalidRowError, side: Mapping[str, pa.Array], index: int
+) -> Request | InvalidRowError:
+    """With the id that its result will have, which seeds its random draws."""
+    if isinstance(request, InvalidRowError):
+        return request
+    id, source, row = (side[name][index].as_py() for name in ("id", "source", "row"))
+    return replace(request, id=f"{source}:{row}" if id is None else id)
 
 
 def _changed(file: InputFile, now: Entry | None) -> JobError:

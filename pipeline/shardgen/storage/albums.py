@@ -14,21 +14,13 @@ import pyarrow as pa
 from shardgen.storage.columns import Columns
 from shardgen.storage.inputs import InputFile
 from shardgen.storage.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
-from shardgen.storage.sources import FoundFile
+from shardgen.storage.sources import FoundFile, media_kind
 from shardgen.stores.base import Entry
 
 # Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
 DEFAULT_MEMBERS = 2000
-IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .avif .avifs .heic .heif .hif .tif .tiff .bmp .gif .mpo .jp2"
-# Sound in a video's container is listed too, so that its row says what it is.
-VIDEO_SUFFIXES = ".mp4 .m4v .m4a .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv"
-KINDS = dict.fromkeys(IMAGE_SUFFIXES.split(), "image") | dict.fromkeys(VIDEO_SUFFIXES.split(), "video")
 
 Members = Mapping[str, int]  # by source, in row order: each file's size
-
-
-def media_kind(name: str) -> str | None:
-    return KINDS.get(posixpath.splitext(name)[1].lower())
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,9 @@ class Album(InputFile):
             names = [posixpath.basename(source) if media_kind(source) == kind else None for source in sources]
             values[self.columns.fields.get(kind, kind)] = names
         values[FOLDER] = [file and str(file.place.parent) for file in files]
-        values[PROBLEM] = [None if source in self.found else f"media file not found: {source}" for source in sources]
+        values[PROBLEM] = [
+            None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
+        ]
         return pa.record_batch({name: pa.array(own, pa.string()) for name, own in values.items()})
 
 

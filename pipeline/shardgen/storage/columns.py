@@ -1,5 +1,6 @@
 """Which input columns make a request, and the requests in a batch of rows."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, InvalidRowError, one_line, suggestion
 from shardgen.records import Request
 from shardgen.settings import flag
-from shardgen.storage.inputs import InputFile
+from shardgen.storage.inputs import InputFile, Reading
+from shardgen.storage.ledger import Ledger
 from shardgen.storage.readers.base import FOLDER, PROBLEM
 from shardgen.storage.template import BRACES_HINT, Template
 
@@ -38,10 +40,10 @@ class Columns:
         fields = {field: field for field in usual if field not in taken} | own
         return cls(settings["id_column"] or "id", fields, named, template, bool(settings["prompt"]))
 
-    @property
-    def names(self) -> list[str]:
-        """All that are looked for. Those that the user has spelt come last, and so win."""
-        return [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
+    def reading(self, ledger: Ledger | None) -> Reading:
+        # The names that the user has spelt come last, and so win.
+        names = [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
+        return Reading(names, self.template.columns if self.template else (), ledger)
 
     def present(self, schema: pa.Schema, *fields: str) -> list[str]:
         return [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
@@ -81,7 +83,7 @@ def requests_in(
             raise InvalidRowError(f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty")
         if columns.template:
             try:
-                cells["prompt"] = columns.template.fill(row)
+                cells["prompt"] = columns.template.fill(row, file.schema)
             except UnicodeError:
                 raise InvalidRowError("a value for the template is not valid UTF-8") from None
         return Request(**cells, folder=row.get(FOLDER) or folder)
@@ -95,14 +97,30 @@ def requests_in(
 
 def _cell(array: pa.Array, index: int, name: str) -> Any:
     try:
-        return array[index].as_py()
+        value = array[index].as_py()
+        return _without_json(value, array.type) if "arrow.json" in str(array.type) else value
     except (ValueError, OverflowError) as error:
         cause = "text that is not valid UTF-8" if isinstance(error, UnicodeError) else "a value of an unfit type"
     raise InvalidRowError(f"the row has {cause} in {name}")
 
 
+def _without_json(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores values of uneven shape as JSON, at any depth."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _without_json(value[field.name], field.type) for field in kind}
+    return (
+        [_without_json(item, kind.value_type) for item in value]
+        if hasattr(kind, "value_type") and isinstance(value, list)
+        else value
+    )
+
+
 def _has_value(cell: Any) -> bool:
-    return bool(cell.strip() if isinstance(cell, str) else cell)
+    return bool(cell.strip() not in ("", "[]", "{}") if isinstance(cell, str) else cell)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from shardgen.errors import BadJobError, is_utf8, one_line
 from shardgen.storage import hub
-from shardgen.storage.albums import media_kind
 from shardgen.storage.columns import MEDIA_FIELDS, Columns
 from shardgen.storage.inputs import ARROW_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES, Reading, inspect_file
 from shardgen.storage.output import OWN_FOLDER
 from shardgen.storage.readers.text import suffix_of
-from shardgen.storage.sources import FoundFile
+from shardgen.storage.sources import FoundFile, media_kind
 from shardgen.stores.base import Entry, Wanted
 from shardgen.stores.location import Location
 
@@ -29,7 +28,10 @@ class Listing(NamedTuple):
     passed_over: dict[str, list[FoundFile]]  # by the reason, in words that follow "N files"
 
 
-def find_files(inputs: Sequence[str], output: Location, columns: Columns, reading: Reading) -> Listing:
+def find_files(
+    inputs: Sequence[str], output: Location, columns: Columns, reading: Reading, media_roots: Collection[str] = ()
+) -> Listing:
+    """`media_roots` are those that have given the job media files, and go on doing so."""
     files: dict[Location, FoundFile] = {}
     passed_over: dict[str, list[FoundFile]] = {}
     output, resolved = output.resolved(), cache(Location.resolved)
@@ -40,7 +42,7 @@ def find_files(inputs: Sequence[str], output: Location, columns: Columns, readin
                     file for path in hub.cached_files(text) for file in Search(output.stores.at(path), output).tables()
                 ]
             else:
-                found = _choose(Search(output.stores.at(text), output), columns, reading, passed_over)
+                found = _choose(Search(output.stores.at(text), output), columns, reading, media_roots, passed_over)
         except OSError as error:
             raise BadJobError(f"cannot list input {error.filename or text}: {error.strerror}") from error
         for file in sorted(found, key=lambda file: file.place.path.split("/")):
@@ -57,16 +59,20 @@ def find_files(inputs: Sequence[str], output: Location, columns: Columns, readin
 
 
 def _choose(
-    search: "Search", columns: Columns, reading: Reading, passed_over: dict[str, list[FoundFile]]
+    search: "Search",
+    columns: Columns,
+    reading: Reading,
+    media_roots: Collection[str],
+    passed_over: dict[str, list[FoundFile]],
 ) -> list[FoundFile]:
     """A folder gives one form of file, as the others there are mostly its media, its notes, or copies of it."""
 
     def pass_over(files: list[FoundFile], why: str) -> None:
         passed_over.setdefault(why, []).extend(files)
 
-    def names_media(file: FoundFile) -> bool:
+    def has_column(file: FoundFile, *names: str | None) -> bool:
         with suppress(BadJobError):
-            return bool(columns.present(inspect_file(*file[:2], "", reading).schema, "messages", *MEDIA_FIELDS))
+            return not set(names).isdisjoint(inspect_file(*file[:2], "", reading).schema.names)
         return False
 
     found = search.tables()
@@ -77,14 +83,19 @@ def _choose(
     named, tables = ([file for file in found if (file in search.named) is kind] for kind in (True, False))
     found = named + (_of_form(tables, "", *PARQUET_SUFFIXES) or _saved_by_datasets(_of_form(tables, *ARROW_SUFFIXES)))
     texts, media = _of_form(tables, *TEXT_SUFFIXES), []
-    if not found and not search.named:
-        media = [] if any(map(names_media, texts)) else search.media()
+    if str(search.root) in media_roots and not search.named and (media := search.media()):
+        texts, found = tables, media
+    elif not found and not search.named:
+        results |= {file for file in texts if has_column(file, "finish_reason") and has_column(file, "generated_text")}
+        texts = [file for file in texts if file not in results]
+        media_columns = [columns.fields.get(field) for field in ("messages", *MEDIA_FIELDS)]
+        media = [] if any(has_column(file, *media_columns) for file in texts) else search.media()
         wants_media = columns.has_default_prompt and not columns.named
         found = media if media and (wants_media or not texts) else texts
     pass_over(texts + media, "lie beside input of another form; give them a glob of their own to read them")
     if not (found := found or list(results or empty)):
         raise BadJobError(f"input {search.location} has no Parquet, Arrow, JSONL, CSV, TSV, image or video files")
-    pass_over(sorted(results), "are the results of another job")
+    pass_over(sorted(results), "are results of a job")
     pass_over(sorted(empty), "have no bytes")
     return found
 
@@ -115,11 +126,11 @@ class Search:
         self.location, self._output = location, output
         self.other_outputs: set[Location] = set()  # the folders that were met which hold another job
         self.named: set[FoundFile] = set()  # those that are surely meant, by their name or by a glob's ending
-        self._entry, self._root = location.stat(), location
+        self._entry, self.root = location.stat(), location
         if self._entry is None:
-            while glob.has_magic(self._root.path):
-                self._root = self._root.parent
-            if self._root == location:
+            while glob.has_magic(self.root.path):
+                self.root = self.root.parent
+            if self.root == location:
                 is_name = not location.origin and re.search(r"/[\w-]+$", location.path) and not location.parent.stat()
                 hint = "; a dataset on the hub is written hf:OWNER/NAME" if is_name else ""
                 raise BadJobError(f"input {location} does not exist{hint}")
@@ -137,8 +148,8 @@ class Search:
         if self._entry and not self._entry.is_folder:
             self.named = {FoundFile(self.location, self._entry, self.location.parent)}
             return list(self.named)
-        parts = ["**"] if self._entry else (self.location.below(self._root) or "").split("/")
-        return list(self._match(self._root, parts, wanted))
+        parts = ["**"] if self._entry else (self.location.below(self.root) or "").split("/")
+        return list(self._match(self.root, parts, wanted))
 
     def _match(self, folder: Location, parts: list[str], wanted: Wanted) -> Iterator[FoundFile]:
         part, *rest = parts
@@ -146,16 +157,14 @@ class Search:
             for below, entries in self._walk(folder, (lambda name: False) if rest else wanted, set()):
                 if rest:
                     yield from self._match(below, rest, wanted)
-                yield from (
-                    FoundFile(below / entry.name, entry, self._root) for entry in entries if not entry.is_folder
-                )
+                yield from (FoundFile(below / entry.name, entry, self.root) for entry in entries if not entry.is_folder)
             return
         for entry in self._visible(
             folder, lambda name: not rest and fnmatchcase(name, part) and (not part.endswith("*") or wanted(name))
         ):
             place = folder / entry.name
             if not entry.is_folder:
-                yield (file := FoundFile(place, entry, self._root))
+                yield (file := FoundFile(place, entry, self.root))
                 self.named.update(() if part.endswith("*") else [file])
             elif fnmatchcase(entry.name, part) and place.resolved() != self._output:
                 yield from self._match(place, rest or ["**"], wanted)
@@ -172,7 +181,7 @@ class Search:
     def _visible(self, folder: Location, wanted: Wanted) -> list[Entry]:
         """Parquet writers keep markers and unfinished files under the other names. Cameras write _DSC0001.JPG."""
         entries = folder.entries(wanted)
-        if folder != self._root and any(entry.name == OWN_FOLDER for entry in entries):
+        if folder != self.root and any(entry.name == OWN_FOLDER for entry in entries):
             self.other_outputs.add(folder)
         return [entry for entry in entries if entry.name[0] != "." and (entry.name[0] != "_" or media_kind(entry.name))]
 

@@ -15,6 +15,7 @@ from shardgen.storage.ledger import Ledger
 from shardgen.storage.results import Receipt
 from shardgen.stores.location import Stores
 
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 FOR_EVERY_ROW = (
     "id_column",
     "prompt_column",
@@ -24,11 +25,13 @@ FOR_EVERY_ROW = (
     "prompt_template",
     "raw",
     "trust_remote_code",
+    *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
+    *SAMPLING,
 )
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
 ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
-PRIVATE_SETTINGS = ("prompt", "prompt_template", "system")  # never shown in events
+PRIVATE_SETTINGS = ("prompt", "prompt_template", "system", "json_schema")  # never shown in events
 # What transformers loads. Notes, scores and a trainer's state may lie beside it.
 MODEL_FILE = re.compile(
     r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
@@ -45,6 +48,7 @@ class JobRecord:
     dtype: str  # `auto` until the model is first loaded
     settings: Mapping[str, Any]  # ANSWER_SETTINGS
     schema: str  # of the results: Arrow IPC, in base64
+    adapter_commit: str | None = None
 
     def made(self, receipt: Receipt) -> bool:
         return receipt.fingerprint == self.fingerprint(receipt.uses)
@@ -55,6 +59,7 @@ class JobRecord:
             name: value for name, value in self.settings.items() if value and (name in uses or name in FOR_EVERY_ROW)
         }
         parts = [self.model_files or self.model, self.commit, self.dtype, settings, self.schema]
+        parts += [self.adapter_commit] if self.adapter_commit else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -78,7 +83,7 @@ def record_for(spec: JobSpec, stored: JobRecord | None, ledger: Ledger, stores: 
     model, files = spec.model, {}
     if folder.is_dir():
         model, files = str(folder.resolve()), _hash_model(folder, spec.trust_remote_code, ledger, stores)
-    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
+    settings = _answer_settings(spec, ledger, stores)
     fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
     if stored is None:
         return fresh, []
@@ -94,9 +99,24 @@ def record_for(spec: JobSpec, stored: JobRecord | None, ledger: Ledger, stores: 
         return fresh, model_changes + changes
     # A rerun that names no revision or dtype takes the stored ones.
     record = replace(stored, settings=settings) if changes else stored
+    if settings["adapter"] != stored.settings.get("adapter"):
+        record = replace(record, adapter_commit=None)
     if spec.dtype not in ("auto", stored.dtype):
         record, changes = replace(record, dtype=spec.dtype), [_changed("dtype", stored.dtype, spec.dtype), *changes]
     return record, changes
+
+
+def _answer_settings(spec: JobSpec, ledger: Ledger, stores: Stores) -> dict[str, Any]:
+    """Those that have no effect count as unset."""
+    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
+    settings |= {name: None for name in ("top_p", "repetition_penalty") if settings[name] == 1}
+    settings |= {} if spec.temperature else dict.fromkeys(SAMPLING)
+    if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
+        settings["json_schema"] = json.dumps(spec.json_schema)
+    if spec.adapter and Path(spec.adapter).is_dir():
+        files = json.dumps(_hash_model(Path(spec.adapter), False, ledger, stores), sort_keys=True)
+        settings["adapter"] = f"sha256:{hashlib.sha256(files.encode()).hexdigest()[:32]}"
+    return settings
 
 
 def _raises_limit(spec: JobSpec, stored: JobRecord) -> bool:

@@ -2,12 +2,16 @@
 
 import re
 import sys
+from collections.abc import Collection, Mapping
 from contextlib import redirect_stdout
 
 from shardgen.errors import BadJobError, JobError, causes, describe, is_passing_download_fault, one_line
 
 FORM = "hf:NAME[@REVISION][:CONFIG[:SPLIT]]"
 _NAME = re.compile(r"hf:(?P<path>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<name>[^:]*)(:(?P<split>\w[\w.-]*))?)?")
+
+# In the cache: a dataset's folder, its config with a hash of the options, its version, and a hash of its contents.
+_CACHED = re.compile(r"(.*/[^/]+?)(?:-[0-9a-f]{16})?/\d+\.\d+\.\d+/[0-9a-f]{16,}")
 
 
 def is_hub_name(text: str) -> bool:
@@ -32,3 +36,12 @@ def cached_files(text: str) -> list[str]:
         raise BadJobError(f"cannot load input {text}, which has the form {FORM}: {cause}") from error
     splits = loaded.values() if isinstance(loaded, dict) else [loaded]
     return [file["filename"] for split in splits for file in split.cache_files]
+
+
+def follow_versions(known: Mapping[str, str], roots: Collection[str]) -> dict[str, str]:
+    """A changed dataset is cached in a new folder. That takes the old one's label, so its rows are compared."""
+    now = {cached[1]: root for root in roots if root not in known and (cached := _CACHED.fullmatch(root))}
+    return {
+        now.get(cached[1], root) if root not in roots and (cached := _CACHED.fullmatch(root)) else root: label
+        for root, label in known.items()
+    }

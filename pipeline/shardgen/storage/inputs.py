@@ -1,17 +1,20 @@
 """An input file of any form: what it holds, and reading ranges of its rows."""
 
 import base64
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from shardgen.errors import BadJobError
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.readers import arrow, delimited, jsonl, parquet
-from shardgen.storage.readers.base import Batches, Cursor, Layout, Reader
+from shardgen.storage.readers.base import LABELS, Batches, Cursor, Layout, Reader
 from shardgen.storage.readers.text import suffix_of
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
@@ -32,6 +35,7 @@ class Reading(NamedTuple):
     """How a job reads its files."""
 
     names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
+    for_template: Sequence[str] = ()  # these may also be in a folder's name, as in day=1
     ledger: Ledger | None = None  # keeps what was learnt by reading a whole file
 
 
@@ -42,6 +46,7 @@ class InputFile:
     entry: Entry
     layout: Layout
     reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
+    partition: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)  # columns in its path
 
     @property
     def rows(self) -> int:
@@ -49,7 +54,8 @@ class InputFile:
 
     @property
     def schema(self) -> pa.Schema:
-        return self.layout.schema
+        schema = self.layout.schema
+        return pa.schema([*schema, *((name, pa.string()) for name in self.partition)]) if self.partition else schema
 
     @property
     def signature(self) -> str:
@@ -57,26 +63,49 @@ class InputFile:
 
     def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
         assert self.reader
-        return self.reader.read(self.place, self.entry, self.layout, cursor, columns)
+        for first, batch in self.reader.read(self.place, self.entry, self.layout, cursor, columns):
+            for name, value in self.partition.items():
+                batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), batch.num_rows))
+            yield first, batch
 
     def entry_now(self) -> Entry | None:
         return self.place.stat()
 
 
 def inspect_file(place: Location, entry: Entry, source: str, reading: Reading) -> InputFile:
+    layout, reader = _scan(place, entry, reading)
+    pairs = (folder.partition("=") for folder in place.parent.path.split("/") if "=" in folder)
+    partition = {
+        name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for name, _, value in pairs
+        if name in reading.for_template and name not in layout.schema.names
+    }
+    return InputFile(source, place, entry, layout, reader, partition=partition)
+
+
+def _scan(place: Location, entry: Entry, reading: Reading) -> tuple[Layout, Reader]:
     reader = READERS.get(suffix_of(place.name), parquet)
     fact = f"layout {place} {entry.stamp} {list(reading.names)}"
     if reading.ledger and (known := reading.ledger.get(fact)):
-        return InputFile(source, place, entry, Layout(**known | {"schema": parse_schema(known["schema"])}), reader)
+        return Layout(**known | {"schema": parse_schema(known["schema"])}), reader
     if reader is not parquet and entry.size > 4 and place.read(0, 4) == b"PAR1":
         reader = parquet
     layout = reader.scan(place, entry, reading.names)
     if len(set(layout.schema.names)) < len(layout.schema.names):
         raise BadJobError(f"input {place} has two columns of one name: {', '.join(layout.schema.names)}")
-    text = schema_text(layout.schema.remove_metadata())
+    text = schema_text(_with_labels(layout.schema).remove_metadata())
     if reading.ledger and reader is not parquet:
         reading.ledger.add(fact, vars(layout) | {"schema": text})
-    return InputFile(source, place, entry, replace(layout, schema=parse_schema(text)), reader)
+    return replace(layout, schema=parse_schema(text)), reader
+
+
+def _with_labels(schema: pa.Schema) -> pa.Schema:
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names:
+                labelled = schema.field(name).with_metadata({LABELS: json.dumps(feature["names"])})
+                schema = schema.set(schema.get_field_index(name), labelled)
+    return schema
 
 
 class RowReader:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -82,6 +83,19 @@ class Manifest:
     def shards(self) -> list[Shard]:
         return sorted(shard for cut in self.files.values() for shard in cut.shards)
 
+    @property
+    def media_roots(self) -> list[str]:
+        """Those that the job has taken media files from."""
+        firsts = {name for cut in self.files.values() for name in (*islice(cut.members, 1), *list(cut.members)[-1:])}
+        by_length = sorted(self.roots, key=lambda root: -len(self.roots[root]))
+        return list(
+            {
+                root
+                for name in firsts
+                for root in islice((own for own in by_length if name.startswith(self.roots[own])), 1)
+            }
+        )
+
     def copy(self) -> "Manifest":
         return replace(self, files=dict(self.files))
 
@@ -117,7 +131,7 @@ class Manifest:
 
     def _differences(self, wanted: "Manifest") -> Iterator[tuple[str, Any]]:
         if wanted.job and wanted.job != self.job:
-            yield "job", asdict(wanted.job)
+            yield "job", {key: value for key, value in asdict(wanted.job).items() if value or key != "adapter_commit"}
         if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
         files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))

@@ -1,5 +1,6 @@
 """The one schema of a job's result files, and fitting each file's own columns to it."""
 
+import json
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -36,6 +37,9 @@ def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
         ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
         for name, column in _carried(_no_rows(schema), columns).items():
             carried.setdefault(name, []).append(_plain(column.type))
+    for types in (carried.get(columns.fields.get(field, ""), []) for field in ("messages", *MEDIA_FIELDS)):
+        if pa.string() in types:  # a text file's JSON beside another file's structs
+            types[:] = [pa.string()]
     if len(set(ids) - {pa.null()}) > 1 and any(map(pa.types.is_floating, ids)):
         ids.append(pa.string())  # a float would round large ids
     own = [("id", _common(columns.id, ids)), ("source", pa.string()), ("row", pa.int64()), *ANSWER_FIELDS]
@@ -106,6 +110,9 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
+    if kind == pa.string() and pa.types.is_nested(array.type):
+        values = (value and json.dumps(value, ensure_ascii=False, default=str) for value in array.to_pylist())
+        return pa.array([value or None for value in values], kind)
     array = array.cast(kind)
     if kind == pa.string():
         try:
@@ -163,6 +170,8 @@ def _without_bytes(array: pa.Array) -> pa.Array | None:
     kind = _plain(array.type)
     if kind == pa.binary() or pa.types.is_fixed_size_binary(kind):
         return None
+    if isinstance(kind, pa.JsonType):
+        return _without_bytes(array.storage)
     if kind == pa.string():
         text = pc.replace_substring_regex(array.cast(pa.large_string()), INLINE_BASE64, r"\1")
         return text if array.type == pa.large_string() else text.cast(pa.string())

@@ -38,7 +38,7 @@ def write_sidecars(published: Published, statuses: Collection[str], overwrite: b
     columns, near = Columns.of(published.job.settings), published.output.place
     names = [PREFIX + columns.fields[kind] for kind in MEDIA_FIELDS if kind in columns.fields]
     if not (names := [name for name in names if name in published.schema.names]):
-        raise BadJobError("this job's rows name no image or video files, so there is nothing to put a .txt beside")
+        raise BadJobError("this job has no image or video column with paths, so there is nothing to put a .txt beside")
     outcomes, taken = Outcomes(), set[str]()
 
     @lru_cache(maxsize=1024)

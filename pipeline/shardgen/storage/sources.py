@@ -11,6 +11,17 @@ from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 Labels = dict[Location, str]  # by root, earliest first
+COMPARED_BYTES = 1 << 20
+IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .avif .avifs .heic .heif .hif .tif .tiff .bmp .gif .mpo .jp2"
+# These are listed too, so that each gets a row that says whether it can be read.
+IMAGE_SUFFIXES += " .jxl .svg .psd"
+# Sound in a video's container is listed too, so that its row says what it is.
+VIDEO_SUFFIXES = ".mp4 .m4v .m4a .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv"
+KINDS = dict.fromkeys(IMAGE_SUFFIXES.split(), "image") | dict.fromkeys(VIDEO_SUFFIXES.split(), "video")
+
+
+def media_kind(name: str) -> str | None:
+    return KINDS.get(posixpath.splitext(name)[1].lower())
 
 
 class FoundFile(NamedTuple):
@@ -20,14 +31,14 @@ class FoundFile(NamedTuple):
 
 
 def name_sources(
-    files: Sequence[FoundFile], known: Mapping[str, str], is_known_as: Callable[[FoundFile, str], bool]
+    files: Sequence[FoundFile], known_roots: Mapping[str, str], is_known_as: Callable[[FoundFile, str], bool]
 ) -> tuple[list[str], dict[str, str]]:
-    """The sources, and every root's label, to be passed back as `known` in the job's next run.
+    """The sources, and every root's label, to be passed back as `known_roots` in the job's next run.
 
     A source is a root's label and then the path below that root. The root is the earliest that holds the file,
     however the file was reached this time. `is_known_as` says whether the job has seen a file's content as a source.
     """
-    labels = {files[0].place.stores.at(root): label for root, label in known.items()}
+    labels = {files[0].place.stores.at(root): label for root, label in known_roots.items()}
 
     def root_of(file: FoundFile, among: Labels) -> Location | None:
         return next((root for root in among if file.place.below(root)), None)
@@ -35,6 +46,17 @@ def name_sources(
     def source(file: FoundFile, among: Labels) -> str:
         root = root_of(file, among)
         return posixpath.join(among[root], file.place.below(root) or "") if root else ""
+
+    def is_copy(media: Sequence[FoundFile], moved: Labels) -> bool:
+        known = [file for file in media if is_known_as(file, source(file, moved))]
+        originals = (
+            (file, places_of(source(file, moved), known_roots, file.place)) for file in known[:: len(known) // 8 + 1]
+        )
+        return 2 * len(known) >= len(media) and all(
+            not old.stat() or old.read(0, COMPARED_BYTES) == file.place.read(0, COMPARED_BYTES)
+            for file, places in originals
+            for old in places[:1]
+        )
 
     in_use = {root_of(file, labels) for file in files}
     roots = list(dict.fromkeys(file.root for file in files if root_of(file, labels) is None))
@@ -45,7 +67,13 @@ def name_sources(
         # Outermost first. What moved may also be a folder above the one that is given now.
         unused = sorted((old for old in labels if old not in in_use), key=lambda old: len(old.path))
         moves = (_moved(labels, old, new) for new in (root, root.parent, root.parent.parent) for old in unused)
-        proven = (moved for moved in moves if any(is_known_as(file, source(file, moved)) for file in own))
+        # A media file is known only by its name and size, so one alone proves nothing.
+        tables = [file for file in own if not media_kind(file.entry.name)]
+        proven = (
+            moved
+            for moved in moves
+            if (any(is_known_as(file, source(file, moved)) for file in tables) if tables else is_copy(own, moved))
+        )
         presumed = (_moved(labels, old, root) for old in unused if not old.stat())
         new_root = {root: _label(root, {*labels, *roots} - {root}, set(labels.values()))}
         labels = next(chain(proven, presumed), labels | new_root)

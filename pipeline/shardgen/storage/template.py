@@ -3,10 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.records import Filled
+from shardgen.storage.readers.base import LABELS
 
 BRACES_HINT = "write {{ and }} for braces that are text"
 
@@ -24,17 +29,29 @@ class Template:
                 self._texts.append("")
         self.columns = list(dict.fromkeys(slot.removesuffix("?") for slot in self._slots))
 
-    def fill(self, row: Mapping[str, Any]) -> Filled:
+    def fill(self, row: Mapping[str, Any], schema: pa.Schema) -> Filled:
         pieces = self._texts[:1]
         for slot, text in zip(self._slots, self._texts[1:], strict=True):
             name = slot.removesuffix("?")
-            value = _as_text(row.get(name))
+            value = _as_text(_as_meant(row[name], schema.field(name))) if name in row else ""
             if name == slot and not value.strip():
                 raise InvalidRowError(f"the row has no {name} for the template; write {{{name}?}} to allow that")
             pieces += [value, text]
         filled = Filled("".join(pieces))
         filled.pieces = pieces
         return filled
+
+
+def _as_meant(value: Any, field: pa.Field) -> Any:
+    if isinstance(value, int) and field.metadata and LABELS in field.metadata:
+        names = _labels(field.metadata[LABELS])
+        return names[value] if 0 <= value < len(names) else None
+    if isinstance(value, float) and value == value:  # pandas turns whole numbers with a gap into floats
+        return str(np.float32(value) if field.type == pa.float32() else value).removesuffix(".0")
+    return value
+
+
+_labels = lru_cache(maxsize=8)(json.loads)
 
 
 def _as_text(value: Any) -> str:

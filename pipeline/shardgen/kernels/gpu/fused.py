@@ -59,6 +59,12 @@ class FusedKernels(Kernels):
     def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
         return recurrent.delta_step(convolved, a, b, layer, batch)
 
+    def delta_runs(
+        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch, kept: Tensor | None = None
+    ) -> Tensor:
+        counts = batch.bounds.diff() if kept is None else kept
+        return recurrent.delta_step(convolved, a, b, layer, batch, counts, write=kept is not None)
+
     def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
         if not self._fla_conv:
             return super().delta_prompts(channels, a, b, layer, batch)

@@ -103,7 +103,7 @@ def attend_newest(q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
     _attend_split[rows, kv.heads, splits](
         *(q.contiguous(), kv.keys, kv.values, batch.tables, batch.table_starts[kv.window], batch.newest),
         *(parts, log_totals, float(scale)),
-        *(kv.heads, group, size, kv.window or 2**30, PAGE_SIZE, block_for(group), block_for(size)),
+        *(kv.heads, group, size, kv.reach or 2**30, PAGE_SIZE, block_for(group), block_for(size)),
         num_warps=8 if size > 256 else 4,
         num_stages=3,
     )

@@ -23,6 +23,7 @@ SIGNED_BYTES = 64 << 10
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 RESERVED = (PROBLEM, SOURCE, FOLDER)
+LABELS = b"shardgen:labels"  # in a field's metadata: the names of its numbered classes, as JSON
 
 Batches = Generator[tuple[int, pa.RecordBatch], None, None]  # each with the number of its first row
 # The first row that is still wanted. It may rise between batches, and a reader passes over what it cheaply can.

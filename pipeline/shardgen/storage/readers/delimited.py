@@ -53,12 +53,19 @@ def scan(place: Location, entry: Entry, names: Sequence[str]) -> Layout:
     def with_dialect(dialect: dict[str, Any]) -> Layout:
         rows, header = 0, dialect["header"]
         unused = {index for index, cell in enumerate(header.cells) if not cell.strip()}
+        width, short, joined = len(header.cells) - len(unused), list[int](), list[int]()
         with lines_of(place, entry, dialect["encoding"]) as lines:
-            for _, cells in _rows(lines, dialect):
+            for line, cells in _rows(lines, dialect):
                 rows += 1
                 unused -= {index for index in unused if index < len(cells) and cells[index].strip()}
+                short += [line] * (len(cells) < width and not short)
+                joined += [line] * (not joined and _holds_other_rows(cells, header))
+        if joined:
+            raise QuotingError("a quoted cell holds whole rows")
+        remarks = [f"has its header on line {header.line}, and what is above is not read"] * (header.line > 1)
+        remarks += [f"has rows with too few cells, as on line {line}; is a line break not quoted?" for line in short]
         schema = pa.schema({name: pa.string() for index, name in enumerate(dialect["names"]) if index not in unused})
-        return Layout(rows, schema, signature_of_ends(place, entry), dialect)
+        return Layout(rows, schema, signature_of_ends(place, entry), dialect, remarks)
 
     with read_as("CSV", place, entry):
         return scan_text(place, entry, in_encoding)
@@ -83,6 +90,14 @@ def read(place: Location, entry: Entry, layout: Layout, cursor: Cursor, columns:
 
     with read_as("CSV", place, entry), lines_of(place, entry, layout.dialect["encoding"]) as lines:
         yield from batches_of(_rows(lines, layout.dialect), parse, schema, cursor)
+
+
+def _holds_other_rows(cells: list[str], header: Header) -> bool:
+    """In a TSV, a text that opens with a quote can run on to a later one that ends with one."""
+    if header.delimiter != "\t" or len(header.cells) < 2 or not any("\n" in cell and "\t" in cell for cell in cells):
+        return False
+    lines = "\t".join(cells).split("\n")
+    return all(line.count("\t") == len(header.cells) - 1 for line in lines)
 
 
 def _rows(lines: Iterator[str], dialect: Mapping[str, Any]) -> Iterator[Record]:
@@ -124,9 +139,10 @@ def _find_header(lines: list[str], names: Sequence[str], suffix: str) -> Header:
             filled = sum(bool(cell.strip()) for cell in cells)
             is_table = filled > 1 and len(cells) >= width > 1
             found = len(asked & set(map(folded, cells)))
-            # A cell that happens to be a column's name does not turn the rows above it into a title.
-            is_below_rows = found == 1 and any(
-                sum(bool(cell.strip()) for cell in above) >= filled > 1 for _, above in records[1:index]
+            # Cells that happen to be column names do not turn a table's first lines into a title.
+            above = (own for _, own in records[:index] if sum(map(bool, own)) >= filled > 1)
+            is_below_rows = any(
+                len(own) == len(cells) and (found == 1 or asked & set(map(folded, own))) for own in above
             )
             score = (0 if is_below_rows else found, is_table, -line, filled)
             if best is None or score > best[0]:

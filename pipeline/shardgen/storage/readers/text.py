@@ -58,8 +58,10 @@ def scan_text(place: Location, entry: Entry, scan: Callable[[str], Layout]) -> L
         raise ValueError(f"it is {form}")
     encoding = json.detect_encoding(head)
     start = head.decode(encoding, errors="ignore")
+    if len(head) < HEAD_BYTES and not start.strip():
+        return Layout(0, pa.schema([]), f"{entry.size}:blank", remarks=["has no rows"])
     if start.rstrip("\0").count("\0") > len(start) / 20 or not start.strip("\0"):
-        raise ValueError("it is not text" if start else "it is empty")
+        raise ValueError("it is not text")
     if start.lstrip().lower().startswith(("<!doctype", "<html", "<?xml")):
         raise ValueError("it is an HTML or XML page")
     try:

@@ -1,0 +1,69 @@
+"""`shardgen generate`: one answer, shown as it grows."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any, TextIO
+
+from shardgen.errors import BadJobError, JobError, printable
+from shardgen.records import FAILED, Request
+from shardgen.settings import SingleSettings, validate
+
+
+def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> None:
+    settings = validate(SingleSettings, values)
+    if not (request.prompt or "").strip():
+        raise BadJobError("the prompt is empty")
+    from shardgen.models.loading import silence_progress_bars
+    from shardgen.runner.single import Responder
+
+    silence_progress_bars()
+    answer, thinking = _Typist(sys.stdout, settings.stop), _Typist(sys.stderr, ())
+
+    def show(text: str, reasoning: str) -> None:
+        thinking.show(reasoning, is_final=bool(text))
+        answer.show(text)
+
+    with redirect_stdout(sys.stderr):
+        responder = Responder(**{name: getattr(settings, name) for name in settings.model_fields_set})
+        started = time.perf_counter()
+        result, drafted, accepted = responder.reply(request, on_text=None if as_json else show)
+        seconds = time.perf_counter() - started
+    if result.status in FAILED:
+        raise (BadJobError if result.status == "invalid" else JobError)(result.error)
+    if as_json:
+        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": result.completion_tokens}
+        report: dict[str, Any] = {"text": result.generated_text, **counts, "total_tokens": sum(counts.values())}
+        report |= {
+            "latency_ms": round(1000 * seconds, 1),
+            "tokens_per_second": round(result.completion_tokens / seconds, 2),
+        }
+        report |= {"reasoning": result.reasoning, "status": result.status, "finish_reason": result.finish_reason}
+        print(json.dumps(report | {"drafted_tokens": drafted, "accepted_tokens": accepted}))
+    else:
+        thinking.show(result.reasoning or "", is_final=True)
+        answer.show(result.generated_text or "", is_final=True)
+    if result.error:
+        print(f"shardgen: {result.status}: {result.error}", file=sys.stderr)
+
+
+class _Typist:
+    """Writes a growing text once, holding back an ending that may yet change."""
+
+    def __init__(self, stream: TextIO, stops: Sequence[str]) -> None:
+        self._stream, self._stops, self._written, self._ended = stream, stops, 0, False
+
+    def show(self, text: str, is_final: bool = False) -> None:
+        if not is_final:
+            text = text.rstrip("\ufffd")  # half of a character
+            begun = (n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[: n + 1].strip()))
+            text = text[: max(0, len(text) - max(begun, default=-1) - 1)].rstrip()
+        new, self._written = text[self._written :], max(self._written, len(text))
+        if self._stream.isatty():
+            new = "".join(c if c in "\n\t" or c > "\x9f" else printable(c) for c in new)
+        if is_final and self._written and not self._ended:
+            new, self._ended = new + "\n", True
+        self._stream.write(new)
+        self._stream.flush()

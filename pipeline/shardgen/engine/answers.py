@@ -1,0 +1,121 @@
+"""One row's output as it grows, and the rules that steer and end it. Both engines feed it a token at a time."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardgen.engine.loops import is_looping
+from shardgen.models.decoder import NO_TOKEN
+from shardgen.records import Completion, Failure, Prepared
+
+NOT_FINITE = Failure("error", "the model's logits were NaN or infinite; try a wider dtype, and check the weights")
+# A template that opens the thinking does so within this many tokens of the prompt's end.
+PROMPT_TAIL = 8
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    seed: int = 0
+
+
+class Markers(NamedTuple):
+    """The tokens around a model's thinking."""
+
+    opening: int
+    closing: int
+    label: str = ""  # text after the opening, which is not yet thought
+
+    def thinks_after(self, token: int, thinking: bool) -> bool:
+        return token == self.opening or (thinking and token != self.closing)
+
+
+@dataclass(frozen=True)
+class Rules:
+    end_tokens: frozenset[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    decode: Callable[[Sequence[int]], str] = str  # special tokens included
+    stop: Sequence[str] = ()
+    stop_loops: bool = False
+    markers: Markers | None = None
+    may_think: bool = False  # whether a grammar lets the model open its thinking first
+    grammar: Any = None  # an llguidance matcher at its start
+    drafts: bool = True
+
+
+class Answer:
+    def __init__(self, request: Prepared, rules: Rules) -> None:
+        self.rules, self.tokens = rules, list[int]()
+        self._key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
+        self._failure: Failure | None = None
+        self._ending: str | None = None
+        self._thinking = False
+        for token in request.tokens[-PROMPT_TAIL:] if rules.markers else ():
+            self._thinking = self._thinks_after(token, self._thinking)
+        self._began_thinking, self._text_start = self._thinking, 0
+        self._matcher = rules.grammar and rules.grammar.deep_copy()
+        self._stop_tokens = max(
+            (len(text.encode()) + 1 for text in rules.stop), default=0
+        )  # a token has a byte or more
+        seed = f"{rules.sampling.seed} {request.identity}".encode(errors="replace")
+        self.seed = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
+        self._seen = set(request.tokens) if rules.sampling.repetition_penalty != 1 else None
+        self.distinct = array("q", self._seen or ())  # of the prompt and the output, where they are penalised
+
+    def add(self, token: int) -> bool:
+        """Returns whether the row has ended."""
+        rules, was_thinking = self.rules, self._thinking
+        if token == NO_TOKEN:
+            self._failure = NOT_FINITE
+            return True
+        self.tokens.append(token)
+        if self._seen is not None and token not in self._seen:
+            self._seen.add(token)
+            self.distinct.append(token)
+        self._thinking = self._thinks_after(token, was_thinking)
+        is_text = not (was_thinking or self._thinking)
+        # The blank lines between the thinking and the text are no part of either.
+        if not is_text or (len(self.tokens) - 1 == self._text_start > 0 and rules.decode([token]).isspace()):
+            self._text_start = len(self.tokens)
+        if token in rules.end_tokens:
+            self._ending = "eos"
+        elif is_text and self._matcher and not self._matcher.consume_token(token):
+            self._failure = Failure("error", f"the JSON schema could not be followed: {self._matcher.get_error():.200}")
+        elif rules.stop and self._has_stop():
+            self._ending = "stop"
+        elif rules.stop_loops and is_looping(self.tokens, rules.decode):
+            self._ending = "loop"
+        elif len(self.tokens) >= self._limit:
+            self._ending = "length"
+        return bool(self._ending or self._failure)
+
+    def completion(self, failure: Failure | None = None) -> Completion:
+        failure = failure or self._failure
+        return Completion(self._key, self._prompt_length, self.tokens, failure, self._ending, self._began_thinking)
+
+    def masks(self, draft: Sequence[int]) -> Iterator[bytearray | None]:
+        """The grammar's allowed tokens as bits, now and after each token of the draft. None allows all."""
+        matcher, thinking = self._matcher.deep_copy() if draft else self._matcher, self._thinking
+        for place in range(len(draft) + 1):
+            mask = None if thinking or not matcher else bytearray(matcher.compute_bitmask())
+            if mask and (markers := self.rules.markers):
+                may_open = self.rules.may_think and not self.tokens and not place
+                byte, bit = divmod(markers.opening, 8)
+                mask[byte] = mask[byte] & ~(1 << bit) | may_open << bit
+            yield mask
+            if place < len(draft):
+                was_thinking, thinking = thinking, self._thinks_after(draft[place], thinking)
+                if matcher and not (was_thinking or thinking) and not matcher.try_consume_tokens([draft[place]]):
+                    matcher = None  # that token will not be drawn, so nothing after it counts
+
+    def _thinks_after(self, token: int, thinking: bool) -> bool:
+        return self.rules.markers is not None and self.rules.markers.thinks_after(token, thinking)
+
+    def _has_stop(self) -> bool:
+        tail = self.rules.decode(self.tokens[max(self._text_start, len(self.tokens) - self._stop_tokens) :])
+        return any(text in tail for text in self.rules.stop)

@@ -1,0 +1,40 @@
+"""A JSON schema as an llguidance grammar, and as a last check of what it produced."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jsonschema
+import llguidance
+import llguidance.hf
+
+from shardgen.errors import BadJobError, one_line
+from shardgen.models.loading import LoadedModel
+
+# One fixed layout: free white space lets a model pad its answer for ever.
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class JsonGrammar:
+    def __init__(self, schema: Mapping[str, Any], loaded: LoadedModel) -> None:
+        kind = jsonschema.validators.validator_for(schema)
+        try:
+            kind.check_schema(schema)
+            size = max(loaded.vocabulary_size, len(loaded.tokenizer))
+            ends = sorted(token for token in loaded.end_tokens if 0 <= token < size)
+            tokenizer = llguidance.hf.from_tokenizer(loaded.tokenizer, size, ends)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=LAYOUT)
+            self.matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+            if self.matcher.is_error():  # also for a reference to another document, which is never fetched
+                raise ValueError(self.matcher.get_error())
+        except (jsonschema.SchemaError, ValueError) as error:
+            cause = one_line(getattr(error, "message", str(error)))
+            raise BadJobError(f"json_schema (--json-schema) cannot be used: {cause}") from error
+        self._validator = kind(schema)
+
+    def fault(self, text: str) -> str | None:
+        try:
+            error = next(self._validator.iter_errors(json.loads(text)), None)
+        except (ValueError, RecursionError):
+            return "is not whole JSON"
+        return error and f"breaks the schema's {error.validator} at {error.json_path:.100}"

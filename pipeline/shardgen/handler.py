@@ -1,0 +1,82 @@
+"""A handler for Hugging Face Inference Endpoints."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from shardgen.errors import BadJobError, JobError, suggestion
+from shardgen.records import FAILED, Request
+from shardgen.runner.single import Responder
+
+__all__ = ["EndpointHandler"]
+
+SWITCHES = {"use_mtp": True, "do_sample": True, "raw": False}
+DEFAULTS = {"max_new_tokens": 200, "temperature": 0.7}
+OPTIONAL = ("top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+
+
+class EndpointHandler:
+    """Serves `SHARDGEN_MODEL`, or else the model at `path`, with the drafter `SHARDGEN_DRAFTER` if that is set."""
+
+    def __init__(self, path: str = "") -> None:
+        model = os.environ.get("SHARDGEN_MODEL") or os.fspath(path)
+        if not model:
+            raise BadJobError("give the handler a model's path, or set SHARDGEN_MODEL")
+        self._responder = Responder(model, drafter=os.environ.get("SHARDGEN_DRAFTER") or "none")
+        for use_mtp in (False, True):
+            self({"inputs": "Hello", "parameters": {"max_new_tokens": 8, "use_mtp": use_mtp}})
+
+    def __call__(self, data: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """`inputs` is a text or a list of messages. Raises ValueError for a request that is wrong."""
+        inputs, parameters = data.get("inputs"), data.get("parameters") or {}
+        if not isinstance(parameters, Mapping):
+            raise BadJobError("parameters must be an object")
+        given, known = {name: value for name, value in parameters.items() if value is not None}, [*SWITCHES, *DEFAULTS]
+        for name in given.keys() - {*known, *OPTIONAL}:
+            raise BadJobError(f"unknown parameter {name}{suggestion(name, [*known, *OPTIONAL])}")
+        use_mtp, do_sample, raw = (_switch(name, given.pop(name, default)) for name, default in SWITCHES.items())
+        settings = self._responder.settings_with({"seed": secrets.randbits(63), **DEFAULTS, **given, "raw": raw})
+        if not do_sample:
+            settings = settings.model_copy(update={"temperature": 0})
+        if not use_mtp:
+            settings = settings.model_copy(update={"drafter": "none"})
+
+        started = time.perf_counter()
+        result = self._responder.reply(_request(inputs), settings).result
+        seconds = time.perf_counter() - started
+        if result.status in FAILED:
+            raise (BadJobError if result.status == "invalid" else JobError)(result.error)
+        return [
+            {
+                "generated_text": result.generated_text,
+                "prompt_tokens": result.prompt_tokens,
+                "generated_tokens": result.completion_tokens,
+                "elapsed_seconds": round(seconds, 6),
+                "tokens_per_second": round(result.completion_tokens / seconds, 2),
+                "use_mtp": use_mtp and self._responder.can_draft,
+                "do_sample": settings.temperature > 0,
+                "temperature": settings.temperature or None,
+            }
+        ]
+
+
+def _switch(name: str, value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise BadJobError(f"{name} must be true or false, not {value!r:.40}") from None
+
+
+def _request(inputs: Any) -> Request:
+    if isinstance(inputs, str) and inputs.strip():
+        return Request(inputs)
+    if not isinstance(inputs, list) or not inputs:
+        raise BadJobError("inputs must be a text that is not empty, or a list of messages")
+    # A caller must not be able to name the server's files as media.
+    if not all(isinstance(message, Mapping) and isinstance(message.get("content"), str) for message in inputs):
+        raise BadJobError("each of the messages in inputs needs a role, and a content that is text")
+    return Request(messages=inputs)

@@ -1,0 +1,88 @@
+import io
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from shardgen import Generator, Request
+from shardgen.cli.generate import _Typist
+from shardgen.cli.main import main
+from shardgen.handler import EndpointHandler
+from support import tiny
+from support.media import picture
+
+
+def generate(model, *arguments):
+    return CliRunner().invoke(main, ["generate", "--model", model, "--max-new-tokens", "20", *map(str, arguments)])
+
+
+def test_generate_streams_what_a_job_would_answer(smolvlm_folder, tmp_path):
+    picture().save(tmp_path / "a.png")
+    (expected,) = Generator(smolvlm_folder, max_new_tokens=20).generate([Request("hi", image=picture())])
+    assert (
+        generate(smolvlm_folder, "hi", "--image", tmp_path / "a.png").stdout_bytes.decode()
+        == expected.generated_text + "\n"
+    )
+    report = json.loads(generate(smolvlm_folder, "hi", "--image", tmp_path / "a.png", "--json").stdout)
+    assert (report["text"], report["total_tokens"]) == (
+        expected.generated_text,
+        expected.prompt_tokens + expected.completion_tokens,
+    )
+    assert report["tokens_per_second"] == pytest.approx(
+        1000 * report["completion_tokens"] / report["latency_ms"], rel=0.05
+    )
+    for arguments, message in [([" "], "empty"), (["a" * 2000], "too long"), (["a", "--top-p", 2], "up to 1")]:
+        done = generate(smolvlm_folder, *arguments)
+        assert done.exit_code == 2 and message in done.stderr and not done.stdout
+
+
+def test_the_start_of_a_stop_string_is_held_back():
+    typist = _Typist(stream := io.StringIO(), ["\nEND"])
+    for text in ("one", "one\nE", "one\nEN"):
+        typist.show(text)
+    typist.show("one", is_final=True)
+    assert stream.getvalue() == "one\n"
+
+
+def test_the_endpoint_handler(tmp_path, monkeypatch):
+    model, processor = tiny.gemma4()
+    tiny.gemma4_assistant(model).save_pretrained(tmp_path / "assistant")
+    monkeypatch.setenv("SHARDGEN_MODEL", tiny.save(tmp_path / "target", model, processor))
+    monkeypatch.setenv("SHARDGEN_DRAFTER", str(tmp_path / "assistant"))
+    handler = EndpointHandler("unused")
+
+    def call(inputs="hi", **parameters):
+        before = handler._responder._inference.draft_counts["drafted_tokens"]
+        (reply,) = handler({"inputs": inputs, "parameters": {"max_new_tokens": 9} | parameters})
+        assert reply["generated_tokens"] < 2 or reply["use_mtp"] == (
+            handler._responder._inference.draft_counts["drafted_tokens"] > before
+        )
+        return reply
+
+    drafted, plain = call(do_sample=False), call(do_sample="false", use_mtp="False")
+    assert (drafted["use_mtp"], plain["use_mtp"], plain["do_sample"], plain["temperature"]) == (
+        True,
+        False,
+        False,
+        None,
+    )
+    assert drafted["generated_text"] == plain["generated_text"] and plain["generated_tokens"] == 9
+    sampled = call(seed=1)
+    assert (sampled["do_sample"], sampled["temperature"]) == (True, 0.7)
+    assert sampled["generated_text"] == call(seed=1, use_mtp=False)["generated_text"] != call(seed=2)["generated_text"]
+    assert (
+        call(raw=True, seed=1)["prompt_tokens"]
+        == 3
+        < call([{"role": "user", "content": "hi"}], seed=1)["prompt_tokens"]
+    )
+    parts = [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]
+    for wrong in (
+        {"inputs": ""},
+        {"inputs": parts},
+        {"inputs": "a" * 2000},
+        {"use_mtp": "maybe"},
+        {"temperature": -1},
+        {"model": "x"},
+    ):
+        with pytest.raises(ValueError):
+            call(**wrong)
