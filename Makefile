@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint pins seaweedfs gpu-check
+.PHONY: install demo test lint pins tools schema gpu-check
 
 install: .venv/installed
 
@@ -19,12 +19,17 @@ install: .venv/installed
 		fla-core einops causal-conv1d
 	mv $@.new $@
 
-# The S3 server for the tests, which skip what needs it where there is none.
+# Servers and programs for the tests, which skip what needs one that is absent.
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
-seaweedfs: .venv/seaweedfs/bin/weed
-.venv/seaweedfs/bin/weed: | .venv/installed
-	@test -n "$(CONDA)" || { echo "SeaweedFS comes from conda-forge: install micromamba, or put weed on PATH"; exit 1; }
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs
+TOOLS := seaweedfs kubernetes-server=1.34 kubernetes-client=1.34 etcd jq loki-logcli
+tools: .venv/tools/installed
+.venv/tools/installed: | .venv/installed
+	@test -n "$(CONDA)" || { echo "These come from conda-forge, so install micromamba first: $(TOOLS)"; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/tools --override-channels --channel conda-forge $(TOOLS)
+	touch $@
+
+schema: install
+	$(BIN)/python -m shardgen.runner.monitoring.event_types > pipeline/shardgen/events.schema.json
 
 demo: install
 	$(BIN)/python jobs/demo.py

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from shardgen import JobSpec, run_job
 from support import seaweed, tiny
-from support.jobs import Events, Outcome
+from support.jobs import Events, Outcome, violations
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -16,8 +16,15 @@ if not torch.cuda.is_available():  # Triton reads this when a kernel is defined,
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-for name in [name for name in os.environ if name.startswith("SHARDGEN_")]:
+for name in [name for name in os.environ if name.startswith(("SHARDGEN_", "JOB_COMPLETION_INDEX"))]:
     del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def every_event_follows_the_schema():
+    violations.clear()
+    yield
+    assert not set(violations)
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +59,7 @@ def job(tmp_path, llama_folder):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     if not seaweed.PROGRAM:
-        pytest.skip("the S3 tests need SeaweedFS: put `weed` on PATH, or run `make seaweedfs`")
+        pytest.skip("the S3 tests need SeaweedFS: put `weed` on PATH, or run `make tools`")
     with seaweed.Server(tmp_path_factory.mktemp("seaweed")) as server:
         yield server
 

@@ -115,6 +115,13 @@ def parse_options(value: Any) -> Any:
     return options
 
 
+def _worker_number(value: Any) -> Any:
+    try:
+        return value if value == "auto" else Within(int, 1, 4096).check(value)
+    except ValueError as error:
+        raise ValueError(str(error).replace("must be", "must be auto or")) from None
+
+
 def _stop_string(text: str) -> str:
     if not 0 < len(text) <= 1000:
         raise ValueError("must have from 1 to 1000 characters")
@@ -296,6 +303,18 @@ class JobSpec(SingleSettings):
         120, "Retry a failing store or mount for this long, and then exit 1."
     )
 
+    workers: Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)] = _setting(
+        None,
+        "Worker processes on this machine, or actors with --ray; auto is one a GPU. Default: 1, or auto with --ray.",
+    )
+    ray: Text | None = _setting(None, "Address of a Ray cluster to work on, such as auto.")
+    worker_count: Annotated[int, Within(int, 1, 100_000)] = _setting(1, "How many such commands share the shards.")
+    worker_index: Annotated[int | None, Within(int, 0)] = _setting(
+        None, "Which of them this is, from 0. Default: JOB_COMPLETION_INDEX."
+    )
+    heartbeat_file: Location | None = _setting(None, "Touch this file every few seconds, unless the engine stalls.")
+    termination_log: Location | None = _setting(None, "Write the cause of a failure to this file.")
+
     max_failed: Annotated[float, Within(float, 0, 1)] = _setting(
         0.5, "Exit 4 when more than this share of the rows are invalid, oom or error."
     )
@@ -303,6 +322,22 @@ class JobSpec(SingleSettings):
     log_prefix: Annotated[str, Field(max_length=200, pattern=r"^[^\r\n]*$")] = _setting(
         "", "Text put before each JSON event."
     )
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        if self.worker_count > 1 and self.worker_index is None:
+            raise ValueError("worker_count needs worker_index (--worker-index), or JOB_COMPLETION_INDEX")
+        if (self.worker_index or 0) >= self.worker_count:
+            raise ValueError(
+                f"worker_index (--worker-index, JOB_COMPLETION_INDEX) must be from 0 to {self.worker_count - 1}, not "
+                f"{self.worker_index}; set --worker-count to the number of workers"
+            )
+        if self.ray or self.workers not in (None, 1):
+            if ":" in self.device:
+                raise ValueError(f"each of several workers gets a GPU of its own, so device cannot be {self.device}")
+            if self.output.startswith("memory:"):
+                raise ValueError("several workers cannot share an output in one process's memory")
+        return self
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:

@@ -62,7 +62,6 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
     tiny.gemma4_assistant(model, centroids=bool(settings)).save_pretrained(tmp_path)
     requests, draft, rng = requests_for(processor), PagedDecoder.draft, random.Random(0)
     expected = Generator(model, processor, engine="padded", **settings).generate(requests)
-    generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
 
     def partly_right(decoder, spans, depth):
         """A random assistant is never right, so the start of each draft is put right."""
@@ -75,6 +74,7 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
         return drafts
 
     monkeypatch.setattr(PagedDecoder, "draft", partly_right)
+    generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
     assert generator.generate(requests) == expected
     assert set().union(*accepted) == {"none", "some", "all"} and max(map(len, accepted)) > 1
 

@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from shardgen.runner.events import EventLog, json_lines
+from shardgen.runner.monitoring.events import EventLog, json_lines
 from shardgen.settings import MAX_BATCH_SIZE
 
 
 def line_of(**fields):
     stream = io.StringIO()
-    EventLog(json_lines(stream, "P" * 200), "run")("test", **fields)
+    EventLog([json_lines(stream, "P" * 200)], "run")("test", **fields)
     (line,) = stream.getvalue().splitlines()
     assert len(line.encode()) < 16 * 1024
     return json.loads(line.removeprefix("P" * 200))

@@ -7,23 +7,47 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.resources import files as package_files
 from pathlib import Path
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 from click.testing import CliRunner
+from jsonschema import Draft202012Validator
 
 from shardgen.cli.main import main
 
 COMMAND = str(Path(sys.executable).with_name("shardgen"))
 
 
+SCHEMA = json.loads(package_files("shardgen").joinpath("events.schema.json").read_text())
+# Stricter than what is shipped, so that no field goes undeclared.
+VALIDATORS = {
+    name: Draft202012Validator(own | {"$defs": SCHEMA["$defs"], "additionalProperties": False})
+    for name, own in SCHEMA["$defs"].items()
+}
+violations = []  # an exception in a callback could be taken for the job's own, so conftest looks here
+
+
+def checked(event):
+    known = VALIDATORS.get(event["event"])
+    errors = [error.message for error in known.iter_errors(json.loads(json.dumps(event)))] if known else ["unknown"]
+    violations.extend(f"{event['event']}: {error}" for error in errors)
+    return event
+
+
 class Events(list):
     """Also serves as an engine's `emit`."""
 
+    def __init__(self, events=()):
+        super().__init__(map(checked, events))
+
     def __call__(self, event, level="info", **fields):
-        self.append({"event": event, "level": level, **fields})
+        self.append({"event": event, "level": level, "utc": "", "run_id": "", "worker": 0, **fields})
+
+    def append(self, event):
+        super().append(checked(event))
 
     def named(self, name):
         return [event for event in self if event["event"] == name]
@@ -102,7 +126,7 @@ def started(output, *arguments, env=None):
     options = {"stdout": subprocess.PIPE, "env": os.environ | (env or {}), "start_new_session": True}
     with subprocess.Popen(command, **options) as process:
         try:
-            yield process, map(json.loads, process.stdout)
+            yield process, map(checked, map(json.loads, process.stdout))
         except BaseException:
             process.kill()
             raise

@@ -2,27 +2,20 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
-import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from unittest import mock
 
 import fsspec
 
-PROGRAM = shutil.which("weed", path=f"{Path(sys.prefix, 'seaweedfs/bin')}{os.pathsep}{os.environ['PATH']}")
+from support.programs import free_ports, program
+
+PROGRAM = program("weed")
 KEY, SECRET, BUCKET = "test-key-id", "test-key-secret", "jobs"
 SERVICES = ("master", "volume", "filer", "s3")
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [own.getsockname()[1] for own in sockets]
 
 
 class Server:

@@ -1,5 +1,6 @@
 """The `shardgen` command."""
 
+import io
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 import click
 
 from shardgen.cli.options import flags_for, gather
-from shardgen.errors import ExitCode, JobError, printable, without_secrets
+from shardgen.errors import BadJobError, ExitCode, JobError, printable, without_secrets
 from shardgen.records import STATUSES, Request
 from shardgen.settings import DeviceSettings, JobSpec, SingleSettings, validate
 
@@ -36,12 +37,16 @@ def run(job_file: str | None, **flags: Any) -> None:
     """
     from shardgen.runner.job import refuse_job, run_job
 
-    values = {"log_prefix": flags["log_prefix"] or os.environ.get("SHARDGEN_LOG_PREFIX", "")}
+    # What a refusal needs, in case the job file cannot be read.
+    values = {
+        name: flags[name] or os.environ.get(f"SHARDGEN_{name.upper()}") for name in ("log_prefix", "termination_log")
+    }
+    values["worker_index"] = flags["worker_index"] or os.environ.get("JOB_COMPLETION_INDEX")
     try:
         values = gather(job_file, os.environ, flags)
         spec = validate(JobSpec, values)
     except JobError as error:
-        sys.exit(refuse_job(error, str(values.get("log_prefix", ""))))
+        sys.exit(refuse_job(error, values))
     sys.exit(run_job(spec, isolate=True))
 
 
@@ -144,6 +149,27 @@ def export(output: str, form: str | None, to: str | None, statuses: tuple[str, .
         raise click.UsageError("--format txt writes beside each image, and takes no -o")
     with _reporting_errors():
         _say(export_results(output, form, to, statuses, overwrite), err=True)
+
+
+@main.command()
+@click.argument("output")
+@click.option("-o", "--to", metavar="FILE.html", default="report.html", help="Default: report.html.")
+def report(output: str, to: str) -> None:
+    """Write one self-contained HTML page: totals, throughput, lengths, and results beside their pictures."""
+    from shardgen.runner.report.page import make_report
+    from shardgen.storage.output import OutputFolder
+    from shardgen.stores.location import Stores
+
+    with _reporting_errors():
+        source, target = map(Stores().at, (output, to))
+        if not target.name.lower().endswith((".html", ".htm")):
+            raise BadJobError("-o must name an .html file")
+        if target.parent.resolved() == source.resolved() and not target.name.startswith("_"):
+            raise BadJobError(
+                f"readers of the output folder would take {target.name} for a result; call it _{target.name}"
+            )
+        target.put(io.BytesIO(make_report(OutputFolder(source))), target.parent)
+    _say([f"Wrote {target}"], err=True)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ VARIABLE_PREFIX = "SHARDGEN_"
 REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
+METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
 # The order in which help starts; the other settings follow as they are declared.
 FIRST_IN_HELP = ("input", "output", "model", "prompt")
 
@@ -71,7 +72,7 @@ def _read_job_file(name: str) -> dict[str, Any]:
 
 
 def _read_variables(environment: Mapping[str, str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"worker_index": index} if (index := environment.get("JOB_COMPLETION_INDEX")) else {}
     for variable, text in environment.items():
         name = variable.removeprefix(VARIABLE_PREFIX).lower()
         # Kubernetes sets the last kind for every Service whose name starts with "shardgen".

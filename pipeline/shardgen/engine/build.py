@@ -47,6 +47,7 @@ class Wishes:
     rules: Rules | None = None  # by default greedy, up to an end token
     drafter: Any = None  # "ngram", or a loaded assistant
     draft_tokens: int | None = None
+    neighbours: int = 1  # the workers that share the device's memory
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _build_padded(loaded: LoadedModel, wishes: Wishes, emit: Emit) -> BuiltEngin
     assert wishes.rules
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
-    limits = padded_limits(loaded, wishes, kind, min(map(free_memory, devices)), len(devices))
+    limits = padded_limits(loaded, wishes, kind, min(map(free_memory, devices)) // wishes.neighbours, len(devices))
     kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
     return BuiltEngine(
         PaddedEngine(loaded, wishes.rules, limits, emit),
@@ -124,7 +125,7 @@ def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Pre
         budget, peak = _measure_budget(loaded, decoder, wishes, wishes.batch_size or most_rows, samples)
         memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
-        free = free_memory(model.device)
+        free = free_memory(model.device) // wishes.neighbours
         budget, memory = estimate_budget(loaded, wishes, free), int(free * CACHE_SHARE["cpu"])
     size = _allocate(decoder, memory, wishes.batch_size, most_rows, loaded.context_length or 2**24)
 

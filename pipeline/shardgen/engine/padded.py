@@ -52,7 +52,6 @@ class PaddedEngine:
             completions = self._generate(rows, shape)
             counts = [len(completion.tokens) for completion in completions]
             reports.append((shape, max(row.max_new_tokens for row in rows), counts, time.perf_counter() - started))
-            self.counts["generated"] += sum(counts)
             return completions
 
         shape = padded_shape(group, self._limits)
@@ -82,6 +81,7 @@ class PaddedEngine:
                 list(active), choose([answers[n] for n in active], [()] * len(active), own), strict=True
             ):
                 ended = answers[index].add(token)
+                self.counts["generated"] += 1
                 self.observer.grew(answers[index])
                 if ended:
                     active.remove(index)

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardgen.runner.board import BEAT, STOP, Board
 from shardgen.runner.context import Run
+from shardgen.runner.monitoring.libraries import warnings_as_events
 from shardgen.runner.steps import take_steps
 from shardgen.runner.stop import SIGNALS, Stop
 
@@ -39,11 +40,17 @@ def main(parent: int, pipe: int, board_file: int) -> None:
     def emit(event: str, level: str = "info", **fields: Any) -> None:
         tell("event", {"event": event, "level": level, **fields})
 
-    spec, run_id, progress_interval = pickle.load(sys.stdin.buffer)
+    def claim(shard: int) -> bool:
+        tell("claim", shard)
+        return bool(pickle.load(sys.stdin.buffer))
+
+    spec, run_id, progress_interval, worker, neighbours, in_pool = pickle.load(sys.stdin.buffer)
     stop = Stop(lambda: bool(board.cells[STOP]))
-    with stop.watching(deadline=None):
+    run = Run(spec, run_id, emit, stop, progress_interval, board, tell, worker=worker, neighbours=neighbours)
+    run.claim = claim if in_pool else None
+    with stop.watching(deadline=None), warnings_as_events(emit):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        ending = take_steps(Run(spec, run_id, emit, stop, progress_interval, board, tell))
+        ending = take_steps(run)
         tell("ending", ending)
         sys.stderr.flush()
         os._exit(ending.code)  # a decoder's thread may be stuck, and an orderly exit would wait for it

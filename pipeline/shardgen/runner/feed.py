@@ -29,6 +29,9 @@ class Item(NamedTuple):
     held_bytes: int = 0  # what the caller keeps until the item has its result
 
 
+PAUSE = Item(-1, None)  # closes the window, and reads on when the engine has taken it
+
+
 @dataclass
 class Window:
     """The rows that the planner sorts together."""
@@ -85,7 +88,8 @@ class Feed:
                             under_way.append((key, held_bytes, pool.submit(self._prepare, key, request)))
                         else:  # text takes less time than handing it to another thread
                             under_way.append((key, held_bytes, self._prepare(key, request) if request else None))
-                        if len(under_way) > 2 * self._threads:  # so that none idles behind a slow row
+                        # Two a thread, so that none idles behind a slow row.
+                        while len(under_way) > (0 if key == PAUSE.key else 2 * self._threads):
                             self._collect(*under_way.popleft())
                         if self._closed.is_set():
                             return
@@ -105,7 +109,8 @@ class Feed:
         elif outcome:
             window.requests.append(outcome)
             window.nbytes += outcome.nbytes
-        if len(window.requests) + len(window.refused) >= self._window_rows or window.nbytes >= self._window_bytes:
+        rows = len(window.requests) + len(window.refused)
+        if rows >= self._window_rows or window.nbytes >= self._window_bytes or (rows and key == PAUSE.key):
             self._window = Window()
             self._ready.put(window)
             del window, outcome, pending  # or the pixels would outlive their use

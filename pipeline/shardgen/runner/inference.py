@@ -37,12 +37,14 @@ class Surroundings:
     board: Board = field(default_factory=Board)
     stop: Stop = field(default_factory=Stop)
     raised_limit: int = 0  # in place of max_new_tokens, as far as a row's context has room
+    neighbours: int = 1  # the workers that share the host's memory
 
 
 class Inference:
     def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, emit: Emit, around: Surroundings) -> None:
         self._board, self._stop = around.board, around.stop
-        self.input_wait_s = 0.0  # for which the engine had nothing to do
+        self._clock: tuple[float, float | None] = 0, None  # seconds spent in steps, and when this one began
+        self.steps, self.is_slow_fallback = 0, False
         self._emit, self._warming_up = emit, False
         self._device = loaded.model.device
         self._loaded, self._threads = loaded, preparing_threads(settings)
@@ -57,11 +59,12 @@ class Inference:
         drafter = {"none": None, "ngram": "ngram"}.get(settings.drafter, "")
         drafter = load_assistant(settings.drafter, loaded.model) if drafter == "" else drafter
         wishes = replace(wishes_of(settings, loaded), rules=rules, drafter=drafter, draft_tokens=settings.draft_tokens)
+        wishes = replace(wishes, neighbours=1 if is_on_gpu(loaded) else around.neighbours)
         built = build_engine(loaded, wishes, samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
         on_gpu = is_on_gpu(loaded)
         self._window_rows = window_rows(built.limits.batch_size)
-        share = int(free_host_memory() * WINDOW_MEMORY_SHARE)
+        share = int(free_host_memory() * WINDOW_MEMORY_SHARE / around.neighbours)
         self._window_bytes = min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share)
         # On a CPU the vision tower has nothing to compile, and one picture can take many seconds.
         self._warm_up(samples if on_gpu else samples[:1])
@@ -69,6 +72,12 @@ class Inference:
     @property
     def generated_tokens(self) -> int:
         return self._engine.counts["generated"]
+
+    @property
+    def busy_s(self) -> float:
+        """The rest of the time, the engine waited for rows."""
+        before, since = self._clock
+        return before + (0 if since is None else time.perf_counter() - since)
 
     @property
     def draft_counts(self) -> dict[str, int]:
@@ -111,9 +120,7 @@ class Inference:
             while not ended or engine.busy:
                 self._stop.check()
                 if not ended and not engine.has_waiting:
-                    started = time.perf_counter()
                     window = feed.take(timeout=0 if engine.busy else POLL_S)
-                    self.input_wait_s += time.perf_counter() - started
                     if window:
                         ended, error = window.last, window.error
                         engine.add(window.requests)
@@ -121,11 +128,14 @@ class Inference:
                         for key, result in window.refused:
                             deliver(key, result)
                 if engine.busy:
+                    self._clock = self._clock[0], time.perf_counter()
                     completions = engine.step()
+                    self.steps += 1
                     self._board.running([])
                     for completion in completions:
                         finish(completion)
                     delivered.clear()
+                    self._clock = self.busy_s, None
             if error:
                 raise error
 
@@ -146,6 +156,7 @@ class Inference:
         self._engine.counts.clear()
 
     def _emit_unless_warming_up(self, event: str, level: str = "info", **details: Any) -> None:
+        self.is_slow_fallback |= event in ("engine_fallback", "slow_kernels")
         if not self._warming_up:
             self._emit(event, level, **details)
 

@@ -17,7 +17,7 @@ LOADING_S = 600
 class Presence:
     def __init__(self, run: Run, output: OutputFolder, progress: Progress) -> None:
         self._run, self._output, self._progress = run, output, progress
-        self._place = output.own / "running" / f"{run.id}.json"
+        self._place = output.own / "running" / run.note_name
         self._arrived, self._written = False, -float(LEAST_INTERVAL_S)
 
     def arrive(self) -> None:

@@ -49,6 +49,7 @@ def reconcile(run: Run, output: OutputFolder, ledger: Ledger, others_running: bo
     _refuse_strangers(run, output, survey)
 
     record, changes = record_for(spec, stored.job, ledger, run.stores)
+    others_running |= run.has_peers and not changes  # they may be loading, or have ended, and rely on the manifest
     # With nothing to mix with, a failed first try does not tie the folder to its settings or its inputs.
     tied = stored.job is not None and (others_running or survey.is_worth_keeping)
     if changes and tied and not spec.overwrite:

@@ -83,7 +83,9 @@ def start_model(run: Run, work: Work) -> StartedModel:
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
             f"is {context}, not {spec.max_new_tokens}"
         )
-    inference = Inference(loaded, spec, run.emit, Surroundings(run.stores, run.board, run.stop, work.round.limit))
+    inference = Inference(
+        loaded, spec, run.emit, Surroundings(run.stores, run.board, run.stop, work.round.limit, run.neighbours)
+    )
 
     dtype_name = str(dtype).removeprefix("torch.")
     run.emit(

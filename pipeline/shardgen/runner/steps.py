@@ -1,27 +1,21 @@
 """The order of a job's steps in the process that does its work, and how each way of ending becomes an exit code."""
 
-import hashlib
-import traceback
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardgen.errors import (
     BrokenDeviceError,
     ExitCode,
     JobError,
     Stopped,
-    describe,
     one_line,
-    without_secrets,
 )
-from shardgen.runner.context import Ending, Run, crash_note, new_id
+from shardgen.runner.context import Ending, Run, crash_note, ending_of
 from shardgen.runner.presence import Presence
 from shardgen.runner.progress import Progress
 from shardgen.runner.work import Work
-from shardgen.settings import JobSpec
-from shardgen.storage.fingerprint import PRIVATE_SETTINGS
 from shardgen.storage.ledger import Ledger
-from shardgen.storage.notes import write_note
+from shardgen.storage.notes import write_crash_note
 from shardgen.storage.output import OutputFolder
 
 if TYPE_CHECKING:
@@ -34,15 +28,7 @@ def take_steps(run: Run) -> Ending:
     try:
         _Job(run, progress).do()
     except (Exception, Stopped, KeyboardInterrupt) as raised:
-        error = run.stop.cause if isinstance(raised, Stopped) else raised
-        if isinstance(error, JobError):
-            code, message = error.exit_code, without_secrets(str(error))
-        elif isinstance(error, KeyboardInterrupt):  # from the program's own handler
-            code, message = ExitCode.STOPPED, "interrupted. Finished rows are saved; run again to do the rest"
-        else:
-            if not isinstance(error, OSError):  # a failing mount needs no traceback, and a bug does
-                traceback.print_exception(error)
-            code, message = ExitCode.FAULT, describe(error or raised)
+        code, message = ending_of(raised, run)
     finally:
         progress.stop()
     return Ending(code, message, run.tally.totals(progress.measured()))
@@ -60,23 +46,21 @@ class _Job:
         with run.stop.interruptible():
             self._ledger = Ledger(self._output)
             work = self._find_work()
-            run.emit("job_start", settings=_loggable(run.spec), shards=len(work.counts), rows=run.tally.rows)
-            work.warn_of_surprises()
+            if not run.claim:  # a pool's coordinator speaks for the job
+                work.announce()
             self._progress.start()
             if work.tasks or run.spec.require_fast_kernels:
                 from shardgen.runner import startup
 
                 startup.check_machine(run.spec, run.emit)
-            for state in work.skipped:
-                shard = state.shard
-                where = {"shard": shard.number, "source": shard.source, "first_row": shard.start}
-                run.emit("shard_skipped", "info", **where, rows=state.published_rows)
+            if not run.claim:
+                work.announce_skipped()
         try:
             work = self._complete(work, compare_all=False)
-            if work.put_off:
+            while not run.claim and (work.put_off or work.has_grown()):
                 with run.stop.interruptible():
                     work = self._find_work(compare_all=True)
-                self._complete(work, compare_all=True)
+                work = self._complete(work, compare_all=True)
         except BaseException as error:
             run.stop.request(error)  # so that the clean-up does not wait long for a store that is down
             if isinstance(error, BrokenDeviceError):
@@ -85,7 +69,8 @@ class _Job:
         finally:
             with suppress(JobError, Stopped):
                 self._presence.leave()
-        run.tally.conclude(run.emit)
+        if not run.claim:
+            run.tally.conclude(run.emit)
 
     def _find_work(self, compare_all: bool = False) -> Work:
         work = Work(self._run, self._output, self._ledger, compare_all)
@@ -118,7 +103,8 @@ class _Job:
                 run.tally.rows_left = 0  # in a retry it was an upper bound
                 self._progress.stop_timing()
                 self._progress.report()
-            work.finish()
+            if not run.claim:
+                work.finish()
         finally:
             with suppress(Stopped):
                 self._ledger.save(merge=not work.put_off)
@@ -136,12 +122,4 @@ class _Job:
         if at_work.running:
             note = crash_note(one_line(f"the row broke the device twice: {error}"), False, at_work, self._run.tags)
             with suppress(JobError, Stopped):
-                write_note(self._output, self._output.own / "crashes" / f"{new_id()}.json", note)
-
-
-def _loggable(spec: JobSpec) -> dict[str, Any]:
-    settings = spec.model_dump(mode="json")
-    for name in PRIVATE_SETTINGS:
-        if settings[name]:
-            settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
-    return settings | {"input": list(map(without_secrets, spec.input)), "output": without_secrets(spec.output)}
+                write_crash_note(self._output, note)

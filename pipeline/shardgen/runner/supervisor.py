@@ -12,13 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from shardgen.errors import ExitCode, JobError, Stopped, describe
+from shardgen.errors import ExitCode, JobError, Stopped
 from shardgen.runner.board import ANSWERED, BOARD_BYTES, STOP, Board
-from shardgen.runner.context import Ending, Run
+from shardgen.runner.context import Ending, Run, ending_of
 from shardgen.runner.stop import SIGNALS
+from shardgen.runner.tally import SUMMED
 from shardgen.runner.watch import TICK_S, Death, HangWatch, MemoryWatch, note_death
 
 # A child that has not ended this long after a stop is killed. Its saver needs only a moment.
@@ -27,15 +29,15 @@ KILL_AFTER_S = 6
 WITNESS_S = 0.5
 MOST_FRUITLESS_RESTARTS = 8
 FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
-SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", "drafted_tokens", "accepted_tokens", "generation_s")
 ONCE_A_RUN = ("job_start", "shard_skipped")
 
 
-def supervise(run: Run) -> Ending:
+def supervise(run: Run, environment: Mapping[str, str] | None = None) -> Ending:
+    """`environment` is added to the child's."""
     totals, fruitless, is_restart = run.tally.totals(), 0, False
     try:
         while True:
-            child, is_restart = Child(run, is_restart), True
+            child, is_restart = Child(run, is_restart, environment or {}), True
             outcome = child.watch()
             totals = child.totals | {name: round(totals[name] + child.totals[name], 3) for name in SUMMED}
             if isinstance(outcome, Ending):
@@ -58,14 +60,11 @@ def supervise(run: Run) -> Ending:
             message = f"the worker {outcome.how} with {rows} rows at work; starting it again to find the cause"
             run.emit("worker_died", "warning", cause=outcome.how, rows=rows, message=message)
     except (JobError, Stopped, OSError) as raised:
-        error = run.stop.cause if isinstance(raised, Stopped) else raised
-        if isinstance(error, JobError):
-            return Ending(error.exit_code, str(error), totals)
-        return Ending(ExitCode.FAULT, describe(error or raised), totals)
+        return Ending(*ending_of(raised, run), totals)
 
 
 class Child:
-    def __init__(self, run: Run, is_restart: bool) -> None:
+    def __init__(self, run: Run, is_restart: bool, environment: Mapping[str, str]) -> None:
         self.totals, self.failed_rows = run.tally.totals(), 0
         self._run, self._is_restart = run, is_restart
         self._ending: Ending | None = None
@@ -81,9 +80,10 @@ class Child:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "shardgen.runner.child", *arguments],
                     stdin=subprocess.PIPE,
+                    bufsize=0,
                     stdout=2,  # whatever a library prints is no event
                     pass_fds=(their_end, file.fileno()),
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    env=os.environ | dict(environment) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 )
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -95,14 +95,14 @@ class Child:
         try:
             if run.stop.requested:
                 self._ask_to_stop()
-            assert process.stdin
-            with suppress(BrokenPipeError), process.stdin:
-                pickle.dump((run.spec, run.id, run.progress_interval), process.stdin)
+            self._send((run.spec, run.id, run.progress_interval, run.worker, run.neighbours, bool(run.claim)))
             hung = self._relay_until_it_ends()
         finally:
             process.kill()
             process.wait()
             os.close(self._pipe)
+            assert process.stdin
+            process.stdin.close()
         self._memory.withdraw()
         if outcome := self._ending or hung:
             return outcome
@@ -114,6 +114,13 @@ class Child:
         )
         how += ", which is how the kernel answers a lack of memory" * (number == signal.SIGKILL)
         return Death(how, number in FAULTS, self.board.at_work())
+
+    def _send(self, value: Any) -> None:
+        assert self._process.stdin
+        data = memoryview(pickle.dumps(value))
+        with suppress(BrokenPipeError):
+            while data:
+                data = data[self._process.stdin.write(data) :]
 
     def _ask_to_stop(self) -> None:
         self.board.cells[STOP] = 1  # for its saver, which cannot wait until the main thread handles a signal
@@ -146,6 +153,9 @@ class Child:
             self._run.tags[content[0]] = content[1]
         elif kind == "totals":
             self.totals = content
+            self._run.tell_supervisor(kind, content)
+        elif kind == "claim":
+            self._send(self._run.claim and self._run.claim(content))
         elif kind == "ending":
             self._ending, self.totals = Ending(ExitCode(content[0]), *content[1:]), content[2]
         elif not (self._is_restart and content["event"] in ONCE_A_RUN):

@@ -13,6 +13,7 @@ OPENING_ROWS = 256
 HOPELESS_SHARE = 0.95
 MANY_TRUNCATED_SHARE = 0.1
 MAX_CAUSES = 100
+SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", "drafted_tokens", "accepted_tokens", "generation_s")
 NOTHING_MEASURED = {"drafted_tokens": 0, "accepted_tokens": 0, "generation_s": 0.0}
 
 
@@ -42,16 +43,20 @@ class Causes:
 class Tally:
     def __init__(self, max_failed: float = 1, strict: bool = False) -> None:
         self._max_failed, self._strict = max_failed, strict
-        self.rows = self.rows_left = self.answered = 0
+        self.rows = self.rows_left = self.answered = self.failed = self.truncated = 0  # the last three in this run
         self._by_shard: dict[int, Counter[str]] = {}
         self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
         self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
         self._opening_rows = self._opening_failures = 0
-        self._causes, self._has_worked = Causes(), False
+        self.causes, self._has_worked = Causes(), False
 
     @property
     def looks_hopeless(self) -> bool:
         return self._opening_failures > max(HOPELESS_SHARE, self._max_failed) * self._opening_rows
+
+    @property
+    def unsaved(self) -> int:
+        return self.answered - self._saved["rows_generated"]
 
     def begin(self, counts: Mapping[int, Counter[str]], rows: int, rows_left: int) -> None:
         self.rows, self.rows_left = rows, rows_left
@@ -72,8 +77,10 @@ class Tally:
         for status, change in [(result.status, 1), *([(replaced.status, -1)] if replaced else [])]:
             self._by_shard[shard][status] += change
             self.counts[status] += change
+        self.truncated += result.status == "truncated"
         if result.status in FAILED:
-            self._causes.add(result.error or result.status)
+            self.failed += 1
+            self.causes.add(result.error or result.status)
         if opening:
             self._opening_rows += 1
             # Settings that have worked before are sound. Only the machine can have changed, as by a missing mount.
@@ -113,7 +120,7 @@ class Tally:
             raise RowsFailedError(f"--strict wants every row ok, and of {rows} there are {listed}")
 
     def _commonest_cause(self) -> str:
-        if not (commonest := self._causes.commonest(1)):
+        if not (commonest := self.causes.commonest(1)):
             return " They failed in an earlier run: `shardgen status` has the causes, and --retry-failed redoes them"
         example, count = commonest[0]
         return f" The commonest cause ({count} rows) is like this one: {example}"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from shardgen.errors import JobError, Stopped
 from shardgen.kernels.machine import free_host_memory
 from shardgen.runner.board import ANSWERED, AtWork, Board
-from shardgen.runner.context import Run, crash_note, new_id
-from shardgen.storage.notes import write_note
+from shardgen.runner.context import Run, crash_note
+from shardgen.storage.notes import write_crash_note
 from shardgen.storage.output import OutputFolder
 from shardgen.stores.location import Location
 
@@ -23,10 +23,8 @@ class Death(NamedTuple):
 
 def note_death(run: Run, death: Death) -> Location:
     output = OutputFolder(run.stores.at(run.spec.output))
-    place = output.own / "crashes" / f"{new_id()}.json"
     cause = f"the worker {death.how} on this row, also when it ran alone; check its media and its size"
-    write_note(output, place, crash_note(cause, death.certain, death.at_work, run.tags))
-    return place
+    return write_crash_note(output, crash_note(cause, death.certain, death.at_work, run.tags))
 
 
 class HangWatch:

@@ -1,17 +1,21 @@
 """What a run has to do: its shards, less what the output folder already holds."""
 
+import hashlib
 import re
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from shardgen.errors import BadJobError, JobError
+from shardgen.errors import BadJobError, JobError, without_secrets
 from shardgen.runner.context import Run
 from shardgen.runner.reconcile import reconcile
 from shardgen.runner.rounds import choose_round
+from shardgen.runner.shares import assign
+from shardgen.settings import JobSpec
 from shardgen.storage.columns import MEDIA_FIELDS, Columns
-from shardgen.storage.fingerprint import JobRecord
+from shardgen.storage.fingerprint import PRIVATE_SETTINGS, JobRecord
 from shardgen.storage.inputs import InputFile, parse_schema
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Shard
@@ -43,10 +47,11 @@ class Work:
     def __init__(self, run: Run, output: OutputFolder, ledger: Ledger, compare_all: bool = False) -> None:
         self.output, self.ledger, self.columns, self._run = output, ledger, Columns.of(dict(run.spec)), run
         self.reading = self.columns.reading(ledger)
-        own = output.own / "running" / f"{run.id}.json"
-        others = [note for place, note in read_notes(output, "running", RunNote).items() if place != own]
-        self._leftovers = [file.place for file in output.files("running") + output.files("tmp") if file.place != own]
-        others_running = any(note.shards and note.expires > time.time() for note in others)
+        notes = read_notes(output, "running", RunNote)
+        others_running = any(
+            note.shards and note.expires > time.time() for place, note in notes.items() if place.name != run.note_name
+        )
+        self._earlier_notes, self._temporary = set(notes), [file.place for file in output.files("tmp")]
         self._state = state = reconcile(run, output, ledger, others_running, compare_all)
         self.record, self.manifest, self.put_off = state.record, state.wanted, state.put_off
         self.schema = parse_schema(self.record.schema)
@@ -60,6 +65,14 @@ class Work:
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)
+
+    @property
+    def deletes_results(self) -> bool:
+        return bool(self._state.outdated)
+
+    def has_grown(self) -> bool:
+        """Whether a peer has added shards since, of which some may be this worker's."""
+        return self._run.has_peers and self.manifest.latest(self.output).next_number > self.manifest.next_number
 
     def begin(self, record: JobRecord) -> bool:
         """Ties the folder to `record` and the inputs. False if another worker has just changed the manifest."""
@@ -79,6 +92,13 @@ class Work:
         except JobError:
             if self.tasks or state.outdated or record != stored.job:  # else a finished job's folder may be read-only
                 raise
+        if self._run.spec.worker_count > 1 and 0 < stored.next_number < self.manifest.next_number:
+            new = self.manifest.next_number - stored.next_number
+            message = (
+                f"{new} shards of new input were added. Workers that are running or start later do their share of "
+                "them; if some have ended already, run the job again. `shardgen status` tells"
+            )
+            self._run.emit("new_input", "warning", shards=new, message=message)
         if state.outdated:
             message = f"{len(state.outdated)} outdated files were deleted: {'; '.join(state.reasons[:5]) or 'strays'}"
             self._run.emit("overwriting", "warning", files=len(state.outdated), message=message)
@@ -88,9 +108,21 @@ class Work:
         """Sweeps up after the runs before this one."""
         open_shards = {number for number, shard in self._state.survey.states.items() if not shard.complete}
         open_shards -= {task.shard.number for task in self.tasks}
-        crashes = [place for place, note in self._crashes.items() if not open_shards & set(map(int, note.tags))]
         with suppress(JobError):
-            self.output.delete(self._leftovers + crashes)
+            crashes, notes = read_notes(self.output, "crashes", CrashNote), read_notes(self.output, "running", RunNote)
+            spent = [place for place, note in crashes.items() if not open_shards & set(map(int, note.tags))]
+            # Peers' notes count until they expire. A lone worker takes those from before it for dead runs'.
+            dead = {
+                place
+                for place, note in notes.items()
+                if note.expires < time.time()
+                or place.name.startswith(self._run.id)
+                or (
+                    place in self._earlier_notes
+                    and (not self._run.has_peers or place.name.endswith(f"-{self._run.worker}.json"))
+                )
+            }
+            self.output.delete([*spent, *dead, *(self._temporary if dead == notes.keys() else ())])
 
     def _share_out(self, retry: bool) -> None:
         spec, state = self._run.spec, self._state
@@ -114,6 +146,9 @@ class Work:
         )
         crashed = {tag.rpartition(" ")[2] for note in self._crashes.values() for tag in note.tags.values()}
         self.round = choose_round([shard for shard, _ in wanted], limit if retry else 0, crashed)
+        if spec.worker_count > 1:
+            owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
+            wanted = [(shard, rows) for shard, rows in wanted if owners[shard.shard.number] == spec.worker_index]
         for shard, rows in wanted:
             due = sum(self.round.rows_due(receipt) for _, receipt in shard.saved)
             if due and rows < shard.published_rows:
@@ -128,6 +163,15 @@ class Work:
                 self.tasks.append(Task(shard, state.files[shard.shard.source], rows, left))
             else:
                 self.skipped.append(shard)
+
+    def announce(self) -> None:
+        self._run.emit("job_start", settings=_loggable(self._run.spec), shards=len(self.counts), rows=self.rows)
+        self.warn_of_surprises()
+
+    def announce_skipped(self) -> None:
+        for state in self.skipped:
+            where = {"shard": state.shard.number, "source": state.shard.source, "first_row": state.shard.start}
+            self._run.emit("shard_skipped", "info", **where, rows=state.published_rows)
 
     def warn_of_surprises(self) -> None:
         emit, survey, sources = self._run.emit, self._state.survey, set(self._state.sources)
@@ -177,3 +221,15 @@ class Work:
                 f"{', '.join(file.schema.names)}. Is --image-column or --video-column missing?"
             )
             emit("same_prompt_for_all", "warning", source=source, message=message)
+
+
+def _loggable(spec: JobSpec) -> dict[str, Any]:
+    settings = spec.model_dump(mode="json")
+    for name in PRIVATE_SETTINGS:
+        if settings[name]:
+            settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
+    return settings | {
+        "input": list(map(without_secrets, spec.input)),
+        "output": without_secrets(spec.output),
+        "ray": spec.ray and without_secrets(spec.ray),
+    }

@@ -11,7 +11,7 @@ from shardgen.errors import InvalidRowError, JobError
 from shardgen.records import Request, Result
 from shardgen.runner.board import row_key, shard_and_row
 from shardgen.runner.context import Run
-from shardgen.runner.feed import Item
+from shardgen.runner.feed import PAUSE, Item
 from shardgen.runner.saver import Chunk, OpenShard, Saver
 from shardgen.runner.tally import OPENING_ROWS
 from shardgen.runner.work import Task, Work
@@ -45,12 +45,19 @@ class Worker:
             return item.key if suspects and item.request and shard_and_row(item.key) in suspects else None
 
         # Each call ends with nothing at work. So a row that may have killed a process has the next one to itself.
-        stream = (item for task in self._work.tasks for item in self._items(task))
-        for suspect, items in groupby(stream, isolation):
+        for suspect, items in groupby(self._stream(), isolation):
             # A suspect's group is read to its end first, so that no reading goes on beside it either.
             inference.answer((iter if suspect is None else list)(items), self._saver.add_result)
         if repeats := self._repeats.find():
             self._run.emit("repeated_ids", "warning", rows=repeats.rows, message=repeats.message)
+
+    def _stream(self) -> Iterator[Item]:
+        claim = self._run.claim
+        for task in self._work.tasks:
+            if claim is None or claim(task.shard.number):
+                yield from self._items(task)
+                if claim:  # so that it takes no more shards until the engine has room
+                    yield PAUSE
 
     def _items(self, task: Task) -> Iterator[Item]:
         run, work, shard = self._run, self._work, task.shard

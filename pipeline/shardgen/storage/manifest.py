@@ -61,6 +61,7 @@ class Manifest:
     roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
     files: dict[str, Cut] = field(default_factory=dict)  # by source
     next_number: int = 0
+    borders: tuple[int, ...] = ()  # the next number after each entry that added shards
 
     @classmethod
     def read(cls, output: OutputFolder) -> "Manifest":
@@ -148,6 +149,7 @@ class Manifest:
         self.job = JobRecord(**entry["job"]) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.next_number = entry.get("next_number", self.next_number)
+        self.borders = (*(border for border in self.borders if border < self.next_number), self.next_number)
         for source, cut in entry.get("files", {}).items():
             if cut is None:
                 del self.files[source]

@@ -1,5 +1,6 @@
 """Small files in which runs tell of themselves: that one is under way, and which rows were at work when one died."""
 
+import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -60,6 +61,11 @@ def parse_note(content: Any, kind: type[Note]) -> Note | None:
     with suppress(TypeError):
         return kind(**content)
     return None
+
+
+def write_crash_note(output: OutputFolder, note: CrashNote) -> Location:
+    write_note(output, place := output.own / "crashes" / f"{uuid.uuid4().hex[:12]}.json", note)
+    return place
 
 
 def write_note(output: OutputFolder, place: Location, note: RunNote | CrashNote) -> None:

@@ -15,7 +15,7 @@ from shardgen.stores.location import Location
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
-Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "tmp"]
+Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "tmp"]
 OWN_FOLDER = "_shardgen"
 REQUESTS_AT_ONCE = 16
 
@@ -38,7 +38,7 @@ class OutputFolder:
             return _files(self.place, lambda name: name.endswith(".parquet") and not name.startswith(("_", ".")))
 
     def files(self, part: Part) -> list[Listed]:
-        suffix = {"checkpoints": ".checkpoint", "tmp": ".tmp"}.get(part, ".json")
+        suffix = {"checkpoints": ".checkpoint", "events": ".jsonl", "tmp": ".tmp"}.get(part, ".json")
         with self._reading():
             return _files(self.own / part, lambda name: name.endswith(suffix) and not name.startswith("."))
 

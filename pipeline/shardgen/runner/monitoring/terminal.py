@@ -6,8 +6,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from shardgen.errors import printable
-from shardgen.runner.events import Event
+from shardgen.errors import ExitCode, printable
+from shardgen.runner.monitoring.events import Event
 
 SHOWN_FAILURES = 10
 
@@ -20,6 +20,7 @@ class TerminalView:
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("loading the model")
         self._failures, self._output = 0, None
+        self._speeds: dict[int, float] = {}  # by worker
 
     def __call__(self, event: Event) -> None:
         match event["event"]:
@@ -32,7 +33,10 @@ class TerminalView:
                 self._say(f"{event['model']} on {where}, {event['engine']} engine, batch size {event['batch_size']}")
             case "progress" if event["tokens_per_second"] is not None:
                 left = event["seconds_left"]
-                text = f"{event['tokens_per_second']:.0f} tokens/s"
+                self._speeds[event["worker"]] = event["recent_tokens_per_second"]
+                text = f"{sum(self._speeds.values()):.0f} tokens/s"
+                text += f" from {len(self._speeds)} workers" * (len(self._speeds) > 1)
+                text += ", waiting for input" * (event["bottleneck"] == "input")
                 text += "" if left is None else f", {timedelta(seconds=round(left))} left"
                 self._bar.update(self._task, completed=event["rows_done"], description=text)
             case "row_failed":
@@ -43,6 +47,13 @@ class TerminalView:
                     self._say("More rows failed; the results' error column has each cause.", "yellow")
             case "oom_split":
                 self._say(f"Out of memory with {event['batch_size']} rows; trying fewer.", "yellow")
+            case "worker_end":
+                self._speeds.pop(event["worker"], None)
+                if event["exit_code"] not in (ExitCode.DONE, ExitCode.STOPPED):
+                    self._say(
+                        f"Worker {event['worker']} {'restarts' if event['restarting'] else 'failed'}: {event['error']}",
+                        "yellow",
+                    )
             case "job_end":
                 self._summarise(event)
             case _ if "message" in event:

@@ -6,12 +6,13 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 import structlog
 
 from shardgen.errors import JobError, StoppedError
+from shardgen.runner.monitoring.floods import Floodgate
 from shardgen.runner.stop import POLL_S, Stop
 
 Event = dict[str, Any]
@@ -25,13 +26,11 @@ LAST_WAIT_S = 1.0
 
 
 class EventLog:
-    """Stamps events and hands them to a sink, one at a time, from any thread."""
+    """Stamps events and hands them to each sink, one at a time, from any thread."""
 
-    def __init__(self, sink: Sink, run_id: str) -> None:
-        lock = threading.Lock()
-
+    def __init__(self, sinks: Sequence[Sink], run_id: str, worker: int = 0) -> None:
         def deliver(_: Any, __: str, event: Any) -> Any:
-            with lock:
+            for sink in sinks:
                 sink({"event": event["event"], **event})
             raise structlog.DropEvent
 
@@ -40,10 +39,13 @@ class EventLog:
             structlog.processors.TimeStamper("iso", utc=True, key="utc"),
         ]
         # Built whole here, so that a host program's own structlog configuration is neither read nor changed.
-        self._logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": run_id, "worker": 0})
+        logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": run_id, "worker": worker})
+        self._worker, self._lock = worker, threading.RLock()
+        self._gate = Floodgate(lambda event, level="info", **fields: getattr(logger, level)(event, **fields))
 
     def __call__(self, event: str, level: str = "info", **fields: Any) -> None:
-        getattr(self._logger, level)(event, **fields)
+        with self._lock:
+            self._gate(event, level, **{"worker": self._worker} | fields)
 
 
 class Backlog:
@@ -84,7 +86,7 @@ def on_terminal() -> bool:
 
 def default_sink(prefix: str) -> Sink:
     if on_terminal():
-        from shardgen.runner.terminal import TerminalView
+        from shardgen.runner.monitoring.terminal import TerminalView
 
         return TerminalView(sys.stdout)
     return json_lines(sys.stdout, prefix)
@@ -92,7 +94,7 @@ def default_sink(prefix: str) -> Sink:
 
 def json_lines(stream: TextIO | None, prefix: str) -> Sink:
     def write(event: Event) -> None:
-        line = f"{prefix}{_within_limit(event)}\n"
+        line = f"{prefix}{within_limit(event)}\n"
         try:
             if stream is None:
                 raise OSError(errno.EBADF, "it is closed")
@@ -110,7 +112,7 @@ def json_lines(stream: TextIO | None, prefix: str) -> Sink:
     return write
 
 
-def _within_limit(event: Event) -> str:
+def within_limit(event: Event) -> str:
     """Cuts the largest fields until the line fits."""
 
     def dump(value: Any) -> str:

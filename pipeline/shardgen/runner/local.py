@@ -1,0 +1,36 @@
+"""`--workers`: a process for each on this machine."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+from shardgen.errors import BadJobError, UnfitMachineError
+from shardgen.kernels.machine import usable_cores
+from shardgen.runner.pool import Crew
+from shardgen.runner.supervisor import supervise
+from shardgen.settings import JobSpec
+
+
+def local_crew(spec: JobSpec) -> Crew:
+    gpus = [] if spec.device == "cpu" else visible_gpus()
+    count = spec.workers if isinstance(spec.workers, int) else len(gpus) or 1
+    if spec.device == "cuda" and not gpus:
+        raise UnfitMachineError("device cuda was asked for, but torch sees no CUDA device")
+    if not gpus:
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // count))}
+        return Crew([partial(supervise, environment=threads)] * count, a_machine=count)
+    if count > len(gpus):
+        raise BadJobError(f"workers (--workers) must be from 1 to {len(gpus)}, as each fills a GPU, not {count}")
+    return Crew([partial(supervise, environment={"CUDA_VISIBLE_DEVICES": gpu}) for gpu in gpus[:count]], count)
+
+
+def visible_gpus() -> list[str]:
+    """Counted in a process of its own, so that the coordinator holds neither torch nor a CUDA context."""
+    probe = subprocess.run(
+        [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"], capture_output=True, text=True
+    )
+    if probe.returncode:
+        raise UnfitMachineError(f"torch cannot count the GPUs: {probe.stderr.strip()[-300:]}")
+    count, named = int(probe.stdout.split()[-1]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else list(map(str, range(count)))

@@ -1,0 +1,1 @@
+"""Events: their types, and everywhere that they go."""

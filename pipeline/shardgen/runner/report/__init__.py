@@ -1,0 +1,1 @@
+"""`shardgen report`: one self-contained page about a job."""

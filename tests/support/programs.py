@@ -1,0 +1,27 @@
+"""The outside programs that some tests need. `make tools` fetches them, all but the browser."""
+
+import os
+import shutil
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+
+def program(name):
+    return shutil.which(name, path=f"{Path(sys.prefix, 'tools/bin')}{os.pathsep}{os.environ['PATH']}")
+
+
+def needs(*names):
+    missing = ", ".join(name for name in names if not program(name))
+    return pytest.mark.skipif(
+        bool(missing), reason=f"needs {missing}; see 'Working on the code' in docs/architecture.md"
+    )
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [own.getsockname()[1] for own in sockets]
