@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from shardgen.runner.monitoring.events import Event
 
 EVENTS = ("model_loaded", "progress", "oom_split")
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 240, 56, 18, 26
+WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 170, 56, 18, 26
 COLOURS = ("#2f6fde", "#e08a1e", "#1c9c6b", "#a355c9", "#d2527f", "#2aa3b8", "#8a7a25", "#6b7280")
 # At most, for a worker. With many workers each has fewer.
 MOST_POINTS, ALL_POINTS = 400, 60_000
