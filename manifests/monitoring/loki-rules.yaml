@@ -1,5 +1,6 @@
 # Rules for Loki's ruler. docs/runbook.md says what to do about each.
-# Change {container="shardgen"} to suit your labels. They expect no --log-prefix.
+# Change {container="shardgen"} to suit your labels. Under KubeRay the events come from the submitter pod.
+# They expect no --log-prefix.
 groups:
   - name: shardgen
     rules:

@@ -32,6 +32,8 @@ class EndpointHandler:
 
     def __call__(self, data: Mapping[str, Any]) -> list[dict[str, Any]]:
         """`inputs` is a text or a list of messages. Raises ValueError for a request that is wrong."""
+        if not isinstance(data, Mapping):
+            raise BadJobError("the request must be an object with inputs")
         inputs, parameters = data.get("inputs"), data.get("parameters") or {}
         if not isinstance(parameters, Mapping):
             raise BadJobError("parameters must be an object")
@@ -57,7 +59,7 @@ class EndpointHandler:
                 "generated_tokens": result.completion_tokens,
                 "elapsed_seconds": round(seconds, 6),
                 "tokens_per_second": round(result.completion_tokens / seconds, 2),
-                "use_mtp": use_mtp and self._responder.can_draft,
+                "use_mtp": use_mtp and self._responder.can_draft and result.completion_tokens > 1,
                 "do_sample": settings.temperature > 0,
                 "temperature": settings.temperature or None,
             }

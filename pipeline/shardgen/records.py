@@ -62,6 +62,14 @@ class Result:
     token_ids: list[int] | None = None
 
 
+class Mark(NamedTuple):
+    """The tokens that stand for one picture, tile or frame, and a digest of its pixels."""
+
+    start: int
+    stop: int
+    digest: bytes
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A request as an engine takes it."""
@@ -72,6 +80,8 @@ class Prepared:
     media: Mapping[str, Tensor] = field(default_factory=dict)  # rows are joined along dimension 0
     per_token: Mapping[str, Tensor] = field(default_factory=dict)  # [1, len(tokens), ...]
     identity: str = ""  # seeds its random draws
+    visuals: int = 0  # its number of pictures and clips
+    marks: Sequence[Mark] = ()
 
     @property
     def length(self) -> int:
@@ -117,20 +127,35 @@ class EmbeddedMedia(NamedTuple):
     positions: NDArray[Any] | None = None  # [3, prompt tokens], where rotary positions are not 0, 1, 2, ...
     position_shift: int = 0  # of the tokens after the prompt
     two_way: bool = False  # whether a picture's tokens see each other both ways
+    reused: float = 0  # the share of them that had been encoded before
 
 
 # Stands for a page behind a sliding window, or for filler's pages and slot. Nothing reads what goes there.
 SCRATCH = -1
 
 
+class Past(NamedTuple):
+    """A prefix that is in the cache, from which a prompt goes on."""
+
+    length: int
+    pages: Sequence[Sequence[int]]
+    slot: int
+
+
 class Span(NamedTuple):
-    """One row's part in a step: all of its tokens from position 0, or its newest token and any draft."""
+    """One row's part in a step: its prompt, less any past; or its newest token and any draft."""
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[Sequence[int]]  # a table for each page pool, covering positions 0 to start + len(tokens)
     slot: int  # of its recurrent state
-    media: EmbeddedMedia | None = None
+    media: EmbeddedMedia | None = None  # of the whole row
+    past: Past | None = None
+    shared_pages: int = 0  # so many of its first full-attention pages may be other rows' too
+
+    @property
+    def is_prompt(self) -> bool:
+        return not self.start or self.past is not None
 
 
 class Emit(Protocol):

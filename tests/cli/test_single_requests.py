@@ -52,10 +52,10 @@ def test_the_endpoint_handler(tmp_path, monkeypatch):
     handler = EndpointHandler("unused")
 
     def call(inputs="hi", **parameters):
-        before = handler._responder._inference.draft_counts["drafted_tokens"]
+        before = handler._responder._inference.savings["drafted_tokens"]
         (reply,) = handler({"inputs": inputs, "parameters": {"max_new_tokens": 9} | parameters})
         assert reply["generated_tokens"] < 2 or reply["use_mtp"] == (
-            handler._responder._inference.draft_counts["drafted_tokens"] > before
+            handler._responder._inference.savings["drafted_tokens"] > before
         )
         return reply
 

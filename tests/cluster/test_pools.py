@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import psutil
@@ -129,3 +130,15 @@ def test_each_gpu_gets_one_worker(job, expected, monkeypatch):
     assert job(workers="auto", device="auto", shard_rows=6).code == 3
     assert sorted(own["CUDA_VISIBLE_DEVICES"] for own in seen) == ["3", "5"]
     assert "from 1 to 2" in job(workers=3, device="auto").end["error"]
+
+
+def test_a_bad_shard_that_is_one_workers_first_does_not_stop_the_job(job, tmp_path, monkeypatch):
+    write_shard(tmp_path / "in/a.parquet", prompt=["fine"] * 300 + [""] * 300 + ["fine"] * 300)
+    turn = threading.Lock()  # these seats share a process
+
+    def in_turn(run):
+        with turn:
+            return take_steps(run)
+
+    monkeypatch.setattr(local, "local_crew", lambda spec: Crew([in_turn] * 2))
+    assert job(workers=2, shard_rows=300).code == 0

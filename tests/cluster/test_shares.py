@@ -76,3 +76,17 @@ def test_the_index_comes_from_kubernetes_and_must_fit_the_count():
     ]:
         with pytest.raises(ValueError, match=message):
             JobSpec(**values | wrong)
+
+
+def test_workers_agree_after_a_failed_trial_was_abandoned(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["", "", "a", "b"])
+    write_shard(tmp_path / "in/b.parquet", prompt=prompts(30))
+    assert job(limit=2, max_new_tokens=3).code == 4
+    outcomes = [job(shard_rows=10, worker_index=index, worker_count=2) for index in (0, 1)]
+    assert status_of(outcomes[0].output)["audit"]["ok"] and not outcomes[0].events.named("new_input")
+
+
+def test_a_worker_with_no_share_deletes_nothing(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(2))
+    expected = job().table
+    assert job(model=tmp_path, overwrite=True, worker_index=1, worker_count=2).table == expected

@@ -1,5 +1,6 @@
 """The engine's bookkeeping, on thousands of schedules, with a decoder whose answers depend on its pages."""
 
+import itertools
 import random
 
 import torch
@@ -10,7 +11,7 @@ from shardgen.engine.answers import Rules
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.planner import Limits
 from shardgen.models.decoder import CacheSpec
-from shardgen.records import SCRATCH, Prepared
+from shardgen.records import SCRATCH, EmbeddedMedia, Prepared
 from support.families import Oracle
 from support.jobs import Events
 
@@ -34,28 +35,38 @@ class PagedFake:
     def embed_media(self, requests):
         self.fault("vision", [request.tokens for request in requests])
         self.embedded += [request.key for request in requests]
-        return [request.length for request in requests]  # the "embedding" negates the prompt
+        return [EmbeddedMedia(request.length, None) for request in requests]  # it negates the prompt
+
+    def forget_media(self):
+        pass
 
     def step(self, spans, choose, pad_to=0):
-        assert len({bool(span.start) for span in spans}) == 1
+        assert [span.is_prompt for span in spans] == sorted((span.is_prompt for span in spans), reverse=True)
         runs, contexts = [], []
         for span in spans:
-            self.sums[span.slot], run = self.sums[span.slot] if span.start else 0, []
+            self.sums[span.slot], run = self.sums[(span.past or span).slot] if span.start else 0, []
+            for pool, table in enumerate(span.past.pages if span.past else ()):
+                last = span.start // PAGE
+                for offset in range(span.start % PAGE):
+                    self.cells[pool, span.pages[pool][last], offset] = self.cells[pool, table[last], offset]
             for place, token in enumerate(span.tokens, span.start):
-                value = -token if place < (span.media or 0) else token
+                value = -token if place < (span.media.indices if span.media else 0) else token
                 for pool, table in enumerate(span.pages):
                     self.cells[pool, table[place // PAGE], place % PAGE] = value
             for place, token in enumerate(span.tokens, span.start):
                 if run and run[-1] != token:
                     break
-                self.sums[span.slot] += -token if place < (span.media or 0) else token
-                if span.start or place == len(span.tokens) - 1:
+                self.sums[span.slot] += -token if place < (span.media.indices if span.media else 0) else token
+                if not span.is_prompt or place == span.start + len(span.tokens) - 1:
                     context = self._read(span, place + 1, 1, 10**6)
                     total = self.sums[span.slot] if self.spec.slot_bytes else sum(context)
                     contexts += [] if run else [context]
                     run.append(hash((*self._read(span, place + 1, 0, WINDOW), *context, total)) % 11)
             runs.append(run)
-        self.fault("decode" if len(set(contexts[0])) > 1 else "prefill", contexts)
+        for stage, own in itertools.groupby(
+            contexts, lambda context: "decode" if abs(context[-1]) < 100 else "prefill"
+        ):
+            self.fault(stage, list(own))
         self.steps.append((len(spans), sum(len(span.tokens) for span in spans), pad_to))
         return runs
 
@@ -85,15 +96,21 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
             break
         completions += engine.step()
         scheduler = engine.scheduler
-        allocator, holdings = scheduler.allocator, scheduler.running.values()
+        allocator, holdings = (
+            scheduler.allocator,
+            [*scheduler.running.values(), *(own.holding for own in scheduler.kept.values())],
+        )
         for index, pool in enumerate(allocator.pools):
             held = [page for holding in holdings for page in holding.tables[index] if page != SCRATCH]
-            assert len(held) == len(set(held)) == pool.total - pool.free and set(held) <= set(range(pool.total))
+            assert len(set(held)) == pool.total - pool.free and set(held) <= set(range(pool.total))
         assert all(
             len(set(holding.tables[0]) - {SCRATCH}) <= 3 + drafts for holding in holdings
         )  # the window's, at most
-        assert sorted([holding.slot for holding in holdings] + allocator.free_slots) == list(range(limits.batch_size))
-    assert all(pool.free == pool.total for pool in engine.scheduler.allocator.pools)
+        slots = [holding.slot for holding in holdings if holding.slot != SCRATCH] + allocator.free_slots
+        assert sorted(slots + allocator.free_prefix_slots) == list(
+            range(limits.batch_size + decoder.spec.prefix_slots(limits.batch_size))
+        )
+    assert not engine.scheduler.running
     assert sorted(completion.key for completion in completions) == [request.key for request in requests]
     return sorted(completions, key=lambda completion: completion.key), events
 
@@ -141,11 +158,42 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
             assert (completion.tokens, completion.failure) == (alone(asked), None)
 
 
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 2), max_size=3), st.integers(1, 9)), min_size=1, max_size=25),
+    any_limits,
+    st.integers(24, 90),
+    st.integers(3, 30),
+    st.booleans(),
+    st.floats(0, 0.5),
+    st.integers(),
+)
+def test_shared_prefixes_change_no_answer_under_eviction_faults_and_drafts(
+    paths, limits, pages, sliding, recurrent, chance, seed
+):
+    # Each prompt is a path through a tree of stretches, which end inside pages and on their borders.
+    prompts = [[*(100 + turn for turn in path for _ in range(17 + turn)), *[200 + own] * own] for path, own in paths]
+    requests, rng = [Prepared(key, tokens, 12) for key, tokens in enumerate(prompts)], random.Random(seed)
+
+    def fault(stage, contexts):
+        if len(contexts) > 1 and rng.random() < chance:
+            raise torch.OutOfMemoryError("injected")
+
+    completions, _ = run(requests, limits, pages, PagedFake(fault, recurrent), 1 + seed % 30, sliding, drafts=seed % 2)
+    assert [(own.tokens, own.failure) for own in completions] == [(alone(request), None) for request in requests]
+
+
+def test_a_shared_prefix_is_prefilled_once_also_across_windows():
+    decoder = PagedFake()
+    run([Prepared(key, [100] * 50 + [200 + key], 1) for key in range(12)], Limits(4, 1000, 2), 100, decoder, window=4)
+    assert sum(tokens for _, tokens, _ in decoder.steps) == 50 + 12
+
+
 def test_new_rows_join_while_others_are_decoding():
     decoder = PagedFake()
     run([request(key, 5, 20) for key in range(40)], Limits(4, 100, 2), 100, decoder)
+    mixed = [(rows, tokens) for rows, tokens, _ in decoder.steps if rows < tokens < 5 * rows]
     last_prefill = max(index for index, (rows, tokens, _) in enumerate(decoder.steps) if tokens > rows)
-    assert {rows for rows, tokens, _ in decoder.steps[:last_prefill] if tokens == rows} == {4}
+    assert mixed and {rows for rows, _, _ in decoder.steps[:last_prefill]} == {4}
 
 
 def test_a_high_limit_reserves_no_pages():

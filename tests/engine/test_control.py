@@ -95,6 +95,10 @@ def test_thinking(say, family, start):
     assert (shaped.reasoning, shaped.generated_text, shaped.status) == ("free text", "[1]", "ok")
 
 
+def test_a_decimal_multiple_is_valid(say):
+    assert say("0.58", json_schema={"type": "number", "multipleOf": 0.01}).status == "ok"
+
+
 def test_json_that_a_stop_string_cuts_is_not_ok(say):
     assert say("x", json_schema={"const": [1, 2]}, stop=",").status == "truncated"
 
@@ -118,6 +122,7 @@ def test_a_random_model_follows_a_schema(way, temperature):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be used"),
         ({"json_schema": "gone.json"}, "cannot be read"),
+        ({"json_schema": {"$schema": []}}, "cannot be used"),
         ({"thinking": True}, "markers"),
         ({"stop": ""}, "from 1 to"),
     ],

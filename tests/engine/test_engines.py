@@ -102,7 +102,9 @@ def test_the_vision_encoder_is_halved_too(engine, monkeypatch, caplog):
     model, processor = tiny.smolvlm()
     monkeypatch.setitem(PATCHES_AT_ONCE, "cpu", 10_000)
     generator = Generator(model, processor, engine=engine, max_new_tokens=5, max_padding_ratio=5)
-    requests = [Request("go", image=picture(seed)) for seed in range(5)] + [Request("go", images=[picture()] * 2)]
+    requests = [Request("go", image=picture(seed)) for seed in range(5)] + [
+        Request("go", images=[picture(8), picture(9)])
+    ]
     expected = generator.generate(requests)
 
     def small_memory(_, arguments):

@@ -17,7 +17,9 @@ specs = st.builds(
 @given(specs, st.integers(10**8, 10**11), st.none() | st.integers(1, 2048), st.integers(64, 300_000))
 def test_the_cache_keeps_to_its_memory_and_to_the_batch_size(spec, memory, batch_size, context):
     rows, pages = size_cache(spec, memory, batch_size, 512, context)
-    used = (rows + 1) * spec.slot_bytes + sum((n + 1) * size for n, size in zip(pages, spec.page_bytes, strict=True))
+    used = (rows + spec.prefix_slots(rows) + 1) * spec.slot_bytes + sum(
+        (n + 1) * size for n, size in zip(pages, spec.page_bytes, strict=True)
+    )
     assert used <= memory and 1 <= rows <= (batch_size or 512) and all(pages)
     # Memory is left over only when the last pool could not use more.
     assert memory - used < spec.page_bytes[-1] or pages[-1] * 32 >= rows * min(context, spec.windows[-1] or context)

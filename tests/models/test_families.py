@@ -8,14 +8,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shardgen.engine import prefixes
 from shardgen.kernels.batch import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.models.blocks import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.vision import Gemma4Vision, Qwen35Vision
-from support import tiny
-from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine
+from support import families, tiny
+from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine, sharing_rows
 
 TOLERANCE = 1e-4
 MAIN_FAMILIES = ["smolvlm", "qwen3.5", "gemma4 E4B", "gemma4 31B"]
@@ -40,7 +41,8 @@ def test_logits_match_on_the_path_for_any_device_with_filler(family):
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family):
+def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family, monkeypatch):
+    monkeypatch.setattr(prefixes, "LEAST_TOKENS", 9999)
     model, processor = FAMILIES[family]()
     rows, decoder, prompts = [(inputs, 70) for inputs, _ in mixed_rows(processor)[6:8] * 2], build_decoder(model), []
     step = decoder.step
@@ -54,6 +56,37 @@ def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family):
 def test_rejected_drafts_leave_no_trace_in_later_logits(family):
     drafter = Oracle()
     assert difference(family, drafter=drafter) < TOLERANCE and drafter.accepted == {"none", "some", "all"}
+
+
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "llama", "mistral"])
+@pytest.mark.parametrize("hard", [False, True], ids=["roomy", "evicting, halving and drafting"])
+def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, hard):
+    model, processor = FAMILIES[family]()
+    rows, decoder, spans = sharing_rows(processor), build_decoder(model), []
+    hidden = decoder.stack.hidden
+
+    def watched(batch):
+        spans.append(batch)
+        output = hidden(batch)
+        if hard and len(batch.slots) > 1 and len(spans) % 5 == 0:
+            raise torch.OutOfMemoryError("injected")
+        return output
+
+    decoder.stack.hidden = watched
+    longest = max(inputs["input_ids"].shape[1] for inputs, _ in rows)
+    settings = {"pages": longest // 32 + 6, "drafter": Oracle()} if hard else {"pages": 150}
+    assert largest_difference(model, rows, run_engine(decoder, rows, batch_size=6, **settings)) < TOLERANCE
+    assert any(any(batch.past_lengths) for batch in spans)
+    if not hard:
+        assert any(batch.parts for batch in spans) or len(rows) == 6
+        assert any(batch.shared.any() for batch in spans) or family == "mistral"
+
+
+def test_the_comparison_sees_pictures_that_are_taken_for_one(monkeypatch):
+    monkeypatch.setattr(families, "digest_of", lambda tensors: bytes(16))
+    model, processor = tiny.smolvlm()
+    rows = sharing_rows(processor)
+    assert largest_difference(model, rows, run_engine(build_decoder(model), rows, pages=150)) > 0.1
 
 
 def test_the_comparison_sees_state_that_is_not_rolled_back(monkeypatch):
@@ -96,7 +129,13 @@ def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
 
     def as_one(self, channels, a, b, layer, batch):
         separately(self, channels, a, b, layer, batch)
-        joined = replace(batch, prompt_lengths=[len(channels)], slots=torch.tensor([-1]))
+        joined = replace(
+            batch,
+            prompt_lengths=[len(channels)],
+            slots=torch.tensor([-1]),
+            pasts=batch.pasts[:1],
+            past_slots=batch.past_slots[:1],
+        )
         return separately(self, channels, a, b, layer, joined)
 
     monkeypatch.setattr(Kernels, "delta_prompts", as_one)

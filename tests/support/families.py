@@ -1,6 +1,8 @@
 """Every variant that has a decoder, and a run of the real engine that keeps all of its logits."""
 
+import hashlib
 import random
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -71,6 +73,24 @@ def mixed_rows(processor, longest_output=70):
     return rows
 
 
+def digest_of(tensors):
+    """GPU machines may lack the hash that jobs use."""
+    return hashlib.md5(b"".join(tensor.float().numpy().tobytes() for tensor in tensors)).digest()
+
+
+def sharing_rows(processor):
+    """A tree of prefixes, longer than the windows. Where the model takes pictures, two stand behind one prompt."""
+    start, more = "Worked examples come first. " * 6, "And then a second block of them. " * 2
+    texts = [start + ending for ending in ("a", "bb", "c" * 45, more + "d", more + "ee", more + "f")]
+    rows = [(chat_inputs(processor, text), 3 + 9 * (n % 3)) for n, text in enumerate(texts)]
+    if hasattr(processor, "tokenizer"):
+        asked = [([1, 2], "what?"), ([3, 2], "what?"), ([1, 2], "where?"), ([1, 3], "what?"), ([1, 2], "why?")]
+        rows += [
+            (chat_inputs(processor, text, [picture(seed, (150, 100)) for seed in seeds]), 5) for seeds, text in asked
+        ]
+    return rows
+
+
 def drawn(key, place):
     return random.Random(f"{key} {place}").randrange(256)
 
@@ -122,7 +142,8 @@ def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: N
     engine = ContinuousEngine(
         decoder, pools, Rules(frozenset()), bounds, lambda *_, **__: None, lambda: None, sampler, drafter
     )
-    engine.add([prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)])
+    requests = [prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)]
+    engine.add([replace(own, marks=engine.marks(own, digest_of)) if own.media else own for own in requests])
     tokens = {}
     while engine.busy:
         for completion in engine.step():

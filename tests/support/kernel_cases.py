@@ -7,7 +7,7 @@ import torch
 
 from shardgen.kernels.batch import Packer
 from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, KVLayer, Norm, Rotation
-from shardgen.records import SCRATCH, EmbeddedMedia, Span
+from shardgen.records import SCRATCH, EmbeddedMedia, Past, Span
 
 # Query heads, KV heads, head size, rotary size, window, whether heads are normalised.
 ATTENTION = {
@@ -51,33 +51,35 @@ def pointwise(kernels, width, device, dtype):
 
 def attention(kernels, shape, device, dtype):
     heads, kv_heads, size, rotary, window, normed = shape
-    random, pages = randoms(device, dtype), PAGES * len(PROMPTS)
+    random, pages = randoms(device, dtype), PAGES * (len(PROMPTS) + 1)
     kv = KVLayer(kv_heads, size, window)
     kv.allocate(pages, random(1), transposed_keys=False)
     kv.keys[:-1] = kv.values[:-1] = torch.nan
     norm = Norm(random(size, dtype=torch.float32), 1e-6) if normed else None
     tables = np.random.default_rng(0).permutation(pages).reshape(-1, PAGES).tolist()
+    spare = tables.pop()
     if window:
-        behind = (PROMPTS[2] - window) // PAGE_SIZE
+        behind = (135 - window) // PAGE_SIZE
         tables[2][:behind] = [SCRATCH] * behind
     # Two pictures, of which the second is longer than the window and crosses a block of queries.
-    pictures = EmbeddedMedia(np.r_[3:20, 70:135], None, two_way=True)
+    pictures = EmbeddedMedia(np.r_[3:20, 70:135], torch.zeros(82, 1), two_way=True)
     prompts = [
         Span([0] * n, 0, [table], 0, pictures if n > 135 else None) for n, table in zip(PROMPTS, tables, strict=True)
     ]
-    # The second row has a draft.
-    for spans in (
-        prompts,
-        [Span([0] * n, len(own.tokens), own.pages, 0) for n, own in zip((1, 4, 1), prompts, strict=True)],
-    ):
+    # A fourth row goes on from the third's first 135 tokens, and then decodes beside it, with a draft.
+    forked = Span([0] * 9, 135, [[*tables[2][:4], spare[0]]], 0, past=Past(135, [tables[2]], 0))
+    decoding = [Span([0], len(own.tokens), own.pages, 0) for own in prompts] + [Span([0] * 4, 144, forked.pages, 0)]
+    decoding[2:] = [span._replace(shared_pages=4) for span in decoding[2:]]
+    for spans in (prompts, [forked], decoding):
         batch = Packer({window: pages}, 1, device).pack(spans)
         tokens = len(batch.tokens)
         rotation = Rotation(random(tokens, rotary).cos(), random(tokens, rotary).sin())
         q, k, v = random(tokens, heads, size), random(tokens, kv_heads, size), random(tokens, kv_heads, size)
         yield kernels.rotate(k, norm, rotation)
+        kv.copy_pages(*batch.page_copies[window].long())
         kernels.store(k, v, kv, batch)
         if batch.prompt_lengths:
-            yield kernels.attend_prompts(q, k, v, batch, window, 2 * size**-0.5)
+            yield kernels.attend_prompts(q, k, v, kv, batch, 2 * size**-0.5)
         yield kernels.attend_newest(batch.at_newest(q), kv, batch, 2 * size**-0.5)
     yield from (cache[:-1].nan_to_num() for cache in (kv.keys, kv.values))
 
@@ -90,8 +92,10 @@ def delta_setup(shape, device, dtype):
     layer.allocate(4)
     layer.recent.copy_(random(*layer.recent.shape)), layer.state.copy_(0.1 * random(*layer.state.shape))
 
-    def inputs(lengths, start):
-        spans = [Span([0] * length, start, [], slot) for length, slot in zip(lengths, [3, 0, 2], strict=False)]
+    def inputs(lengths, start, past=None):
+        spans = [
+            Span([0] * length, start, [], slot, past=past) for length, slot in zip(lengths, [3, 0, 2], strict=False)
+        ]
         a, b = (3 * random(sum(lengths), value_heads) for _ in range(2))
         return SimpleNamespace(
             channels=random(sum(lengths), channels), a=a, b=b, batch=Packer({}, 4, device).pack(spans)
@@ -119,6 +123,8 @@ def delta_layer(kernels, shape, device, dtype):
     yield kernels.delta_step(
         kernels.convolution_step(step.channels, layer, step.batch), step.a, step.b, layer, step.batch
     )
+    forks = inputs([5, 3], start=71, past=Past(71, [], 2))
+    yield kernels.delta_prompts(forks.channels, forks.a, forks.b, layer, forks.batch)
     yield from (layer.recent, layer.state)
 
 

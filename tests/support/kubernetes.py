@@ -55,7 +55,8 @@ class Cluster(ExitStack):
         )
         wait_for(lambda: self.kubectl("get", "namespace", "default", check=False), "the API server")
         self._serve(
-            "kube-controller-manager --kubeconfig=config --controllers=job --leader-elect=false --bind-address=127.0.0.1 --secure-port=0"
+            "kube-controller-manager --kubeconfig=config --controllers=job --leader-elect=false "
+            "--bind-address=127.0.0.1 --secure-port=0"
         )
         self.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
 

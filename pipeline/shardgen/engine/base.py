@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.planner import Shape
-from shardgen.records import Completion, Emit, Prepared
+from shardgen.models.decoder import Digest
+from shardgen.records import Completion, Emit, Mark, Prepared
 
 
 class Observer(NamedTuple):
@@ -21,7 +22,7 @@ class Observer(NamedTuple):
 class Engine(Protocol):
     """Every request that is added comes back from `step` as exactly one completion, in any order."""
 
-    counts: Counter[str]  # of tokens: `generated`, `drafted` and `accepted`
+    counts: Counter[str]  # `generated_tokens`, and those that events have of drafts and reuse
     observer: Observer
     rules: Rules  # for the requests that are added from now on; change them only while it is idle
 
@@ -32,6 +33,9 @@ class Engine(Protocol):
     @property
     def busy(self) -> bool:
         """Whether some requests have not come back."""
+
+    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+        """What lets rows share its media; none if they cannot. Safe on any thread."""
 
     def add(self, window: Sequence[Prepared]) -> None: ...
 

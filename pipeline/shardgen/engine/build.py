@@ -123,6 +123,9 @@ def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Pre
     most_rows = max(MOST_ROWS["cuda" if on_gpu else "cpu"], wishes.limits.fixed_batch_size or 1)
     if on_gpu:
         budget, peak = _measure_budget(loaded, decoder, wishes, wishes.batch_size or most_rows, samples)
+        if decoder.vision:
+            decoder.vision.encoded.most_bytes = min(decoder.vision.encoded.most_bytes, free_memory(model.device) // 32)
+            peak += decoder.vision.encoded.most_bytes
         memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
         free = free_memory(model.device) // wishes.neighbours

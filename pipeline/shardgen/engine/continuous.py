@@ -14,10 +14,11 @@ from shardgen.engine.drafting import Drafter
 from shardgen.engine.halving import Halver
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits, Shape, bare_shape, padded_shape
+from shardgen.engine.prefixes import Prefix
 from shardgen.engine.scheduler import Row, Scheduler
 from shardgen.errors import is_out_of_memory
-from shardgen.models.decoder import Decoder
-from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, Prepared
+from shardgen.models.decoder import Decoder, Digest
+from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, Mark, Prepared, Span
 
 Sampler = Callable[[Sequence[Answer], Sequence[Sequence[int]], Any], list[int]]  # as `sampling.choose`
 
@@ -64,6 +65,7 @@ class ContinuousEngine:
         self.scheduler = Scheduler(allocator, self._limits)
         self._logs: dict[int, GroupLog] = {}  # by row key
         self._finished: list[Completion] = []
+        self.decoder.forget_media()
 
     @property
     def has_waiting(self) -> bool:
@@ -73,16 +75,22 @@ class ContinuousEngine:
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running)
 
+    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+        return self.decoder.marks(request, digest)
+
     def add(self, window: Sequence[Prepared]) -> None:
         self.scheduler.add(window, self.rules)
 
     def step(self) -> list[Completion]:
         scheduler = self.scheduler
+        group = scheduler.next_group(self._prefill.ceiling.rows, self._decode.ceiling.rows)
         if row := scheduler.take_oversized():
             cause = f"the KV cache cannot hold the row's {row.length} tokens even alone; use more memory"
             self._finish(row, Failure("oom", cause))
-        elif group := scheduler.admit(self._prefill.ceiling.rows, self._decode.ceiling.rows):
-            self._start(group)
+        elif due := scheduler.keep_prefixes(group):
+            self._prefill_prefixes(due)
+        elif admitted := scheduler.admit(group):
+            self._start(admitted)
         elif rows := scheduler.grow():
             self._decode_step(rows)
         finished, self._finished = self._finished, []
@@ -112,56 +120,88 @@ class ContinuousEngine:
                 raise
         self._recover()
 
+    def _prefill_prefixes(self, due: list[tuple[Prefix, Row, Span]]) -> None:
+        """Each with one of its rows' tokens and media. If that fails, its rows go without, and meet the fault alone."""
+
+        def prefill(some: Sequence[tuple[Prefix, Row, Span]]) -> list[list[int]]:
+            self.observer.starting([row.key for _, row, _ in some])
+            return self.decoder.step(
+                [span._replace(media=row.media) for _, row, span in some], lambda logits: [0] * len(some)
+            )
+
+        failures = self._embed_media([row for _, row, _ in due])
+        sound = [entry for entry in due if entry[1] not in failures]
+        outcomes = zip(sound, self._prefill.run(sound, prefill) if sound else (), strict=True)
+        done = {prefix: span for (prefix, _, span), outcome in outcomes if not isinstance(outcome, Failure)}
+        self.counts["reused_prompt_tokens"] -= sum(len(span.tokens) for span in done.values())
+        for prefix, _, _ in due:
+            if prefix not in done:
+                self.scheduler.drop(prefix)
+
     def _start(self, group: list[Row]) -> None:
         started = time.perf_counter()
-        if not (group := self._with_media_embedded(group)):
+        for row, failure in self._embed_media(group).items():
+            group.remove(row)
+            self.scheduler.release(row)
+            self._finish(row, failure)
+        if not group:
             return
+        # Rows that are decoding ride along, and so read the weights for nothing.
+        is_calm = not (self._limits.pads_shapes or self._prefill.ceiling.rows or self._decode.ceiling.rows)
+        riders, ridden = self.scheduler.with_room() if is_calm else [], list[list[int]]()
 
-        def prefill(rows: Sequence[Row], shape: Shape | None = None) -> list[list[int]]:
-            tokens = self._advance(rows, shape.rows * shape.width if shape else 0)
+        def prefill(rows: Sequence[Row], shape: Shape | None = None, beside: Sequence[Row] = ()) -> list[list[int]]:
+            reused = sum(row.cached for row in rows if not row.answer.tokens)
+            runs = self._advance([*rows, *beside], shape.rows * shape.width if shape else 0)
+            ridden.extend(runs[len(rows) :])
+            self.counts["reused_prompt_tokens"] += reused
             # A row that was put out for lack of pages still belongs to its first group.
             if new := {row.key: 0 for row in rows if row.key not in self._logs}:
                 limit = max(row.output_limit for row in rows)
                 log = GroupLog(shape or bare_shape(rows), limit, started, new, len(new))
                 self._logs |= dict.fromkeys(new, log)
-            return tokens
+            return runs[: len(rows)]
 
         # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
         shape = padded_shape(group, self._limits)
-        padded = partial(prefill, shape=shape) if self._limits.pads_shapes else None
-        self._record(group, self._prefill.run(group, prefill, padded, shape.rows))
+        first_try = partial(prefill, shape=shape) if self._limits.pads_shapes else partial(prefill, beside=riders)
+        outcomes = self._prefill.run(
+            group, prefill, first_try if riders or self._limits.pads_shapes else None, shape.rows
+        )
+        self._record([*group, *riders[: len(ridden)]], [*outcomes, *ridden])
 
-    def _with_media_embedded(self, group: list[Row]) -> list[Row]:
-        def embed(rows: Sequence[Row]) -> list[EmbeddedMedia]:
-            self.observer.starting([row.key for row in rows])
-            return self.decoder.embed_media([row.unembedded for row in rows if row.unembedded])
+    def _embed_media(self, rows: Sequence[Row]) -> dict[Row, Failure]:
+        def embed(some: Sequence[Row]) -> list[EmbeddedMedia]:
+            self.observer.starting([row.key for row in some])
+            return self.decoder.embed_media([row.unembedded for row in some if row.unembedded])
 
-        if rows := [row for row in group if row.unembedded]:
-            for row, outcome in zip(rows, self._vision.run(rows, embed), strict=True):
-                if isinstance(outcome, Failure):
-                    group.remove(row)
-                    self.scheduler.release(row)
-                    self._finish(row, outcome)
-                else:
-                    row.media, row.unembedded = outcome, None
-        return group
+        failures, rows = {}, [row for row in rows if row.unembedded]
+        for row, outcome in zip(rows, self._vision.run(rows, embed) if rows else (), strict=True):
+            if isinstance(outcome, Failure):
+                failures[row] = outcome
+            elif row.unembedded:
+                self.counts["reused_images"] += int(row.unembedded.visuals * outcome.reused)
+                row.media, row.unembedded = outcome, None
+        return failures
 
     def _advance(self, rows: Sequence[Row], pad_to: int = 0) -> list[list[int]]:
-        if not all(row.cached for row in rows):  # a step is all prompts or none
-            _start_over(rows)
+        """One run of tokens a row, in their order."""
+        ordered = sorted(rows, key=lambda row: row.is_decoding)
+        if not ordered[0].is_decoding:
+            _drop_drafts(rows)
         self.observer.starting([row.key for row in rows])
-        choose = partial(self._sampler, [row.answer for row in rows], [row.draft for row in rows])
+        choose = partial(self._sampler, [row.answer for row in ordered], [row.draft for row in ordered])
         try:
-            return self.decoder.step([self.scheduler.span(row) for row in rows], choose, pad_to)
+            runs = self.decoder.step([self.scheduler.span(row) for row in ordered], choose, pad_to)
         except Exception:
-            if self.decoder.spec.slot_bytes:  # some layers' state has moved on, and cannot be moved back
-                _start_over(rows)
-            if any(row.draft for row in rows):  # so that no row is blamed for its draft
-                for row in rows:
-                    row.draft = []
-                if len(rows) == 1:
-                    return self._advance(rows, pad_to)
+            had_drafts = _drop_drafts(rows)  # so that no row is blamed for its draft
+            for row in rows if self.decoder.spec.slot_bytes else ():
+                if row.is_decoding:  # some layers' state has moved on, and cannot be moved back
+                    row.start_over()
+            if had_drafts and len(rows) == 1:
+                return self._advance(rows, pad_to)
             raise
+        return list(map(dict(zip(ordered, runs, strict=True)).__getitem__, rows))
 
     def _record(self, rows: Sequence[Row], outcomes: Sequence[list[int] | Failure]) -> None:
         for row, run in zip(rows, outcomes, strict=True):
@@ -169,10 +209,10 @@ class ContinuousEngine:
             ended = isinstance(run, Failure) or any(map(answer.add, run))  # nothing after a row's end is taken
             new = answer.tokens[before:]
             row.tokens += new
-            self.counts["generated"] += len(new)
+            self.counts["generated_tokens"] += len(new)
             if row.draft:
-                self.counts.update(drafted=len(row.draft), accepted=sum(map(eq, row.draft, new)))
-            row.cached, row.draft = row.length - 1, []
+                self.counts.update(drafted_tokens=len(row.draft), accepted_tokens=sum(map(eq, row.draft, new)))
+            row.cached, row.past, row.draft = row.length - 1, None, []
             self.observer.grew(answer)
             if ended:
                 self.scheduler.release(row)
@@ -191,7 +231,9 @@ class ContinuousEngine:
                 report_group(self._emit, log.shape, log.output_limit, list(log.generated.values()), elapsed)
 
 
-def _start_over(rows: Sequence[Row]) -> None:
-    """The rows keep their pages and tokens, and their next step reads those tokens as a prompt."""
-    for row in rows:
-        row.cached, row.draft = 0, []
+def _drop_drafts(rows: Sequence[Row]) -> bool:
+    """Returns whether there were any."""
+    drafted = [row for row in rows if row.draft]
+    for row in drafted:
+        row.draft = []
+    return bool(drafted)

@@ -1,7 +1,8 @@
 """A JSON schema as an llguidance grammar, and as a last check of what it produced."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jsonschema
@@ -17,8 +18,8 @@ LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 class JsonGrammar:
     def __init__(self, schema: Mapping[str, Any], loaded: LoadedModel) -> None:
-        kind = jsonschema.validators.validator_for(schema)
         try:
+            kind = jsonschema.validators.validator_for(schema)
             kind.check_schema(schema)
             size = max(loaded.vocabulary_size, len(loaded.tokenizer))
             ends = sorted(token for token in loaded.end_tokens if 0 <= token < size)
@@ -27,10 +28,10 @@ class JsonGrammar:
             self.matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
             if self.matcher.is_error():  # also for a reference to another document, which is never fetched
                 raise ValueError(self.matcher.get_error())
-        except (jsonschema.SchemaError, ValueError) as error:
+        except (jsonschema.SchemaError, ValueError, TypeError, AttributeError) as error:
             cause = one_line(getattr(error, "message", str(error)))
             raise BadJobError(f"json_schema (--json-schema) cannot be used: {cause}") from error
-        self._validator = kind(schema)
+        self._validator = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})(schema)
 
     def fault(self, text: str) -> str | None:
         try:
@@ -38,3 +39,9 @@ class JsonGrammar:
         except (ValueError, RecursionError):
             return "is not whole JSON"
         return error and f"breaks the schema's {error.validator} at {error.json_path:.100}"
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Any]:
+    """As written: in binary, 0.58 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")

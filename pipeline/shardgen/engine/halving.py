@@ -63,7 +63,10 @@ class Halver:
         padded: Attempt[Row, Output] | None = None,
         padded_rows: int = 0,
     ) -> list[Output | Failure]:
-        """One output or failure a row, in order. `padded` goes first, unless memory has lately been short."""
+        """One output or failure a row, in order.
+
+        `padded` adds filler or other rows to the step. It goes first, unless memory has lately been short.
+        """
         before = self.ceiling.rows
         if padded and before is None:
             outputs = self._run(rows, attempt, padded, padded_rows)

@@ -18,8 +18,9 @@ from shardgen.engine.halving import Halver
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
 from shardgen.engine.sampling import choose
 from shardgen.kernels.device import inputs_for, recover
+from shardgen.models.decoder import Digest
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Completion, Emit, Failure, Prepared
+from shardgen.records import Completion, Emit, Failure, Mark, Prepared
 
 
 class PaddedEngine:
@@ -34,6 +35,9 @@ class PaddedEngine:
         return bool(self._waiting)
 
     busy = has_waiting  # a step finishes all that it starts
+
+    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+        return [Mark(0, request.length, digest([*request.media.values(), *request.per_token.values()]))]
 
     def add(self, window: Sequence[Prepared]) -> None:
         self._waiting.extend(in_plan_order(window))
@@ -81,7 +85,7 @@ class PaddedEngine:
                 list(active), choose([answers[n] for n in active], [()] * len(active), own), strict=True
             ):
                 ended = answers[index].add(token)
-                self.counts["generated"] += 1
+                self.counts["generated_tokens"] += 1
                 self.observer.grew(answers[index])
                 if ended:
                     active.remove(index)

@@ -18,7 +18,7 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(spec: CacheSpec, memory: int, batch_size: int | None, most_rows: int, context_length: int) -> CacheSize:
-    """No more than `memory` bytes, scratch included, and no more than the rows could ever fill."""
+    """No more than `memory` bytes, scratch included, and no more than the rows and a prefix could ever fill."""
 
     def pages_a_row(tokens: int) -> list[int]:  # one more, as a window straddles page borders
         return [-(-min(tokens, context_length, window or tokens) // spec.page_size) + 1 for window in spec.windows]
@@ -26,15 +26,18 @@ def size_cache(spec: CacheSpec, memory: int, batch_size: int | None, most_rows: 
     def cost(pages: list[int], first_pool: int = 0) -> int:
         return sum(count * size for count, size in list(zip(pages, spec.page_bytes, strict=True))[first_pool:])
 
-    rows = batch_size or min(most_rows, memory // (spec.slot_bytes + cost(pages_a_row(TYPICAL_ROW_TOKENS))))
+    a_row = spec.slot_bytes + cost(pages_a_row(TYPICAL_ROW_TOKENS))
+    for_prefixes = spec.prefix_slots(min(most_rows, memory // a_row)) * spec.slot_bytes
+    rows = batch_size or min(most_rows, (memory - for_prefixes) // a_row)
     if spec.slot_bytes:
-        rows = min(rows, int(memory * MOST_FOR_STATE) // spec.slot_bytes - 1)
+        slots = int(memory * MOST_FOR_STATE) // spec.slot_bytes - 1
+        rows = min(rows, slots - spec.prefix_slots(min(rows, slots)))
     rows = max(1, rows)
 
-    left = max(0, memory - (rows + 1) * spec.slot_bytes - sum(spec.page_bytes))
+    left = max(0, memory - (rows + spec.prefix_slots(rows) + 1) * spec.slot_bytes - sum(spec.page_bytes))
     shares = pages_a_row(ROW_WINDOWS * max([window or 1 for window in spec.windows], default=1))
     pages = []
     for pool, most in enumerate(pages_a_row(context_length)):
-        pages.append(min(rows * most, left * shares[pool] // cost(shares, pool)))
+        pages.append(min((rows + 1) * most, left * shares[pool] // cost(shares, pool)))
         left -= pages[-1] * spec.page_bytes[pool]
     return CacheSize(rows, tuple(pages))

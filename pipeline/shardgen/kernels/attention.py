@@ -8,17 +8,28 @@ from shardgen.kernels.batch import Batch
 from shardgen.kernels.layers import PAGE_SIZE, KVLayer
 
 
-def attend_prompts(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
+def attend_prompts(q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+    window, outputs = kv.window, []
     two_way = batch.two_way and window is not None
-    outputs = []
-    for *qkv, reach in zip(*(tensor.split(batch.prompt_lengths) for tensor in (q, k, v, batch.reach)), strict=True):
-        mask = None
-        if window is not None and (two_way or len(reach) > window):
-            places = torch.arange(len(reach), device=q.device)
-            mask = (places <= (reach if two_way else places)[:, None]) & (places > places[:, None] - window)
-        queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in qkv)
+    own = zip(*(tensor.split(batch.prompt_lengths) for tensor in (q, k, v, batch.reach)), strict=True)
+    for number, ((*qkv, reach), past) in enumerate(zip(own, batch.past_lengths, strict=True)):
+        queries, keys, values = (tensor.transpose(0, 1) for tensor in qkv)
+        seen, mask = min(past, window or past), None  # of its past's tokens
+        if seen:
+            table = batch.tables[batch.past_starts[window][number] :][
+                (past - seen) // PAGE_SIZE : -(-past // PAGE_SIZE)
+            ]
+            first = (past - seen) % PAGE_SIZE
+            keys, values = (
+                torch.cat([cache[table].transpose(0, 1).flatten(1, 2)[:, first : first + seen], new], 1)
+                for cache, new in ((kv.keys, keys), (kv.values, values))
+            )
+        if seen or two_way or (window is not None and len(reach) > window):
+            places = torch.arange(-seen, len(reach), device=q.device)
+            mask = places <= (reach if two_way else places[seen:])[:, None]
+            mask = mask if window is None else mask & (places > places[seen:, None] - window)
         output = F.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            queries[None], keys[None], values[None], mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
@@ -63,6 +74,8 @@ class InPlaceReader:
 
     def __init__(self, batch: Batch, kv: KVLayer, heads: int) -> None:
         starts, first, last = _rows(batch, kv)
+        self._shared = [] if kv.window else _shared_reads(batch, kv, heads)
+        first = first if kv.window else batch.shared.long() * PAGE_SIZE
         columns = torch.arange(int(last.max()) // PAGE_SIZE + 1)
         live = (columns >= first[:, None] // PAGE_SIZE) & (columns <= last[:, None] // PAGE_SIZE)
         row, head, column = live[:, None].expand(-1, heads, -1).nonzero(as_tuple=True)  # [tiles] each
@@ -83,16 +96,46 @@ class InPlaceReader:
         self._value_bags = ((self._tiles_per_query.cumsum(0) - self._tiles_per_query) * PAGE_SIZE).int()
 
     def __call__(self, q: Tensor, kv: KVLayer, scale: float) -> Tensor:
-        queries = (q * scale).reshape(-1, kv.head_size).index_select(0, self._query)
+        scaled = (q * scale).reshape(-1, kv.head_size)  # a line for each query and head
+        queries = scaled.index_select(0, self._query)
         scores = _weighted_sums(kv.keys.mT.view(-1, PAGE_SIZE), self._key_rows, self._key_bags, queries)
         scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
         best = self._per_query(scores.amax(1), "max")
         weights = scores.sub_(best.index_select(0, self._query)[:, None]).exp_()
         mixed = _weighted_sums(kv.values.view(-1, kv.head_size), self._value_rows, self._value_bags, weights)
-        return mixed.div_(self._per_query(weights.sum(1), "sum")[:, None]).view(q.shape)
+        totals = self._per_query(weights.sum(1), "sum")
+        for lines, pages in self._shared:  # [groups, kv heads, queries], [groups, pages]
+            keys = kv.keys.mT[pages].permute(0, 2, 3, 1, 4).flatten(3)
+            scores = scaled[lines] @ keys
+            new_best = torch.maximum(best[lines], scores.amax(-1))
+            weights, fade = scores.sub_(new_best[..., None]).exp_(), (best[lines] - new_best).exp_()
+            # A line that fills a group up is there twice, and gets the same value twice.
+            mixed[lines] = (weights @ kv.values[pages].transpose(1, 2).flatten(2, 3)).addcmul_(
+                mixed[lines], fade[..., None]
+            )
+            totals[lines] = weights.sum(-1).addcmul_(totals[lines], fade)
+        return mixed.div_(totals[:, None]).view(q.shape)
 
     def _per_query(self, per_tile: Tensor, reduction: str) -> Tensor:
         return torch.segment_reduce(per_tile, reduction, lengths=self._tiles_per_query, unsafe=True)
+
+
+def _shared_reads(batch: Batch, kv: KVLayer, heads: int) -> list[tuple[Tensor, Tensor]]:
+    """Queries that share their first pages meet them in one matrix product. Groups of like size go together."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for query, (start, count) in enumerate(zip(batch.table_starts[None].tolist(), batch.shared.tolist(), strict=True)):
+        if count:
+            groups.setdefault(tuple(batch.tables[start : start + count].tolist()), []).append(query)
+    alike: dict[tuple[int, int], list[tuple[int, ...]]] = {}
+    for pages, members in groups.items():
+        alike.setdefault((len(pages), len(members).bit_length()), []).append(pages)
+    reads = []
+    for tables in alike.values():
+        size = max(len(groups[pages]) for pages in tables)
+        queries = torch.tensor([(groups[pages] * 2)[:size] for pages in tables])
+        lines = queries[:, None, :, None] * heads + torch.arange(heads).view(kv.heads, 1, -1)
+        reads.append((lines.flatten(2), torch.tensor(tables)))
+    return reads
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:

@@ -21,10 +21,12 @@ def convolve(x: Tensor, weight: Tensor) -> Tensor:
     return F.silu(output, inplace=True)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """One row from an empty state: its outputs and final state. q, k, v: [tokens, heads, size]."""
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """One row, by default from an empty state: its outputs and final state. q, k, v: [tokens, heads, size]."""
     q, k = _unit_heads(q, k, v.shape[1])
-    state = q.new_zeros(v.shape[1], k.shape[-1], v.shape[-1])
+    state = q.new_zeros(v.shape[1], k.shape[-1], v.shape[-1]) if state is None else state
     outputs = []
     by_head = (tensor.float().transpose(0, 1).split(CHUNK, 1) for tensor in (q, k, v, g[..., None], beta[..., None]))
     for q, k, v, g, beta in zip(*by_head, strict=True):

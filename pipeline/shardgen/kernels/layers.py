@@ -40,6 +40,9 @@ class KVLayer:
     def reach(self) -> int | None:
         return self.window and self.window + self.extra_reach
 
+    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
+        self.keys[targets], self.values[targets] = self.keys[sources], self.values[sources]
+
     def page_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.heads * PAGE_SIZE * self.head_size * dtype.itemsize
 
@@ -73,6 +76,11 @@ class DeltaLayer:
         self.recent = self.conv_weight.new_empty(slots + 1, *self.conv_weight.shape)
         self.state = self.decay_rate.new_empty(slots + 1, self.value_heads, self.key_size, self.value_size)
         self.recent[-1] = self.state[-1] = 0
+
+    def at_start(self, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """`recent` and `state` after pasts of those lengths: zeros where there is none."""
+        is_new, slots = (lengths == 0)[:, None, None], slots.long()
+        return self.recent[slots].masked_fill_(is_new, 0), self.state[slots].masked_fill_(is_new[..., None], 0)
 
     def split(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[..., channels] as queries, keys and values, each [..., heads, size]."""

@@ -58,9 +58,9 @@ class Kernels:
         pages, offsets = cells // PAGE_SIZE, cells % PAGE_SIZE
         kv.keys[pages, :, offsets], kv.values[pages, :, offsets] = k, v
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
-        """Each prompt to itself, causally. Under a window, a two-way picture's tokens also see its later ones."""
-        return attention.attend_prompts(q, k, v, batch, window, scale)
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+        """Each prompt to its past and itself, causally. Under a window, a two-way picture sees all of itself."""
+        return attention.attend_prompts(q, k, v, kv, batch, scale)
 
     def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
         """Each of the batch's queries to its row's pages, up to its own key and value, which are already stored."""
@@ -71,12 +71,16 @@ class Kernels:
         return output
 
     def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
-        """Convolution and delta rule for each prompt from nothing, leaving its state in its slot."""
+        """Convolution and delta rule for each prompt from its past's state, leaving its own in its slot."""
         outputs, width = [], layer.conv_weight.shape[1]
         parts = (tensor.split(batch.prompt_lengths) for tensor in (channels, *layer.gates(a, b)))
-        for slot, own, g, beta in zip(batch.slots.long().split(1), *parts, strict=True):
-            output, layer.state[slot] = delta.delta_rule(*layer.split(delta.convolve(own, layer.conv_weight)), g, beta)
-            layer.recent[slot] = F.pad(own[-width:].T, (width, 0))[:, -width:]
+        for slot, recent, state, own, g, beta in zip(
+            batch.slots.long().split(1), *layer.at_start(batch.past_slots, batch.pasts), *parts, strict=True
+        ):
+            own = torch.cat([recent.T, own])
+            convolved = delta.convolve(own, layer.conv_weight)[width:]
+            output, layer.state[slot] = delta.delta_rule(*layer.split(convolved), g, beta, state)
+            layer.recent[slot] = own[-width:].T
             outputs.append(output)
         return torch.cat(outputs).to(channels.dtype)
 

@@ -112,11 +112,16 @@ class Attention:
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         q = kernels.rotate(q, self._q_norm, rotation)
-        if own and batch.prompt_lengths and not newest_only:
-            mixed = kernels.attend_prompts(q, k, v, batch, self.kv.window, self._scale)
+        if own and not newest_only:
+            mixed = batch.by_part(self._attend, q, k, v)
         else:
             mixed = kernels.attend_newest(q, self.kv, batch, self._scale)
         return self._out((mixed if gate is None else kernels.gate(gate, mixed, "sigmoid")).flatten(1))
+
+    def _attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if batch.prompt_lengths:
+            return self._kernels.attend_prompts(q, k, v, self.kv, batch, self._scale)
+        return self._kernels.attend_newest(q, self.kv, batch, self._scale)
 
 
 def require(config: Any, layer_types: tuple[str, ...], settings: Mapping[str, tuple[Any, tuple[Any, ...]]]) -> None:

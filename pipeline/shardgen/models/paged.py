@@ -13,10 +13,10 @@ from shardgen.kernels.device import on_device, upload
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.models.assistant import LOOKBACK, Assistant
 from shardgen.models.blocks import Stack
-from shardgen.models.decoder import CacheSpec, Choose
+from shardgen.models.decoder import CacheSpec, Choose, Digest
 from shardgen.models.graphs import Capture, DecodeGraphs
 from shardgen.models.vision import Vision
-from shardgen.records import SCRATCH, EmbeddedMedia, Prepared, Span
+from shardgen.records import SCRATCH, EmbeddedMedia, Mark, Prepared, Span
 
 # Filler goes in prompts of this length, so that its attention costs little.
 FILLER_TOKENS = 256
@@ -50,12 +50,13 @@ class PagedDecoder:
             "decode": "graphs" if self._graphs else "eager",
         }
 
-    def allocate(self, pages: Sequence[int], slots: int) -> None:
+    def allocate(self, pages: Sequence[int], rows: int) -> None:
         """Makes the caches anew, with so many pages in each pool. Pages and slots are numbered from 0."""
+        slots = rows and rows + self.spec.prefix_slots(rows)
         pools = dict(zip(self.spec.windows, pages, strict=True))
         self._graphs: DecodeGraphs | None = None
         self._draft_graphs: DecodeGraphs | None = None
-        self._packer, self._slots = Packer(pools, slots, self._like.device), slots
+        self._packer, self._rows = Packer(pools, slots, self._like.device), rows
         for kv in self.stack.kv_layers:
             kv.allocate(pools[kv.window], self._like, self.stack.backend.kernels.transposed_keys)
         for layer in self.stack.delta_layers:
@@ -69,7 +70,7 @@ class PagedDecoder:
 
     @torch.inference_mode()
     def capture_graphs(self, capture: Capture, draft_tokens: int = 0) -> None:
-        packer, filler, slots = self._packer, self._filler(1, start=1), self._slots
+        packer, filler, slots = self._packer, self._filler(1, start=1), self._rows
         tokens = slots if self.stack.delta_layers else max(slots, min(slots * (1 + draft_tokens), MOST_CAPTURED_TOKENS))
         with on_device(self._like.device):
             buffer = packer.static_buffer(tokens, self.stack.backbone.config.max_position_embeddings)
@@ -93,12 +94,19 @@ class PagedDecoder:
             raise ValueError(f"this model takes only tokens, not {', '.join(requests[0].media)}")
         return self.vision.embed(requests)
 
+    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+        return self.vision.marks(request, digest) if self.vision else []
+
+    def forget_media(self) -> None:
+        if self.vision:
+            self.vision.encoded.clear()
+
     @torch.inference_mode()
     def step(self, spans: Sequence[Span], choose: Choose, pad_to: int = 0) -> list[list[int]]:
         with on_device(self._like.device):
             hidden, batch = self._hidden(spans, pad_to)
             chosen = choose(self.stack.logits(hidden))  # the step's one wait for the device
-            drafts = [span.tokens[1:] if span.start else () for span in spans]
+            drafts = [span.tokens[1:] if not span.is_prompt else () for span in spans]
             firsts = list(accumulate((1 + len(draft) for draft in drafts), initial=0))[:-1]
             runs = [
                 _accepted(draft, chosen[first : first + len(draft) + 1])
@@ -130,7 +138,7 @@ class PagedDecoder:
             return self.stack.logits(self._hidden(spans, pad_to)[0])
 
     def _hidden(self, spans: Sequence[Span], pad_to: int) -> tuple[Tensor, Batch | None]:
-        tokens, is_decoding = sum(len(span.tokens) for span in spans), bool(spans and spans[0].start)
+        tokens, is_decoding = sum(len(span.tokens) for span in spans), bool(spans and not spans[0].is_prompt)
         if is_decoding and self._graphs and tokens <= (len(spans) if self.stack.delta_layers else self._graphs.rows):
             # Without recurrent state, a drafted token is just another row that has the same pages.
             singles = (
@@ -146,6 +154,8 @@ class PagedDecoder:
         missing = pad_to - tokens
         filler = [self._filler(min(FILLER_TOKENS, missing - done)) for done in range(0, missing, FILLER_TOKENS)]
         batch = self._packer.pack([*spans, *filler])
+        for kv in self.stack.kv_layers if any(batch.past_lengths) else ():
+            kv.copy_pages(*batch.page_copies[kv.window].long())
         return self.stack.hidden(batch)[: tokens if is_decoding else len(spans)], batch
 
     def _upload(self, numbers: list[int]) -> Tensor:

@@ -32,15 +32,18 @@ class DeltaMixer:
     def __call__(self, x: Tensor, batch: Batch, _: Rotation, newest_only: bool) -> Tensor:
         kernels = self._kernels
         channels, gate, a, b = self._project(x).split(self._widths, dim=1)
-        if batch.prompt_lengths:
-            mixed = kernels.delta_prompts(channels, a, b, self.layer, batch)
-        elif batch.has_drafts:
-            mixed = self._try_drafts(channels, a, b, batch)
-        else:
-            mixed = kernels.delta_step(kernels.convolution_step(channels, self.layer, batch), a, b, self.layer, batch)
+        mixed = batch.by_part(self._mix, channels, a, b)
         if newest_only:
             mixed, gate = batch.at_newest(mixed), batch.at_newest(gate)
         return self._out(kernels.gate(gate.view(mixed.shape), kernels.norm(mixed, self._norm), "silu").flatten(1))
+
+    def _mix(self, batch: Batch, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        kernels = self._kernels
+        if batch.prompt_lengths:
+            return kernels.delta_prompts(channels, a, b, self.layer, batch)
+        if batch.has_drafts:
+            return self._try_drafts(channels, a, b, batch)
+        return kernels.delta_step(kernels.convolution_step(channels, self.layer, batch), a, b, self.layer, batch)
 
     def _try_drafts(self, channels: Tensor, a: Tensor, b: Tensor, batch: Batch) -> Tensor:
         """State cannot be moved back. So it stays as it is, and the kept tokens go through the rule again."""

@@ -1,18 +1,22 @@
 """Feeding transformers' vision towers: tiles, pictures and frames of many rows, in passes of bounded size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardgen.caches import Cache
 from shardgen.kernels.device import upload
-from shardgen.records import EmbeddedMedia, Prepared
+from shardgen.models.decoder import Digest
+from shardgen.records import EmbeddedMedia, Mark, Prepared
 
 # Patches in one pass of a tower; a larger piece goes alone. A CPU gains nothing from more, and loses its caches.
 PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 65536}
+# For the features of pieces that later rows may use again.
+ENCODED_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 
 
 class Piece(NamedTuple):
@@ -29,6 +33,7 @@ class Vision(ABC):
     def __init__(self, model: Any) -> None:
         self._model, self._config, self._device = model, model.config, model.device
         self.budget = PATCHES_AT_ONCE.get(model.device.type, PATCHES_AT_ONCE["cpu"])
+        self.encoded: Cache[Tensor] = Cache(ENCODED_BYTES.get(model.device.type, 0))  # by a mark's digest
 
     @abstractmethod
     def pieces(self, media: Mapping[str, Tensor]) -> list[Piece]: ...
@@ -46,15 +51,45 @@ class Vision(ABC):
         if unknown := {name for request in requests for name in request.media} - self.inputs:
             raise ValueError(f"the decoder takes no {', '.join(sorted(unknown))}")
         owned = [self.pieces(request.media) for request in requests]
-        features: list[Tensor] = []
-        for batch in self._batches([piece for pieces in owned for piece in pieces]):
+        keys = [_keys(request, pieces) for request, pieces in zip(requests, owned, strict=True)]
+        features: dict[Hashable, Tensor] = {}
+        new: dict[Hashable, Piece] = {}
+        reused = [0] * len(requests)
+        for number, pieces in enumerate(owned):
+            for key, piece in zip(keys[number], pieces, strict=True):
+                if (known := self.encoded.get(key)) is not None:
+                    features[key] = known
+                reused[number] += key in features or key in new
+                new |= {} if key in features else {key: piece}
+        encoded: list[Tensor] = []
+        for batch in self._batches(list(new.values())) if new else ():
             arguments = zip(*(piece.tensors for piece in batch), strict=True)
-            features += self.encode(*(torch.cat([upload(part, self._device) for part in parts]) for parts in arguments))
-        rest = iter(features)
+            encoded += self.encode(*(torch.cat([upload(part, self._device) for part in parts]) for parts in arguments))
+        for key, own in zip(new, encoded, strict=True):
+            features[key] = own
+            if isinstance(key, bytes):
+                self.encoded.put(key, own.clone(), own.nbytes)  # a view would keep its whole pass alive
+        placed = (
+            _placed(request, [(piece.token, features[key]) for key, piece in zip(own, pieces, strict=True)])
+            for request, own, pieces in zip(requests, keys, owned, strict=True)
+        )
         return [
-            self.complete(request, _placed(request, [(piece.token, next(rest)) for piece in pieces]))
-            for request, pieces in zip(requests, owned, strict=True)
+            self.complete(request, media._replace(reused=count / len(pieces)))
+            for request, media, count, pieces in zip(requests, placed, reused, owned, strict=True)
         ]
+
+    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+        """One for each piece, in their order. None where the pieces do not each have a run of tokens."""
+        if request.media.keys() - self.inputs:
+            return []
+        tokens, pieces, marks = np.array(request.tokens), self.pieces(request.media), []
+        for token in dict.fromkeys(piece.token for piece in pieces):
+            runs = np.flatnonzero(np.diff(tokens == token, prepend=False, append=False)).reshape(-1, 2).tolist()
+            own = [piece for piece in pieces if piece.token == token]
+            if len(runs) != len(own):
+                return []
+            marks += [Mark(start, stop, digest(piece.tensors)) for (start, stop), piece in zip(runs, own, strict=True)]
+        return marks
 
     def _batches(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
@@ -68,6 +103,10 @@ class Vision(ABC):
             batch.append(piece)
             patches += piece.patches
         yield batch
+
+
+def _keys(request: Prepared, pieces: list[Piece]) -> list[Hashable]:
+    return [mark.digest for mark in request.marks] if request.marks else [object() for _ in pieces]
 
 
 def _placed(request: Prepared, features: list[tuple[int, Tensor]]) -> EmbeddedMedia:

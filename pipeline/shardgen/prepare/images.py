@@ -36,14 +36,6 @@ PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 _LOADING = threading.Lock()
 
 
-def load_images(values: Sequence[Any], reach: Reach) -> list[Image.Image]:
-    images, pixels = [], 0
-    for value in values:
-        images.append(image := load_image(value, reach, pixels))
-        pixels += image.width * image.height
-    return images
-
-
 def load_image(value: Any, reach: Reach, pixels_before: int = 0) -> Image.Image:
     """`pixels_before` are those of the row's earlier pictures."""
     if isinstance(value, Image.Image):

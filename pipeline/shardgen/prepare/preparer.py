@@ -71,11 +71,18 @@ class Preparer:
         own_limit = _own_limit(request.max_new_tokens)
         limit = own_limit or self._settings.max_new_tokens
         try:
-            tensors = self._encode(request) if request.tensors is None else _own_tensors(request)
+            conversation = (
+                None
+                if request.tensors is not None
+                else build_conversation(request, self._settings.prompt, self._settings.system)
+            )
+            tensors = self._encode(request, conversation) if conversation else _own_tensors(request)
             if isinstance(tensors, list):
                 prepared = Prepared(key, self._checked(tensors), limit)
             else:
+                visuals = sum(len(conversation.values(kind)) for kind in MEDIA_TYPES) if conversation else 1
                 prepared = self._from_tensors(key, tensors, limit)
+                prepared = replace(prepared, visuals=visuals) if prepared.media else prepared
         except Exception as error:
             if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
                 raise
@@ -92,9 +99,8 @@ class Preparer:
             return replace(prepared, max_new_tokens=min(self._raised_limit, (context or 2**63) - prepared.length))
         return prepared
 
-    def _encode(self, request: Request) -> Mapping[str, Any] | list[int]:
+    def _encode(self, request: Request, conversation: Conversation) -> Mapping[str, Any] | list[int]:
         """A processor's tensors, or a text model's tokens."""
-        conversation = build_conversation(request, self._settings.prompt, self._settings.system)
         if (characters := sum(map(len, conversation.values("text")))) > self._most_characters:
             raise InvalidRowError(
                 f"the prompt is too long: it has {characters:,} characters, and the limit is {self._most_characters:,}"

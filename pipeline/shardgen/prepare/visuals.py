@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from PIL import Image
@@ -9,8 +10,9 @@ from transformers.video_utils import VideoMetadata
 
 from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, suggestion
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
-from shardgen.prepare.images import load_images, needs_padding, padded
-from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, require_within
+from shardgen.prepare.decoded import DecodedMedia
+from shardgen.prepare.images import load_image, needs_padding, padded
+from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.prepare.media import Reach
 from shardgen.prepare.video import Clip, load_video
 from shardgen.settings import MAX_FRAMES, GeneratorSettings
@@ -71,6 +73,7 @@ class VisualLoader:
             raise BadJobError("fps and max_frames cannot apply: this model takes no video")
         self._fps = settings.fps or self._own("fps") or DEFAULT_FPS
         self._most_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
+        self.decoded = DecodedMedia()
         self._stores, self._hosts = stores, settings.allow_host
         self._roots = [_media_root(stores.at(root)) for root in settings.media_root]
 
@@ -93,10 +96,19 @@ class VisualLoader:
         reach, clips = Reach(self._stores.at(folder), self._roots, self._hosts), []
         for video in videos:
             most = min(self._most_frames, MAX_FRAMES // len(videos))
-            clip = load_video(video, reach, self._fps, most, MAX_PIXELS // len(videos))
+            decode = partial(load_video, video, reach, self._fps, most, MAX_PIXELS // len(videos))
+            clip = self.decoded.once(video, (folder, len(videos)), decode, lambda clip: clip.frames.nbytes)
             # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
             clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
-        return Visuals(load_images(images, reach), clips, self._options)
+        pictures, pixels = [], 0
+        for value in images:
+            picture = self.decoded.once(
+                value, folder, partial(load_image, value, reach, pixels), lambda own: 4 * own.width * own.height
+            )
+            pixels += picture.width * picture.height
+            require_within(pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
+            pictures.append(picture)
+        return Visuals(pictures, clips, self._options)
 
     def _own(self, *names: str) -> Any:
         return next(filter(None, (getattr(self._parts["video"], name, None) for name in names)), None)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,8 +16,10 @@ from shardgen.prepare.preparer import Preparer
 from shardgen.prepare.trials import trial_requests
 from shardgen.records import Completion, Emit, Prepared, Request, Result
 from shardgen.runner.board import Board
+from shardgen.runner.duplicates import Repeats, digest_of
 from shardgen.runner.feed import Feed, Item, preparing_threads
 from shardgen.runner.stop import POLL_S, Stop
+from shardgen.runner.tally import SAVINGS
 from shardgen.runner.wishes import idle_settings, rules_of, wishes_of
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
@@ -71,7 +73,7 @@ class Inference:
 
     @property
     def generated_tokens(self) -> int:
-        return self._engine.counts["generated"]
+        return self._engine.counts["generated_tokens"]
 
     @property
     def busy_s(self) -> float:
@@ -80,8 +82,8 @@ class Inference:
         return before + (0 if since is None else time.perf_counter() - since)
 
     @property
-    def draft_counts(self) -> dict[str, int]:
-        return {f"{name}_tokens": self._engine.counts[name] for name in ("drafted", "accepted")}
+    def savings(self) -> dict[str, int]:
+        return {name: max(0, self._engine.counts[name]) for name in SAVINGS}
 
     @property
     def gpu_memory_bytes(self) -> int | None:
@@ -107,9 +109,21 @@ class Inference:
         def finish(completion: Completion) -> None:
             if completion.key not in delivered:
                 delivered.add(completion.key)
-                deliver(completion.key, self._judge(completion))
+                for own in repeats.spread(completion):
+                    deliver(own.key, self._judge(own))
 
+        def add(requests: list[Prepared]) -> None:
+            if not engine.rules.sampling.temperature:
+                requests, again, known = repeats.sift(requests)
+                for own in again:
+                    engine.counts.update(reused_answers=1, reused_prompt_tokens=own.length, reused_images=own.visuals)
+                for completion in known:
+                    deliver(completion.key, self._judge(completion))
+            engine.add(requests)
+
+        repeats = Repeats()
         engine.clear()
+        self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
         engine.observer = Observer(self._board.running, finish, self._stop.check)
         if on_text:
             engine.observer = engine.observer._replace(
@@ -123,7 +137,7 @@ class Inference:
                     window = feed.take(timeout=0 if engine.busy else POLL_S)
                     if window:
                         ended, error = window.last, window.error
-                        engine.add(window.requests)
+                        add(window.requests)
                         window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                         for key, result in window.refused:
                             deliver(key, result)
@@ -141,7 +155,11 @@ class Inference:
 
     def _prepare(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
         with self._board.preparing(key):
-            return self._preparer.outcome(key, request)
+            prepared = self._preparer.outcome(key, request)
+        if isinstance(prepared, Prepared) and prepared.media:
+            with suppress(LookupError, RuntimeError, ValueError):  # ready tensors may be wrong; the engine will say how
+                return replace(prepared, marks=self._engine.marks(prepared, digest_of))
+        return prepared
 
     def _warm_up(self, samples: list[Prepared]) -> None:
         """Pays first-use costs before timing starts."""

@@ -48,6 +48,9 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
                 if heartbeat:
                     stack.enter_context(closing(heartbeat)).start()
                 ending = _launch(run, isolate)
+            if heartbeat and heartbeat.has_stalled and ending.code == ExitCode.STOPPED:
+                # A probe's doing, which must count as a failure or it could go on for ever.
+                ending = ending._replace(code=ExitCode.FAULT, message="stopped after its engine had stalled; run again")
         except JobError as error:
             ending = Ending(error.exit_code, str(error), run.tally.totals())
         return _end(emit, ending, spec.termination_log, sink if isinstance(sink, Backlog) else None)

@@ -38,7 +38,7 @@ def coordinate(run: Run, gather_crew: Callable[[], Crew]) -> Ending:
     try:
         output = OutputFolder(run.stores.at(run.spec.output))
         ledger = Ledger(output)
-        for compare_all in (False, True):
+        for compare_all in (False, *[True] * MOST_RESTARTS):
             with run.stop.interruptible():
                 work = Work(run, output, ledger, compare_all)
                 run.tally.begin(work.counts, work.rows, sum(task.rows_left for task in work.tasks))
@@ -49,13 +49,16 @@ def coordinate(run: Run, gather_crew: Callable[[], Crew]) -> Ending:
             if not (work.tasks and work.deletes_results):  # else a worker does it, once the model has proved to load
                 work.begin(work.record)
             ledger.save(merge=not work.put_off)
-            if crew and work.tasks and (failure := Pool(run, work, crew, totals).work()):
+            pool = Pool(run, work, crew, totals) if crew and work.tasks else None
+            if pool and (failure := pool.work()):
                 code, message = failure.code, failure.message
                 break
             work.finish()
-            if not work.put_off:
+            if not (work.put_off or work.has_grown() or (pool and pool.has_shards_left)):
                 run.tally.conclude(run.emit)
                 break
+        else:
+            raise JobError("the input keeps changing while the job runs; run again")
     except (Exception, Stopped) as error:
         code, message = ending_of(error, run)
     counted = {name: round(total, 3 if name == "generation_s" else None) for name, total in totals.items()}
@@ -73,6 +76,11 @@ class Pool:
         self._latest: dict[int, dict[str, Any]] = {}  # by seat: its progress
         self._seconds: Counter[int] = Counter()
         self._fatal: Ending | None = None
+
+    @property
+    def has_shards_left(self) -> bool:
+        """Also those that a worker has found gone, or done by another run."""
+        return bool(self._left)
 
     def work(self) -> Ending | None:
         """Returns the failure, if the work could not be done."""

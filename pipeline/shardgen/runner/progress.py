@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardgen.errors import JobError
 from shardgen.kernels.machine import resident_memory
 from shardgen.records import Emit
-from shardgen.runner.tally import NOTHING_MEASURED, Tally
+from shardgen.runner.tally import NOTHING_MEASURED, SAVINGS, Tally
 
 if TYPE_CHECKING:
     from shardgen.runner.inference import Inference
@@ -20,7 +20,7 @@ INPUT_BOUND_SHARE = 0.2
 WHILE_LOADING: dict[str, Any] = {
     **dict.fromkeys(("seconds_left", "rows_per_second", "tokens_per_second", "input_wait_share", "bottleneck")),
     **dict.fromkeys(("recent_tokens_per_second", "recent_input_wait_share", "gpu_memory_bytes")),
-    **{name: zero for name, zero in NOTHING_MEASURED.items() if name != "generation_s"},
+    **dict.fromkeys(SAVINGS, 0),
     "stalled_s": 0,
     "slow_fallback": False,
 }
@@ -63,7 +63,7 @@ class Progress:
         return (self._stopped or time.perf_counter()) - self._started if self._inference else 0.0
 
     def measured(self) -> dict[str, float]:
-        drafts = self._inference.draft_counts if self._inference else {}
+        drafts = self._inference.savings if self._inference else {}
         return {**NOTHING_MEASURED, **drafts, "generation_s": round(self.generation_s, 3)}
 
     def speeds(self) -> tuple[float, float]:
@@ -117,7 +117,7 @@ class Progress:
             "stalled_s": round(seconds - self._moved_at, 1),
             "slow_fallback": inference.is_slow_fallback,
             "gpu_memory_bytes": inference.gpu_memory_bytes,
-            **inference.draft_counts,
+            **inference.savings,
         }
 
     def _tick(self) -> None:

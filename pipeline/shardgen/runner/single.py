@@ -35,8 +35,8 @@ class Responder(Generator):
         """`settings` change how to prompt and generate from now on. `on_text` gets the answer and thinking so far."""
         results: list[Result] = []
         with self._lock:
-            inference, before = self._inference, self._inference.draft_counts
+            inference, before = self._inference, self._inference.savings
             if settings:
                 inference.follow(settings)
             inference.answer([Item(0, request)], lambda _, result: results.append(result), on_text)
-            return Reply(results[0], *(count - before[name] for name, count in inference.draft_counts.items()))
+            return Reply(results[0], *(inference.savings[name] - before[name] for name in Reply._fields[1:]))

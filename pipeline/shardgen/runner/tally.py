@@ -13,8 +13,9 @@ OPENING_ROWS = 256
 HOPELESS_SHARE = 0.95
 MANY_TRUNCATED_SHARE = 0.1
 MAX_CAUSES = 100
-SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", "drafted_tokens", "accepted_tokens", "generation_s")
-NOTHING_MEASURED = {"drafted_tokens": 0, "accepted_tokens": 0, "generation_s": 0.0}
+SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
+SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", *SAVINGS, "generation_s")
+NOTHING_MEASURED = {**dict.fromkeys(SAVINGS, 0), "generation_s": 0.0}
 
 
 def kind_of_error(error: str) -> str:

@@ -77,6 +77,8 @@ class Work:
     def begin(self, record: JobRecord) -> bool:
         """Ties the folder to `record` and the inputs. False if another worker has just changed the manifest."""
         state, stored = self._state, self._state.survey.manifest
+        if state.outdated and not self.tasks and self._run.spec.worker_count > 1:
+            return True  # results are deleted only by a worker whose model has loaded
         self.record = self.manifest.job = record
         fingerprint = record.fingerprint()
         self.tags = {
@@ -92,7 +94,7 @@ class Work:
         except JobError:
             if self.tasks or state.outdated or record != stored.job:  # else a finished job's folder may be read-only
                 raise
-        if self._run.spec.worker_count > 1 and 0 < stored.next_number < self.manifest.next_number:
+        if self._run.spec.worker_count > 1 and self.manifest.borders and stored.next_number < self.manifest.next_number:
             new = self.manifest.next_number - stored.next_number
             message = (
                 f"{new} shards of new input were added. Workers that are running or start later do their share of "

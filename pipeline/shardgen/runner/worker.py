@@ -12,6 +12,7 @@ from shardgen.records import Request, Result
 from shardgen.runner.board import row_key, shard_and_row
 from shardgen.runner.context import Run
 from shardgen.runner.feed import PAUSE, Item
+from shardgen.runner.ordering import by_media
 from shardgen.runner.saver import Chunk, OpenShard, Saver
 from shardgen.runner.tally import OPENING_ROWS
 from shardgen.runner.work import Task, Work
@@ -55,9 +56,11 @@ class Worker:
         claim = self._run.claim
         for task in self._work.tasks:
             if claim is None or claim(task.shard.number):
-                yield from self._items(task)
+                yield from by_media(self._items(task))
                 if claim:  # so that it takes no more shards until the engine has room
                     yield PAUSE
+            elif task is self._work.tasks[0]:  # in a pool, only the job's own first rows can stop it early
+                self._opening_rows = OPENING_ROWS
 
     def _items(self, task: Task) -> Iterator[Item]:
         run, work, shard = self._run, self._work, task.shard

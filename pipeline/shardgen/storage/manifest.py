@@ -7,7 +7,7 @@ on one history, and nothing that a later entry says renumbers a shard.
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from types import MappingProxyType
@@ -141,6 +141,8 @@ class Manifest:
                 ranges = [[shard.number, shard.start, shard.stop] for shard in cut.shards]
                 files[source] = {"signature": cut.signature, "shards": ranges}
                 files[source] |= {"members": list(cut.members.items())} if cut.members else {}
+        if (borders := _up_to(wanted.borders, wanted.next_number)) != _up_to(self.borders, wanted.next_number):
+            yield "borders", list(borders)  # the numbering has started over
         if files:
             yield from {"files": files, "next_number": wanted.next_number}.items()
 
@@ -149,13 +151,17 @@ class Manifest:
         self.job = JobRecord(**entry["job"]) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.next_number = entry.get("next_number", self.next_number)
-        self.borders = (*(border for border in self.borders if border < self.next_number), self.next_number)
+        self.borders = _up_to(entry.get("borders", self.borders), self.next_number)
         for source, cut in entry.get("files", {}).items():
             if cut is None:
                 del self.files[source]
             else:
                 shards = [Shard(number, source, start, stop) for number, start, stop in cut["shards"]]
                 self.files[source] = Cut(cut["signature"], shards, dict(cut.get("members", ())) or NO_MEMBERS)
+
+
+def _up_to(borders: Sequence[int], next_number: int) -> tuple[int, ...]:
+    return *(border for border in borders if border < next_number), next_number
 
 
 def _digest(entry: dict[str, Any]) -> str:

@@ -50,8 +50,8 @@ class FusedKernels(Kernels):
     def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
         paged.store(k, v, kv, batch)
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, scale: float) -> Tensor:
-        return prefill.attend_prompts(q, k, v, batch, window, scale)
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+        return prefill.attend_prompts(q, k, v, kv, batch, scale)
 
     def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
         return paged.attend_newest(q, kv, batch, scale)
@@ -74,12 +74,24 @@ class FusedKernels(Kernels):
             on_host = torch.tensor([0, *batch.prompt_lengths]).cumsum(0)
             batch.memo["borders"] = {"cu_seqlens": batch.bounds.long(), "cu_seqlens_cpu": on_host}
         borders = batch.memo["borders"]
+        before = layer.at_start(batch.past_slots, batch.pasts) if any(batch.past_lengths) else (None, None)
         convolved, recent = self._fla_conv.causal_conv1d(
-            channels[None].contiguous(), layer.conv_weight, activation="silu", output_final_state=True, **borders
+            channels[None].contiguous(),
+            layer.conv_weight,
+            initial_state=before[0],
+            activation="silu",
+            output_final_state=True,
+            **borders,
         )
         g, beta = layer.gates(a[None], b[None])
         output, state = self._fla_rule.chunk_gated_delta_rule(
-            *layer.split(convolved), g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True, **borders
+            *layer.split(convolved),
+            g=g,
+            beta=beta,
+            initial_state=before[1],
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            **borders,
         )
         slots = batch.slots.long()
         layer.recent[slots], layer.state[slots] = recent, state

@@ -143,6 +143,9 @@ class FloodSummary(Event):
 class _Reuse(Event):
     drafted_tokens: int
     accepted_tokens: int
+    reused_prompt_tokens: int
+    reused_images: int
+    reused_answers: int
 
 
 class Progress(_Reuse):

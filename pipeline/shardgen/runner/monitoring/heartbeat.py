@@ -17,6 +17,7 @@ class Heartbeat:
     def __init__(self, path: str, stall_seconds: float) -> None:
         self._path, self._patience = Path(path), PATIENCE * stall_seconds
         self._moved: dict[int, float] = {}  # by worker whose model is loaded: when it last got on
+        self.has_stalled = False  # at any time
         self._closing = threading.Event()
 
     def start(self) -> None:
@@ -34,11 +35,16 @@ class Heartbeat:
         elif event["event"] in ("worker_died", "worker_end"):
             self._moved.pop(event["worker"], None)
 
+    @property
+    def is_stalled(self) -> bool:
+        return any(time.monotonic() - moved >= self._patience for moved in list(self._moved.values()))
+
     def close(self) -> None:
         self._closing.set()
 
     def _beat(self) -> None:
         while not self._closing.wait(min(BEAT_S, self._patience / 2)):
-            if all(time.monotonic() - moved < self._patience for moved in list(self._moved.values())):
+            self.has_stalled |= self.is_stalled
+            if not self.is_stalled:
                 with suppress(OSError):
                     self._path.touch()

@@ -1,0 +1,81 @@
+"""Finding the beginnings that a window's prompts share. Each is prefilled once, and rows go on from it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardgen.records import Prepared
+
+# A prefix costs a step of its own. So it must be this much longer than the one that it extends, and save this much.
+LEAST_TOKENS = 16
+LEAST_SAVED_TOKENS = 32
+
+
+@dataclass(eq=False)
+class Prefix:
+    key: bytes  # equal only for the same tokens and media
+    length: int
+    rows: int  # that start with it
+    longest: int = 0  # of those for which it is the longest prefix
+    parent: "Prefix | None" = None
+    # How often it failed, or was evicted unused. It is then given up, so that its rows get on.
+    setbacks: int = 0
+
+    def chain(self) -> list["Prefix"]:
+        """Itself and those that it extends, longest first."""
+        chain = [self]
+        while parent := chain[-1].parent:
+            chain.append(parent)
+        return chain
+
+
+def identity(request: Prepared) -> NDArray[Any]:
+    """Its tokens, with each picture's placeholders replaced by negative numbers made of its digest."""
+    tokens = np.array(request.tokens, np.int64)
+    for start, stop, digest in request.marks:
+        tokens[start:stop] = np.resize(np.frombuffer(digest, np.int64) | -(2**63), stop - start)
+    return tokens
+
+
+def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
+    """For each request, the longest prefix worth sharing. Its last token is always its own, for the logits."""
+    identities = [identity(request)[: _shareable(request)] for request in requests]
+    order = sorted(range(len(requests)), key=lambda index: identities[index].tobytes())
+    common = [_common_length(identities[a], identities[b]) for a, b in pairwise(order)]
+    found: list[Prefix | None] = [None] * len(requests)
+    # In sorted order, the rows that share a beginning are neighbours.
+    ranges: list[tuple[int, int, Prefix | None]] = [(0, len(order), None)] if order else []
+    while ranges:
+        first, stop, prefix = ranges.pop()
+        known = prefix.length if prefix else 0
+        length = min(common[first : stop - 1], default=0)
+        if length - known >= LEAST_TOKENS and (length - known) * (stop - first - 1) >= LEAST_SAVED_TOKENS:
+            key = hashlib.blake2b(identities[order[first]][:length].tobytes(), digest_size=16).digest()
+            prefix, known = Prefix(key, length, stop - first, parent=prefix), length
+        if stop - first == 1:
+            found[order[first]] = prefix
+            if prefix:
+                prefix.longest = max(prefix.longest, requests[order[first]].length)
+            continue
+        floor = max(length, known + LEAST_TOKENS - 1)
+        cuts = [first, *(place + 1 for place in range(first, stop - 1) if common[place] <= floor), stop]
+        ranges += [(low, high, prefix) for low, high in pairwise(cuts)]
+    return found
+
+
+def _shareable(request: Prepared) -> int:
+    """A picture is never cut, as its tokens may see each other both ways. Unmarked media could be anything."""
+    if request.media and not request.marks:
+        return 0
+    return min([request.length - 1, *(mark.start for mark in request.marks if mark.stop == request.length)])
+
+
+def _common_length(a: NDArray[Any], b: NDArray[Any]) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,0 +1,52 @@
+"""Decoding a picture or a clip once, when neighbouring rows use it."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import xxhash
+
+from shardgen.caches import Cache
+
+Decoded = TypeVar("Decoded")
+KEPT_BYTES = 64 << 20
+
+
+class DecodedMedia:
+    def __init__(self) -> None:
+        self._cache: Cache[Any] = Cache(KEPT_BYTES)
+        self._under_way: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._cache.clear()
+
+    def once(
+        self, value: Any, context: Hashable, decode: Callable[[], Decoded], nbytes: Callable[[Decoded], int]
+    ) -> Decoded:
+        """`context` is all else that the outcome depends on. Each row meets a failure by itself, with its own name."""
+        content = value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
+        if not isinstance(content, str | bytes):
+            return decode()
+        is_inline = isinstance(value, Mapping) and bool(value.get("bytes"))
+        data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+        key, own = (context, is_inline, type(content), xxhash.xxh3_128_digest(data)), Future[Any]()
+        with self._lock:
+            decoded: Decoded | None = self._cache.get(key)
+            first = own if decoded is not None else self._under_way.setdefault(key, own)
+        if first is not own:
+            decoded = first.result()
+            return decode() if decoded is None else decoded
+        if decoded is not None:
+            return decoded
+        try:
+            decoded = decode()
+            return decoded
+        finally:
+            with self._lock:
+                if decoded is not None:
+                    self._cache.put(key, decoded, nbytes(decoded))
+                del self._under_way[key]
+            own.set_result(decoded)
