@@ -1,62 +1,120 @@
-"""Times both engines on one shard, each in a process of its own, and says how far their answers agree.
+"""Times our engines, and vLLM if it is there, on one shard: each in a process of its own, by turns.
 
 Settings come from the shard's `workload` metadata, if it has any. Other flags go to `shardgen run`.
 """
 
 import json
+import shlex
 import statistics
+import sys
 import tempfile
-from dataclasses import dataclass
+import timeit
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 import pyarrow.parquet as pq
-from timed_run import timed_run
-
-ENGINES = ("continuous", "padded")
+from timed_run import timed_command, timed_run
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    start_up_s: float
+    first_saved_s: float | None
     tokens: int
     peak_bytes: int
-    answers: list[list[int] | None]
+    answers: list[list[int] | None] | None
 
 
-def workload_flags(shard: Path) -> list[str]:
-    settings = json.loads((pq.read_schema(shard).metadata or {}).get(b"workload", "{}"))
-    options = settings.pop("processor_options", {})
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    return flags + [f"--processor-option={name}={json.dumps(value)}" for name, value in options.items()]
+def workload_of(shard: Path) -> dict:
+    return json.loads((pq.read_schema(shard).metadata or {}).get(b"workload", "{}"))
 
 
-def measure(shard: Path, engine: str, flags: list[str]) -> Run:
+def measure(shard: Path, engine: str, flags: tuple[str, ...]) -> tuple[Run, dict]:
+    """Also gives its `job_end`."""
+    settings = workload_of(shard)
+    own = [
+        f"--processor-option={name}={json.dumps(value)}"
+        for name, value in settings.pop("processor_options", {}).items()
+    ]
+    own += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as output:
-        run = timed_run([*flags, "--input", str(shard), "--output", output, "--engine", engine, "--token-ids"])
+        end, _, peak, firsts = timed_run(
+            [*own, *flags, f"--input={shard}", f"--output={output}", f"--engine={engine}", "--token-ids"]
+        )
         answers = pq.read_table(output)["token_ids"].to_pylist()
-        return Run(run.end["generation_s"], run.end["completion_tokens"], run.peak_bytes, answers)
+    saved = min(firsts.get(name, float("inf")) for name in ("checkpoint", "shard_end"))
+    return Run(end["generation_s"], firsts["model_loaded"], saved, end["completion_tokens"], peak, answers), end
+
+
+def measure_vllm(shard: Path, command: str) -> Run:
+    end, _, peak, _ = timed_command([*shlex.split(command), str(shard)], quiet=True)
+    return Run(end["seconds"], end["start_up_seconds"], None, end["completion_tokens"], peak, end.get("answers"))
+
+
+def seconds_at_the_ceiling(shard: Path, end: dict) -> tuple[float, float]:
+    """The least time for the matrix products that are left after all reuse, and the measured operations a second."""
+    import torch
+    import transformers
+
+    from shardgen.models.loading import ModelName, load_outline
+
+    transformers.utils.logging.set_verbosity_error()
+    model = load_outline(ModelName(workload_of(shard)["model"]), torch.float32).model
+
+    def size(module: torch.nn.Module) -> int:
+        return sum(part.weight.numel() for part in module.modules() if isinstance(part, torch.nn.Linear))
+
+    tokens = end["prompt_tokens"] - end["reused_prompt_tokens"] + end["completion_tokens"]
+    products = tokens * size(model.get_decoder()) + end["completion_tokens"] * size(model.lm_head)
+    if "image" in pq.read_schema(shard).names:  # of one tile each
+        vision = model.config.vision_config
+        patches = (end["rows_generated"] - end["reused_images"]) * (vision.image_size // vision.patch_size) ** 2
+        products += patches * size(model.get_encoder("image"))
+    matrix = torch.randn(2048, 2048)
+    ceiling = 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=20))
+    return 2 * products / ceiling, ceiling
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("shard", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
-@click.option("--runs", type=click.IntRange(1), default=1, help="Alternating runs of each; the median counts.")
-def main(shard: Path, flags: tuple[str, ...], runs: int) -> None:
-    results: dict[str, list[Run]] = {engine: [] for engine in ENGINES}
-    for engine in ENGINES * runs:
-        click.echo(f"running {engine}", err=True)
-        results[engine].append(measure(shard, engine, [*workload_flags(shard), *flags]))
+@click.option("--runs", type=click.IntRange(1), default=1, help="Runs of each; the median counts.")
+@click.option("--padded/--no-padded", default=True, help="Whether to run the slow engine too.")
+@click.option(
+    "--vllm", metavar="COMMAND", help="Such as 'ENV/bin/python benchmarks/vllm_run.py'; it is given the shard."
+)
+def main(shard: Path, flags: tuple[str, ...], runs: int, padded: bool, vllm: str | None) -> None:
+    if not vllm and find_spec("vllm"):
+        vllm = shlex.join([sys.executable, str(Path(__file__).with_name("vllm_run.py"))])
+    results: dict[str, list[Run]] = {name: [] for name in ["continuous", *["padded"] * padded, *["vllm"] * bool(vllm)]}
+    ends = []
+    for engine in [*results] * runs:
+        run, end = (measure_vllm(shard, vllm or ""), None) if engine == "vllm" else measure(shard, engine, flags)
+        results[engine].append(run)
+        ends.append(end)
+        click.echo(f"{engine} {asdict(run) | {'answers': ...}}", err=True)
 
-    seconds = {engine: statistics.median(run.seconds for run in own) for engine, own in results.items()}
-    click.echo(f"{'engine':12}{'seconds':>9}{'rows/s':>9}{'tokens/s':>10}{'peak GB':>9}")
+    def median(engine: str, name: str) -> float:
+        return statistics.median(getattr(run, name) or 0 for run in results[engine])
+
+    least, ceiling = seconds_at_the_ceiling(shard, ends[0]) if workload_of(shard) and not flags else (0, 0)
+    ours = results["continuous"][0].answers or []
+    titles = ("seconds", "ratio", "rows/s", "tokens/s", "peak GB", "start-up", "first saved", "same rows", "of ceiling")
+    click.echo(f"{'engine':10}" + "".join(f"{title:>12}" for title in titles))
     for engine, own in results.items():
-        rows, tokens = len(own[0].answers) / seconds[engine], own[0].tokens / seconds[engine]
-        peak = max(run.peak_bytes for run in own) / 1e9
-        click.echo(f"{engine:12}{seconds[engine]:9.1f}{rows:9.2f}{tokens:10.1f}{peak:9.2f}")
-    pairs = list(zip(*(results[engine][0].answers for engine in ENGINES), strict=True))
-    click.echo(f"continuous is {seconds['padded'] / seconds['continuous']:.2f} times as fast")
-    click.echo(f"{sum(ours == theirs for ours, theirs in pairs)} of {len(pairs)} rows have the same tokens")
+        seconds, theirs = median(engine, "seconds"), own[0].answers
+        figures = (seconds, seconds / median("continuous", "seconds"), len(ours) / seconds, own[0].tokens / seconds)
+        figures += (median(engine, "peak_bytes") / 1e9, median(engine, "start_up_s"), median(engine, "first_saved_s"))
+        cells = [f"{figure:.2f}" if figure else "" for figure in figures]
+        cells += [f"{sum(a == b for a, b in zip(ours, theirs, strict=True))}/{len(ours)}" if theirs else ""]
+        click.echo(
+            f"{engine:10}" + "".join(f"{cell:>12}" for cell in [*cells, f"{least / seconds:.0%}" if least else ""])
+        )
+    if ceiling:
+        click.echo(f"The ceiling is a large matrix product's {ceiling / 1e9:.0f} GFLOP/s.")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,9 @@ class Meter:
         return 2 * _matrix_size(whole_layers) * sum(sum(lengths) for is_prefill, lengths in self._steps if is_prefill)
 
     def _counted_step(self, spans: Sequence[Span], *arguments: Any) -> Any:
-        self._steps.append((not spans[0].start, [span.start + len(span.tokens) for span in spans]))
+        self._steps.append(
+            (spans[0].is_prompt, [len(span.tokens) + span.start * (not spans[0].is_prompt) for span in spans])
+        )
         return self._step(spans, *arguments)
 
     def _timed_embed(self, requests: Sequence[Prepared]) -> Any:

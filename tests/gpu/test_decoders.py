@@ -12,7 +12,15 @@ from shardgen.models.blocks import Backend
 from shardgen.models.families import build_decoder
 from shardgen.records import Span
 from support import tiny
-from support.families import FAMILIES, largest_difference, mixed_rows, pairs_with_oracle, run_engine
+from support.families import (
+    FAMILIES,
+    Oracle,
+    largest_difference,
+    mixed_rows,
+    pairs_with_oracle,
+    run_engine,
+    sharing_rows,
+)
 from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
 
 
@@ -36,6 +44,15 @@ def test_logits_match(family, monkeypatch):
         assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
     else:
         assert largest_difference(model, rows, answers) < 1e-4
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma4 31B"])
+def test_logits_match_with_shared_prefixes_and_drafts(family):
+    model, processor, decoder = fused_decoder(family)
+    rows = sharing_rows(processor)
+    answers = run_engine(decoder, rows, 150, 6, lambda: decoder.capture_graphs(capture(), 4), Oracle())
+    assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
 
 
 def test_the_assistant_drafts_in_a_graph_as_it_does_without(monkeypatch):

@@ -59,10 +59,15 @@ def test_rejected_drafts_leave_no_trace_in_later_logits(family):
 
 
 @pytest.mark.parametrize("family", [*MAIN_FAMILIES, "llama", "mistral"])
-@pytest.mark.parametrize("hard", [False, True], ids=["roomy", "evicting, halving and drafting"])
-def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, hard):
+@pytest.mark.parametrize(
+    ("hard", "in_torch"),
+    [(False, False), (False, True), (True, False)],
+    ids=["roomy", "no compiler", "evicting, halving and drafting"],
+)
+def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, hard, in_torch):
     model, processor = FAMILIES[family]()
-    rows, decoder, spans = sharing_rows(processor), build_decoder(model), []
+    backend = Backend(Kernels(in_place_attention=True), pack=True) if in_torch else None
+    rows, decoder, spans = sharing_rows(processor), build_decoder(model, backend), []
     hidden = decoder.stack.hidden
 
     def watched(batch):

@@ -53,7 +53,7 @@ def attention(kernels, shape, device, dtype):
     heads, kv_heads, size, rotary, window, normed = shape
     random, pages = randoms(device, dtype), PAGES * (len(PROMPTS) + 1)
     kv = KVLayer(kv_heads, size, window)
-    kv.allocate(pages, random(1), transposed_keys=False)
+    kv.allocate(pages, random(1), kernels.transposed_keys)
     kv.keys[:-1] = kv.values[:-1] = torch.nan
     norm = Norm(random(size, dtype=torch.float32), 1e-6) if normed else None
     tables = np.random.default_rng(0).permutation(pages).reshape(-1, PAGES).tolist()
@@ -81,7 +81,7 @@ def attention(kernels, shape, device, dtype):
         if batch.prompt_lengths:
             yield kernels.attend_prompts(q, k, v, kv, batch, 2 * size**-0.5)
         yield kernels.attend_newest(batch.at_newest(q), kv, batch, 2 * size**-0.5)
-    yield from (cache[:-1].nan_to_num() for cache in (kv.keys, kv.values))
+    yield from (cache[:-1].nan_to_num().contiguous() for cache in (kv.keys, kv.values))
 
 
 def delta_setup(shape, device, dtype):

@@ -11,9 +11,10 @@ from shardgen.engine.pages import Allocator
 from shardgen.engine.sizing import CacheSize
 from shardgen.kernels.device import inputs_for
 from shardgen.models.paged import PagedDecoder
-from shardgen.records import Prepared, Span
+from shardgen.records import Past, Prepared, Span
 
 DECODE_STEPS = 4
+DRAFT_TOKENS = 12  # enough queries for shared pages to get their own pass
 # For the mean of `logit_errors`. docs/gpu.md has the rounding noise and the faults that this lies between.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 
@@ -24,17 +25,21 @@ class CanaryError(Exception):
 
 def check_decoder(decoder: PagedDecoder, size: CacheSize, model: Any, samples: Sequence[Prepared]) -> float:
     """Returns the worst sample's error."""
-    worst = 0.0
+    trials = []
     for first in range(0, len(samples), size.rows):
         together = samples[first : first + size.rows]
-        for sample, (tokens, logits) in zip(together, _decode(decoder, size, together), strict=True):
-            error = float(logit_errors(logits, own_logits(model, sample, tokens)).mean())
-            if not error <= TOLERANCE[model.dtype]:
-                raise CanaryError(
-                    f"its logits for a trial of {sample.length} tokens{' with a picture' if sample.media else ''} "
-                    f"differ from the model's own by {error:.2g}, where rounding explains {TOLERANCE[model.dtype]}"
-                )
-            worst = max(worst, error)
+        trials += zip(together, _decode(decoder, size, together), strict=True)
+    longest = max(samples, key=lambda sample: sample.length * (not sample.media))
+    trials += [(longest, outcome) for outcome in _from_a_prefix(decoder, size, longest)]
+    worst = 0.0
+    for sample, (tokens, logits) in trials:
+        error = float(logit_errors(logits, own_logits(model, sample, tokens)).mean())
+        if not error <= TOLERANCE[model.dtype]:
+            raise CanaryError(
+                f"its logits for a trial of {sample.length} tokens{' with a picture' if sample.media else ''} "
+                f"differ from the model's own by {error:.2g}, where rounding explains {TOLERANCE[model.dtype]}"
+            )
+        worst = max(worst, error)
     return worst
 
 
@@ -73,3 +78,23 @@ def _decode(decoder: PagedDecoder, size: CacheSize, samples: Sequence[Prepared])
             row.append(sample.tokens[max(-DECODE_STEPS + step, -sample.length)])
     logits = torch.stack(steps, dim=1)
     return [(row[sample.length : -1], own) for row, sample, own in zip(rows, samples, logits, strict=True)]
+
+
+def _from_a_prefix(decoder: PagedDecoder, size: CacheSize, sample: Prepared) -> list[tuple[list[int], Tensor]]:
+    """The same for rows that go on from the sample's start, and then check a draft. None if there is no room."""
+    allocator, cut, draft = (
+        Allocator(decoder.spec, size.pages, size.rows),
+        sample.length - 3,
+        sample.tokens[-DRAFT_TOKENS:],
+    )
+    if sample.media or cut < 1 or not (prefix := allocator.take(cut, for_prefix=True)):
+        return []
+    past = Past(cut, prefix.tables, prefix.slot)
+    rows = [own for _ in range(2) if (own := allocator.take(sample.length, past=past))]
+    if not rows or not all(allocator.extend(own, sample.length, len(draft)) for own in rows):
+        return []
+    decoder.logits([Span(sample.tokens[:cut], 0, prefix.tables, prefix.slot)])
+    firsts = decoder.logits([Span(sample.tokens[cut:], cut, own.tables, own.slot, past=past) for own in rows])
+    shared = cut // decoder.spec.page_size
+    rest = decoder.logits([Span(draft, sample.length, own.tables, own.slot, shared_pages=shared) for own in rows])
+    return [(draft, torch.cat(pair)) for pair in zip(firsts.split(1), rest.split(len(draft)), strict=True)]

@@ -28,7 +28,7 @@ def choose(answers: Sequence[Answer], drafts: Drafts, logits: Tensor) -> list[in
     The answers share their rules, and are not changed.
     """
     rules = answers[0].rules
-    sampling, (best, tokens) = rules.sampling, logits.max(-1)
+    sampling, (best, tokens) = rules.sampling, _best(logits)
     if sampling.temperature or sampling.repetition_penalty != 1 or rules.grammar:
         logits = logits.to(torch.float32, copy=True).nan_to_num_(0, 0, -torch.inf)
         if sampling.repetition_penalty != 1:
@@ -76,6 +76,15 @@ def draw(logits: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
     block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).argmax(-1)
     members = blocks[torch.arange(len(blocks), device=logits.device), block]
     return torch.add((members + noise[:, :BLOCK]).argmax(-1), block, alpha=BLOCK)
+
+
+def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """NaN counts as the best. On a CPU, numpy finds it several times as fast."""
+    if logits.device.type != "cpu" or logits.dtype != torch.float32:
+        tokens = logits.argmax(-1)
+    else:
+        tokens = torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.gather(1, tokens[:, None])[:, 0], tokens
 
 
 def _gumbel(places: Sequence[tuple[int, int]], count: int) -> Tensor:

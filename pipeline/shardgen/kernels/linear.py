@@ -1,17 +1,21 @@
 """Several linear layers that read one input, as one matrix product."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from shardgen.kernels.machine import free_host_memory
+from shardgen.kernels.portable import Kernels
 
-# oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
-PACKED_FOR_ROWS = 64
 CACHED_SHAPES = 64
+
+Pack = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # as `Kernels.packed`
 
 
 def limit_shape_caches() -> None:
@@ -31,23 +35,37 @@ def should_pack(model: nn.Module) -> bool:
 class FusedLinear:
     """Gives the outputs of `layers` side by side."""
 
-    def __init__(self, layers: Sequence[nn.Linear], pack: bool) -> None:
-        self._packed = pack
-        self._weight = _joined([layer.weight.detach() for layer in layers])
-        self._bias = None if layers[0].bias is None else _joined([layer.bias.detach() for layer in layers])
-        if pack:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, PACKED_FOR_ROWS)
-        else:
+    def __init__(self, layers: Sequence[nn.Linear], pack: Pack | None) -> None:
+        weight = _joined([layer.weight.detach() for layer in layers])
+        bias = None if layers[0].bias is None else _joined([layer.bias.detach() for layer in layers])
+        self._product = pack(weight, bias) if pack else partial(F.linear, weight=weight, bias=bias)
+        if not pack:
             # The layers become views of the fused weight: the model is held once, and its own forward still works.
-            parts = self._weight.split([layer.out_features for layer in layers])
-            for layer, part in zip(layers, parts, strict=True):
+            for layer, part in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
                 layer.weight.data = part
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed:
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-            return product
-        return F.linear(x, self._weight, self._bias)
+        return self._product(x)
+
+
+class TowerMode(TorchFunctionMode):
+    """Inside it, a vision tower on a CPU runs on our kernels and on packed copies of its weights. It is not changed."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels, self._products = kernels, dict[Tensor, Callable[[Tensor], Tensor]]()
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is F.linear and len(arguments) == 3 and isinstance(arguments[1], nn.Parameter):
+            x, weight, bias = arguments
+            if weight not in self._products:
+                self._products[weight] = self._kernels.packed(weight.detach(), None if bias is None else bias.detach())
+            return self._products[weight](x)
+        if function is F.gelu and options == {"approximate": "tanh"}:
+            return self._kernels.gate(arguments[0], None, "gelu_tanh")
+        output = function(*arguments, **(options or {}))
+        # Patches become tokens by a transpose. Left so, every later sum and norm would run against the grain.
+        return output.contiguous(memory_format=torch.channels_last) if function is F.conv2d else output
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -11,6 +11,8 @@ from shardgen.kernels import attention, delta
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.layers import PAGE_SIZE, Activation, DeltaLayer, KVLayer, Norm, Rotation
 
+# oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
+PACKED_FOR_ROWS = 64
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -28,8 +30,14 @@ class Kernels:
         self._reader = attention.InPlaceReader if in_place_attention else attention.GatheringReader
         self.names = {
             "attention": "in_place" if in_place_attention else "gathered",
+            "linear": "onednn_packed",
             **dict.fromkeys(("delta_prefill", "delta_step", "convolution_step"), "torch"),
         }
+
+    def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """A linear layer over a copy of its float32 weight, laid out for the CPU."""
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
@@ -41,8 +49,9 @@ class Kernels:
             x *= scale
         return self.norm(x, norm)
 
-    def gate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        return ACTIVATIONS[activation](gate).mul_(x)
+    def gate(self, gate: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
+        activated = ACTIVATIONS[activation](gate)
+        return activated if x is None else activated.mul_(x)
 
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
         """Each head normalised, if there is a norm, and then rotated."""

@@ -26,7 +26,7 @@ class Backend:
     pack: bool  # whether to keep a second copy of the weights, laid out for the CPU
 
     def linear(self, *layers: nn.Linear) -> FusedLinear:
-        return FusedLinear(layers, self.pack)
+        return FusedLinear(layers, self.kernels.packed if self.pack else None)
 
 
 class Stack(ABC):

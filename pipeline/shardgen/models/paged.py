@@ -1,6 +1,7 @@
 """The decoder that the continuous engine calls: a family's layers and vision tower over paged caches."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from shardgen.kernels.batch import Batch, Packer
 from shardgen.kernels.device import on_device, upload
 from shardgen.kernels.layers import PAGE_SIZE
+from shardgen.kernels.linear import TowerMode
 from shardgen.models.assistant import LOOKBACK, Assistant
 from shardgen.models.blocks import Stack
 from shardgen.models.decoder import CacheSpec, Choose, Digest
@@ -28,6 +30,7 @@ class PagedDecoder:
     def __init__(self, stack: Stack, vision: Vision | None, assistant: Any = None) -> None:
         """`assistant` is a loaded Gemma 4 assistant."""
         self.stack, self.vision = stack, vision
+        self._in_tower = TowerMode(stack.backend.kernels) if stack.backend.pack else nullcontext()
         self.assistant = None if assistant is None else Assistant(assistant, stack)
         self._like: Tensor = stack.backbone.embed_tokens.weight.detach()
         windows = sorted({kv.window for kv in stack.kv_layers}, key=lambda window: window or torch.inf)
@@ -46,7 +49,7 @@ class PagedDecoder:
         names = self.stack.backend.kernels.names
         return {
             **(names if self.stack.delta_layers else {"attention": names["attention"]}),
-            "linear": "onednn_packed" if self.stack.backend.pack else "torch",
+            "linear": names["linear"] if self.stack.backend.pack else "torch",
             "decode": "graphs" if self._graphs else "eager",
         }
 
@@ -92,7 +95,8 @@ class PagedDecoder:
     def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]:
         if self.vision is None:
             raise ValueError(f"this model takes only tokens, not {', '.join(requests[0].media)}")
-        return self.vision.embed(requests)
+        with self._in_tower:
+            return self.vision.embed(requests)
 
     def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
         return self.vision.marks(request, digest) if self.vision else []

@@ -26,6 +26,7 @@ from shardgen.stores.location import Location
 # While a store is slow, the model waits once this many results have piled up.
 MOST_QUEUED = 8192
 MOST_QUEUED_CHUNKS = 64
+FIRST_CHECKPOINT_S = 5  # at the earliest, so that a short job writes none
 
 
 @dataclass(eq=False)
@@ -117,9 +118,12 @@ class Saver:
 
     def _loop(self) -> None:
         stop, interval = self._run.stop, self._run.spec.checkpoint_seconds
-        due, ended = time.monotonic() + interval, False
+        started = time.monotonic()
+        due, ended, is_first = started + interval, False, True
         while not ended:
             ended, stopping = self._take_messages(), stop.requested
+            if is_first and self._tally.answered > self._tally.failed:  # the first answer is saved soon, to be seen
+                due, is_first = min(due, max(time.monotonic(), started + FIRST_CHECKPOINT_S)), False
             # While a run looks hopeless, a rerun must not skip the rows that a fix could save.
             with_failures = not self._tally.looks_hopeless or (ended and not stopping)
             # On a stop nothing waits for the engine: it may be deep in one operation, and be killed there.

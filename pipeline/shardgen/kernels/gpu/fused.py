@@ -41,8 +41,8 @@ class FusedKernels(Kernels):
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1) -> Tensor:
         return pointwise.norm(x, norm, update, scale)
 
-    def gate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        return pointwise.gate(gate, x, activation)
+    def gate(self, gate: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
+        return super().gate(gate, x, activation) if x is None else pointwise.gate(gate, x, activation)
 
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
         return pointwise.rotate(x, norm, rotation)
