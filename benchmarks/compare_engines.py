@@ -5,6 +5,7 @@ Settings come from the shard's `workload` metadata, if it has any. Other flags g
 
 import json
 import shlex
+import shutil
 import statistics
 import sys
 import tempfile
@@ -32,7 +33,7 @@ def workload_of(shard: Path) -> dict:
     return json.loads((pq.read_schema(shard).metadata or {}).get(b"workload", "{}"))
 
 
-def measure(shard: Path, engine: str, flags: tuple[str, ...]) -> tuple[Run, dict]:
+def measure(shard: Path, engine: str, flags: tuple[str, ...], keep: Path | None) -> tuple[Run, dict]:
     """Also gives its `job_end`."""
     settings = workload_of(shard)
     own = [
@@ -45,6 +46,8 @@ def measure(shard: Path, engine: str, flags: tuple[str, ...]) -> tuple[Run, dict
             [*own, *flags, f"--input={shard}", f"--output={output}", f"--engine={engine}", "--token-ids"]
         )
         answers = pq.read_table(output)["token_ids"].to_pylist()
+        if keep:
+            shutil.copytree(output, keep / engine, dirs_exist_ok=True)
     saved = min(firsts.get(name, float("inf")) for name in ("checkpoint", "shard_end"))
     return Run(end["generation_s"], firsts["model_loaded"], saved, end["completion_tokens"], peak, answers), end
 
@@ -86,13 +89,14 @@ def seconds_at_the_ceiling(shard: Path, end: dict) -> tuple[float, float]:
 @click.option(
     "--vllm", metavar="COMMAND", help="Such as 'ENV/bin/python benchmarks/vllm_run.py'; it is given the shard."
 )
-def main(shard: Path, flags: tuple[str, ...], runs: int, padded: bool, vllm: str | None) -> None:
+@click.option("--keep", type=click.Path(path_type=Path), help="A folder for each engine's last output.")
+def main(shard: Path, flags: tuple[str, ...], runs: int, padded: bool, vllm: str | None, keep: Path | None) -> None:
     if not vllm and find_spec("vllm"):
         vllm = shlex.join([sys.executable, str(Path(__file__).with_name("vllm_run.py"))])
     results: dict[str, list[Run]] = {name: [] for name in ["continuous", *["padded"] * padded, *["vllm"] * bool(vllm)]}
     ends = []
     for engine in [*results] * runs:
-        run, end = (measure_vllm(shard, vllm or ""), None) if engine == "vllm" else measure(shard, engine, flags)
+        run, end = (measure_vllm(shard, vllm or ""), None) if engine == "vllm" else measure(shard, engine, flags, keep)
         results[engine].append(run)
         ends.append(end)
         click.echo(f"{engine} {asdict(run) | {'answers': ...}}", err=True)

@@ -1,5 +1,8 @@
 """The canary's bfloat16 tolerance must lie between a real model's rounding noise and a faulty kernel's error."""
 
+from copy import copy
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,14 +11,21 @@ from shardgen.engine.sizing import CacheSize
 from shardgen.kernels.portable import Kernels
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_model
+from shardgen.prepare.trials import SAMPLE_TEXT
 from shardgen.records import Prepared
-from shardgen.runner.inference import SAMPLE_TEXT
+
+
+def short_sighted(sound, kernels, q, k, v, kv, batch, scale):
+    kv = copy(kv)
+    kv.window = 32
+    return sound(kernels, q, k, v, kv, replace(batch, past_starts={32: batch.past_starts[None]}), scale)
+
 
 FAULTS = {
     "rows mixed up": ("attend_newest", lambda sound, *arguments: sound(*arguments).roll(1, 0)),
     "a doubled scale": ("attend_newest", lambda sound, *arguments: sound(*arguments[:-1], 2 * arguments[-1])),
     "no rotation": ("rotate", lambda sound, kernels, x, *_: x),
-    "only the last page": ("attend_prompts", lambda sound, *arguments: sound(*arguments[:-2], 32, arguments[-1])),
+    "only the last page": ("attend_prompts", short_sighted),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from shardgen.engine import build
 from shardgen.kernels.portable import Kernels
+from shardgen.models import families
 from shardgen.models.paged import PagedDecoder
 from shardgen.runner import startup
 from support import tiny
@@ -26,6 +27,7 @@ def gpu(monkeypatch, tmp_path):
             raise torch.OutOfMemoryError("injected")
         return peak
 
+    monkeypatch.setattr(families, "compiled", lambda: None)  # the torch kernels stand in for the GPU's
     monkeypatch.setattr(build, "is_on_gpu", lambda loaded: True)
     monkeypatch.setattr(build, "measure_peak", measure_peak)
     monkeypatch.setattr(build, "free_memory", lambda device: machine.free)

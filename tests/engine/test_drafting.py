@@ -9,7 +9,6 @@ from shardgen import Generator, Request
 from shardgen.engine import ngram
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.pacing import StepCost
-from shardgen.models.paged import PagedDecoder
 from support import tiny
 from support.jobs import prompts, write_shard
 from support.media import picture
@@ -60,21 +59,22 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
     model, processor = tiny.gemma4()
     model.generation_config.eos_token_id = None
     tiny.gemma4_assistant(model, centroids=bool(settings)).save_pretrained(tmp_path)
-    requests, draft, rng = requests_for(processor), PagedDecoder.draft, random.Random(0)
+    requests, rng = requests_for(processor), random.Random(0)
     expected = Generator(model, processor, engine="padded", **settings).generate(requests)
+    generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
+    engine = generator._inference._engine
 
-    def partly_right(decoder, spans, depth):
+    def partly_right(spans, depth):
         """A random assistant is never right, so the start of each draft is put right."""
-        rows = {own.slot: row for row, own in generator._inference._engine.scheduler.running.items()}
-        drafts = draft(decoder, spans, depth)
+        rows = {own.slot: row for row, own in engine.scheduler.running.items()}
+        drafts = engine.decoder.draft(spans, depth)
         for span, own in zip(spans, drafts, strict=True):
             row = rows[span.slot]
             right = expected[row.key].token_ids[len(row.answer.tokens) :][: rng.randint(0, depth)]
             own[: len(right)] = right
         return drafts
 
-    monkeypatch.setattr(PagedDecoder, "draft", partly_right)
-    generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
+    monkeypatch.setattr(engine.drafter, "_draft", partly_right)
     assert generator.generate(requests) == expected
     assert set().union(*accepted) == {"none", "some", "all"} and max(map(len, accepted)) > 1
 

@@ -14,7 +14,7 @@ from support.jobs import Events
 
 def make_halver(batch_size=64, recover=lambda: None):
     events = Events()
-    return Halver("test", batch_size, events, recover), events
+    return Halver("decode", batch_size, events, recover), events
 
 
 class Wall:

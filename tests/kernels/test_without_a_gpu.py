@@ -26,7 +26,17 @@ def reports_of(module, *paths, **variables):
 
 def test_every_kernel_compiles_for_hopper_and_fits_its_shared_memory():
     reports = reports_of("support.compile_for_hopper", TRITON_INTERPRET="0")
-    names = {"_norm", "_rotate", "_gate", "_store", "_attend_split", "_merge_splits", "_attend", "_step"}
+    names = {
+        "_norm",
+        "_rotate",
+        "_gate",
+        "_store",
+        "_attend_split",
+        "_merge_splits",
+        "_attend",
+        "_attend_shared",
+        "_step",
+    }
     assert {report["kernel"] for report in reports} == names
     assert {report["size"] for report in reports if report["kernel"] == "_attend"} >= {64, 128, 256, 512}
     assert all(report["binary_bytes"] and report["shared"] <= HOPPER_SHARED_MEMORY for report in reports)

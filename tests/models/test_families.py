@@ -150,11 +150,13 @@ def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_the_comparison_sees_a_row_reading_anothers_pages(family, monkeypatch):
     def spoil(batch):
+        longest = batch.newest.argmax()
         return replace(
-            batch, table_starts={window: starts[:1].expand_as(starts) for window, starts in batch.table_starts.items()}
+            batch,
+            table_starts={window: starts[longest].repeat(len(starts)) for window, starts in batch.table_starts.items()},
         )
 
-    spoil_batches(monkeypatch, lambda batch: batch if batch.prompt_lengths or batch.newest.argmax() else spoil(batch))
+    spoil_batches(monkeypatch, lambda batch: batch if batch.prompt_lengths else spoil(batch))
     assert difference(family) > 0.1
 
 

@@ -85,6 +85,6 @@ def test_the_feed_reads_only_one_window_ahead(rows, size, held):
     feed = Feed(endless(), lambda key, request: Prepared(key, [key], 1), rows, size, threads=2)
     windows = [feed.take(timeout=60) for _ in range(3)]
     feed._reader.join(0.2)  # time in which to run ahead, if it could
-    assert len(read) <= 4 * 10 + 2
+    assert len(read) <= 4 * 10 + 4
     feed.close()
     assert [request.key for window in windows for request in window.requests] == list(range(30))

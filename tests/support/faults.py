@@ -72,8 +72,8 @@ def install(fault):
 
         real_open = Image.open
 
-        def open_image(*arguments):
-            image = real_open(*arguments)
+        def open_image(*arguments, **options):
+            image = real_open(*arguments, **options)
             return globals()[name]() if image.size == POISON_SIZE else image
 
         Image.open = open_image

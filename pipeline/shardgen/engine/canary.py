@@ -25,7 +25,7 @@ class CanaryError(Exception):
 
 def check_decoder(decoder: PagedDecoder, size: CacheSize, model: Any, samples: Sequence[Prepared]) -> float:
     """Returns the worst sample's error."""
-    trials = []
+    trials: list[tuple[Prepared, tuple[list[int], Tensor]]] = []
     for first in range(0, len(samples), size.rows):
         together = samples[first : first + size.rows]
         trials += zip(together, _decode(decoder, size, together), strict=True)

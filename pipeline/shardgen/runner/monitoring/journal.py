@@ -38,7 +38,7 @@ class Journal:
             self._progress_due[event["worker"]] = time.monotonic() + PROGRESS_INTERVAL_S
         if len(self._lines) < MOST_UNSAVED or event["event"] == "job_end":
             self._lines.append(within_limit(event))
-        if event["event"] == "kernel_check" and not self._thread.ident:
+        if event["event"] == "kernel_check" and event["level"] == "info" and not self._thread.ident:
             self._thread.start()
 
     def close(self) -> None:
