@@ -1,147 +1,30 @@
 """Every setting, once. Flags, job-file keys and variables are all derived from these fields."""
 
-import json
-import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    GetCoreSchemaHandler,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from shardgen.errors import BadJobError, is_utf8, suggestion
+from shardgen.errors import BadJobError, suggestion
+from shardgen.values import (
+    Device,
+    Encodable,
+    Host,
+    Location,
+    NotEmpty,
+    Options,
+    Repeatable,
+    Schema,
+    StopString,
+    Text,
+    Within,
+    WorkerCount,
+)
 
 # A `generation_end` event lists a count for each row, and has to stay under 16 KiB.
 MAX_BATCH_SIZE = 2048
 MAX_TOKENS = 2**24
 MAX_FRAMES = 4096
-
-
-@dataclass(frozen=True)
-class Within:
-    """Marks a number's allowed range. Any other value is refused with that range."""
-
-    kind: type[int] | type[float]
-    low: float
-    high: float | None = None
-    above: bool = False  # whether `low` itself is left out
-
-    def __str__(self) -> str:
-        noun = "a whole number" if self.kind is int else "a number"
-        if self.above:
-            return f"{noun} above {self.low}" + ("" if self.high is None else f" and up to {self.high}")
-        return f"{noun} from {self.low} " + ("up" if self.high is None else f"to {self.high}")
-
-    def check(self, value: Any) -> float | None:
-        if value is None:
-            return None
-        try:
-            number = self.kind(str(value))  # through text, so that neither True nor 1.5 passes for an int
-        except ValueError:
-            number = None
-        if (
-            number is None
-            or (self.above and number == self.low)
-            or not self.low <= number <= (2**63 if self.high is None else self.high)
-        ):
-            raise ValueError(f"must be {self}, not {value!r}")
-        return number
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return BeforeValidator(self.check).__get_pydantic_core_schema__(source, handler)
-
-
-def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _not_blank(text: str) -> str:
-    if not text.strip():
-        raise ValueError("must not be blank")
-    return text
-
-
-def _encodable(text: str) -> str:
-    if not is_utf8(text):
-        raise ValueError("is not valid UTF-8")
-    return text
-
-
-def _one_or_more(value: Any) -> Any:
-    if isinstance(value, list | tuple) and not value:
-        raise ValueError("must name at least one file, folder or glob")
-    return _listed(value)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def _host(name: str) -> str:
-    if not re.fullmatch(r"([\w.*-]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?", name):
-        raise ValueError("must be a host such as cdn.example.com, *.example.com or 10.0.0.5:8080, and not a URL")
-    return name.lower()
-
-
-def _device_name(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:(all|0|[1-9]\d?))?", name):
-        raise ValueError(f"must be auto, cpu, cuda, cuda:N or cuda:all, not {name!r}")
-    return name
-
-
-def parse_options(value: Any) -> Any:
-    """`KEY=VALUE` texts as a mapping. A value is JSON, or else plain text."""
-    if not isinstance(value, str | list | tuple):
-        return value
-    options = {}
-    for pair in [value] if isinstance(value, str) else value:
-        key, equals, text = str(pair).partition("=")
-        if not key or not equals:
-            raise ValueError(f"must be KEY=VALUE, not {pair!r}")
-        try:
-            options[key] = json.loads(text)
-        except ValueError:
-            options[key] = text
-    return options
-
-
-def _worker_number(value: Any) -> Any:
-    try:
-        return value if value == "auto" else Within(int, 1, 4096).check(value)
-    except ValueError as error:
-        raise ValueError(str(error).replace("must be", "must be auto or")) from None
-
-
-def _stop_string(text: str) -> str:
-    if not 0 < len(text) <= 1000:
-        raise ValueError("must have from 1 to 1000 characters")
-    return text
-
-
-def _read_schema(value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    try:
-        return json.loads(Path(value).read_bytes())
-    except OSError as error:
-        raise ValueError(f"names a file that cannot be read, {value}: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"names a file that is not JSON, {value}: {error}") from None
-
-
-Encodable = Annotated[str, AfterValidator(_encodable)]
-Text = Annotated[Encodable, AfterValidator(_not_blank)]
-Location = Annotated[Text, BeforeValidator(_path_text)]
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -161,7 +44,7 @@ class Settings(BaseModel):
 
 
 class DeviceSettings(Settings):
-    device: Annotated[str, AfterValidator(_device_name)] = _setting(
+    device: Device = _setting(
         "auto", "cpu, cuda, cuda:N, or cuda:all to spread the model; auto takes CUDA where there is one."
     )
 
@@ -174,10 +57,10 @@ class GeneratorSettings(DeviceSettings):
     raw: bool = _setting(False, "Send prompts with no chat template, and let their control tokens act.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
-    media_root: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = _setting(
+    media_root: Annotated[tuple[Location, ...], Repeatable] = _setting(
         (), "Refuse media paths outside this folder. Repeatable."
     )
-    allow_host: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_listed)] = _setting(
+    allow_host: Annotated[tuple[Host, ...], Repeatable] = _setting(
         (), "Fetch rows' http(s) media from this host; * matches any public one. Repeatable."
     )
 
@@ -187,7 +70,7 @@ class GeneratorSettings(DeviceSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "auto is bfloat16 on CUDA and float32 on a CPU."
     )
-    processor_option: Annotated[dict[str, Any], BeforeValidator(parse_options)] = _setting(
+    processor_option: Options = _setting(
         {}, "Option for the model's image or video processor, with a JSON value. Repeatable."
     )
     fps: Annotated[float | None, Within(float, 0.001, 1000)] = _setting(
@@ -231,13 +114,9 @@ class GeneratorSettings(DeviceSettings):
         1, "Above 1, tokens that are in the prompt or the answer so far become less likely."
     )
     seed: Annotated[int, Within(int, 0, 2**63)] = _setting(0, "With a row's id, this fixes its random draws.")
-    stop: Annotated[tuple[Annotated[Encodable, AfterValidator(_stop_string)], ...], BeforeValidator(_listed)] = (
-        _setting((), "End an answer before this text. Repeatable.")
-    )
+    stop: Annotated[tuple[StopString, ...], Repeatable] = _setting((), "End an answer before this text. Repeatable.")
     stop_loops: bool = _setting(False, "End an answer that repeats itself, as truncated.")
-    json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)] = _setting(
-        None, "File with a JSON schema that every answer must follow."
-    )
+    json_schema: Schema = _setting(None, "File with a JSON schema that every answer must follow.")
     drafter: Location = _setting("none", "For speculative decoding: none, ngram, or a Gemma 4 assistant's name.")
     draft_tokens: Annotated[int | None, Within(int, 1, 64)] = _setting(
         None, "Most tokens drafted for a row in a step. Default: the assistant's own, else 6; 8 for ngram."
@@ -274,7 +153,7 @@ class SingleSettings(GeneratorSettings):
 class JobSpec(SingleSettings):
     """The settings of `shardgen run`, under their job-file names."""
 
-    input: Annotated[tuple[Location, ...], BeforeValidator(_one_or_more)] = _setting(
+    input: Annotated[tuple[Location, ...], NotEmpty] = _setting(
         ..., "Parquet, JSONL, CSV or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable."
     )
     output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
@@ -303,7 +182,7 @@ class JobSpec(SingleSettings):
         120, "Retry a failing store or mount for this long, and then exit 1."
     )
 
-    workers: Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)] = _setting(
+    workers: WorkerCount = _setting(
         None,
         "Worker processes on this machine, or actors with --ray; auto is one a GPU. Default: 1, or auto with --ray.",
     )

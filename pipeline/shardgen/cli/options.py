@@ -11,7 +11,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from shardgen.errors import BadJobError, suggestion
-from shardgen.settings import JobSpec, Settings, Within, flag, parse_options
+from shardgen.settings import JobSpec, Settings, flag
+from shardgen.values import Within, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
 REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop")

@@ -1,7 +1,8 @@
 """Answering identical greedy requests once."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -23,36 +24,35 @@ def digest_of(tensors: Sequence[Tensor]) -> bytes:
     return digest.digest()
 
 
-class Repeats:
-    def __init__(self) -> None:
+class Duplicates:
+    """Stands between an engine and `deliver`. What it saves is added to `counts`."""
+
+    def __init__(self, deliver: Callable[[Completion], None], counts: Counter[str]) -> None:
+        self._deliver, self._counts = deliver, counts
         self._answered: Cache[Completion] = Cache(REMEMBERED_BYTES)
         self._followers: dict[bytes, list[int]] = {}  # by a request that is under way: the keys of its repeats
         self._leaders: dict[int, bytes] = {}
 
-    def sift(self, requests: Sequence[Prepared]) -> tuple[list[Prepared], list[Prepared], list[Completion]]:
-        """The new requests, the repeats, and the completions of those repeats whose answer is known already."""
-        new, repeats, known = [], [], []
-        for request in requests:
-            if request.media and not request.marks:
-                new.append(request)
-                continue
-            digest = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, *request.tokens]).tobytes())
-            digest.update(b"".join(mark.digest for mark in request.marks))
-            if answer := self._answered.get(same := digest.digest()):
-                known.append(replace(answer, key=request.key))
-            elif same in self._followers:
-                self._followers[same].append(request.key)
-            else:
-                self._followers[same], self._leaders[request.key] = [], same
-                new.append(request)
-                continue
-            repeats.append(request)
-        return new, repeats, known
+    def is_new(self, request: Prepared) -> bool:
+        """If not, it is delivered now, or together with the first of its kind."""
+        if request.media and not request.marks:
+            return True
+        digest = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, *request.tokens]).tobytes())
+        digest.update(b"".join(mark.digest for mark in request.marks))
+        if answer := self._answered.get(same := digest.digest()):
+            self._deliver(replace(answer, key=request.key))
+        elif same in self._followers:
+            self._followers[same].append(request.key)
+        else:
+            self._followers[same], self._leaders[request.key] = [], same
+            return True
+        self._counts.update(reused_answers=1, reused_prompt_tokens=request.length, reused_images=request.visuals)
+        return False
 
-    def spread(self, completion: Completion) -> Iterator[Completion]:
-        """It, and the same for its repeats."""
-        yield completion
+    def finish(self, completion: Completion) -> None:
+        self._deliver(completion)
         if same := self._leaders.pop(completion.key, None):
             if not completion.failure:
                 self._answered.put(same, completion, 600 + 40 * len(completion.tokens))
-            yield from (replace(completion, key=key) for key in self._followers.pop(same))
+            for key in self._followers.pop(same):
+                self._deliver(replace(completion, key=key))

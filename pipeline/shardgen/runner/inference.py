@@ -11,16 +11,16 @@ from shardgen.engine.build import build_engine, is_on_gpu
 from shardgen.errors import InvalidRowError, JobError
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
-from shardgen.models.loading import LoadedModel, load_assistant
+from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.prepare.trials import trial_requests
 from shardgen.records import Completion, Emit, Prepared, Request, Result
 from shardgen.runner.board import Board
-from shardgen.runner.duplicates import Repeats, digest_of
+from shardgen.runner.duplicates import Duplicates, digest_of
 from shardgen.runner.feed import Feed, Item, preparing_threads
 from shardgen.runner.stop import POLL_S, Stop
 from shardgen.runner.tally import SAVINGS
-from shardgen.runner.wishes import idle_settings, rules_of, wishes_of
+from shardgen.runner.wishes import drafter_of, idle_settings, rules_of, wishes_of
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -58,13 +58,11 @@ class Inference:
             emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
 
         samples = trial_requests(loaded, settings, around.stores)
-        drafter = {"none": None, "ngram": "ngram"}.get(settings.drafter, "")
-        drafter = load_assistant(settings.drafter, loaded.model) if drafter == "" else drafter
-        wishes = replace(wishes_of(settings, loaded), rules=rules, drafter=drafter, draft_tokens=settings.draft_tokens)
-        wishes = replace(wishes, neighbours=1 if is_on_gpu(loaded) else around.neighbours)
+        on_gpu = is_on_gpu(loaded)
+        drafter, neighbours = drafter_of(settings, loaded), 1 if on_gpu else around.neighbours
+        wishes = replace(wishes_of(settings, loaded), rules=rules, drafter=drafter, neighbours=neighbours)
         built = build_engine(loaded, wishes, samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
-        on_gpu = is_on_gpu(loaded)
         self._window_rows = window_rows(built.limits.batch_size)
         share = int(free_host_memory() * WINDOW_MEMORY_SHARE / around.neighbours)
         self._window_bytes = min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share)
@@ -105,23 +103,13 @@ class Inference:
         `on_text` gets a growing answer and its thinking.
         """
         engine, delivered = self._engine, set()  # in this step, as an engine may report a row before the step ends
+        duplicates = Duplicates(lambda completion: deliver(completion.key, self._judge(completion)), engine.counts)
 
         def finish(completion: Completion) -> None:
             if completion.key not in delivered:
                 delivered.add(completion.key)
-                for own in repeats.spread(completion):
-                    deliver(own.key, self._judge(own))
+                duplicates.finish(completion)
 
-        def add(requests: list[Prepared]) -> None:
-            if not engine.rules.sampling.temperature:
-                requests, again, known = repeats.sift(requests)
-                for own in again:
-                    engine.counts.update(reused_answers=1, reused_prompt_tokens=own.length, reused_images=own.visuals)
-                for completion in known:
-                    deliver(completion.key, self._judge(completion))
-            engine.add(requests)
-
-        repeats = Repeats()
         engine.clear()
         self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
         engine.observer = Observer(self._board.running, finish, self._stop.check)
@@ -137,7 +125,8 @@ class Inference:
                     window = feed.take(timeout=0 if engine.busy else POLL_S)
                     if window:
                         ended, error = window.last, window.error
-                        add(window.requests)
+                        is_sampled = engine.rules.sampling.temperature
+                        engine.add([own for own in window.requests if is_sampled or duplicates.is_new(own)])
                         window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                         for key, result in window.refused:
                             deliver(key, result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BadJobError
+from shardgen.runner.announcing import warn_of_surprises
 from shardgen.runner.census import BadRows, Bin, Census, Groups, Lengths
 from shardgen.runner.context import Run, new_id
 from shardgen.runner.stop import POLL_S, Stop
@@ -91,7 +92,7 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
     if not (speed := latest_speed(timed)) and earlier:
         raise BadJobError(f"{timed.place} holds no run that has answered rows, so it has no speed to estimate from")
     work = Work(run, output, Ledger(output, read_only=True))
-    work.warn_of_surprises()
+    warn_of_surprises(work, emit)
 
     census, repeats = Census(), RepeatedIds()
     dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype

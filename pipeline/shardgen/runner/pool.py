@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardgen.errors import ExitCode, JobError, Stopped
+from shardgen.runner.announcing import announce, announce_skipped
 from shardgen.runner.context import Ending, Run, ending_of
 from shardgen.runner.stop import POLL_S, Stop
 from shardgen.runner.tally import SUMMED
@@ -43,8 +44,8 @@ def coordinate(run: Run, gather_crew: Callable[[], Crew]) -> Ending:
                 work = Work(run, output, ledger, compare_all)
                 run.tally.begin(work.counts, work.rows, sum(task.rows_left for task in work.tasks))
                 if not compare_all:
-                    work.announce()
-                    work.announce_skipped()
+                    announce(work, run)
+                    announce_skipped(work, run.emit)
                 crew = crew or (gather_crew() if work.tasks else None)
             if not (work.tasks and work.deletes_results):  # else a worker does it, once the model has proved to load
                 work.begin(work.record)

@@ -27,14 +27,12 @@ class Round(NamedTuple):
         return status in FAILED or receipt.retry_limit < self.limit
 
 
-def choose_round(states: Sequence[ShardState], limit: int, crashed: Collection[str]) -> Round:
+def choose_round(states: Sequence[ShardState], limit: int, crashed: Collection[int]) -> Round:
     """`crashed` has the numbers of the rounds in which a worker died, and whose notes still stand."""
     receipts = [receipt for state in states for _, receipt in state.saved]
     latest = max((Round(receipt.round, receipt.retry_limit) for receipt in receipts), default=Round(0, 0))
     checkpointed = any(receipt.round == latest.number for state in states for _, receipt in state.checkpoints)
-    is_open = bool(latest.limit) and (
-        checkpointed or str(latest.number) in crashed or any(map(latest.rows_due, receipts))
-    )
+    is_open = bool(latest.limit) and (checkpointed or latest.number in crashed or any(map(latest.rows_due, receipts)))
     if not limit:  # an ordinary run's failures join an open round, and else wait for the next
         return Round(0 if is_open else latest.number, 0)
     return latest if is_open and latest.limit == limit else Round(latest.number + 1, limit)

@@ -3,13 +3,8 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from shardgen.errors import (
-    BrokenDeviceError,
-    ExitCode,
-    JobError,
-    Stopped,
-    one_line,
-)
+from shardgen.errors import BrokenDeviceError, ExitCode, JobError, Stopped, one_line
+from shardgen.runner.announcing import announce, announce_skipped
 from shardgen.runner.context import Ending, Run, crash_note, ending_of
 from shardgen.runner.presence import Presence
 from shardgen.runner.progress import Progress
@@ -47,14 +42,14 @@ class _Job:
             self._ledger = Ledger(self._output)
             work = self._find_work()
             if not run.claim:  # a pool's coordinator speaks for the job
-                work.announce()
+                announce(work, run)
             self._progress.start()
             if work.tasks or run.spec.require_fast_kernels:
                 from shardgen.runner import startup
 
                 startup.check_machine(run.spec, run.emit)
             if not run.claim:
-                work.announce_skipped()
+                announce_skipped(work, run.emit)
         try:
             work = self._complete(work, compare_all=False)
             while not run.claim and (work.put_off or work.has_grown()):

@@ -1,6 +1,7 @@
 """Settings in the terms that the engines take them in."""
 
 from dataclasses import fields
+from typing import Any
 
 from shardgen.engine.answers import Rules, Sampling
 from shardgen.engine.build import Wishes
@@ -8,7 +9,7 @@ from shardgen.engine.planner import Limits
 from shardgen.engine.verdicts import Judge, thinking_markers
 from shardgen.errors import BadJobError
 from shardgen.models.assistant import check_assistant
-from shardgen.models.loading import LoadedModel, ModelName, read_config
+from shardgen.models.loading import LoadedModel, ModelName, load_assistant, read_config
 from shardgen.settings import GeneratorSettings, flag
 
 
@@ -16,7 +17,9 @@ def wishes_of(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
     same_name = {own.name: getattr(settings, own.name) for own in fields(Limits) if hasattr(settings, own.name)}
     same_name["batch_size"] = 1  # the engine sets it
     limits = Limits(**same_name, context_length=loaded.context_length)
-    return Wishes(settings.engine, settings.batch_size, limits, settings.require_fast_kernels)
+    return Wishes(
+        settings.engine, settings.batch_size, limits, settings.require_fast_kernels, draft_tokens=settings.draft_tokens
+    )
 
 
 def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[Rules, Judge]:
@@ -39,6 +42,13 @@ def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[Rules, J
         drafts=settings.drafter != "none",
     )
     return rules, Judge(loaded.tokenizer, rules, grammar.fault if grammar else None)
+
+
+def drafter_of(settings: GeneratorSettings, loaded: LoadedModel) -> Any:
+    """As `Wishes` has it."""
+    if settings.drafter == "none":
+        return None
+    return "ngram" if settings.drafter == "ngram" else load_assistant(settings.drafter, loaded.model)
 
 
 def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel) -> None:

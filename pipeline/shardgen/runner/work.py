@@ -1,30 +1,24 @@
 """What a run has to do: its shards, less what the output folder already holds."""
 
-import hashlib
-import re
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from shardgen.errors import BadJobError, JobError, without_secrets
+from shardgen.errors import BadJobError, JobError
 from shardgen.runner.context import Run
 from shardgen.runner.reconcile import reconcile
 from shardgen.runner.rounds import choose_round
 from shardgen.runner.shares import assign
-from shardgen.settings import JobSpec
-from shardgen.storage.columns import MEDIA_FIELDS, Columns
-from shardgen.storage.fingerprint import PRIVATE_SETTINGS, JobRecord
+from shardgen.storage.columns import Columns
+from shardgen.storage.fingerprint import JobRecord
 from shardgen.storage.inputs import InputFile, parse_schema
 from shardgen.storage.ledger import Ledger
 from shardgen.storage.manifest import Shard
-from shardgen.storage.notes import CrashNote, RunNote, read_notes, weigh
+from shardgen.storage.notes import CrashNote, RunNote, crash_tag, read_notes, weigh
 from shardgen.storage.output import OutputFolder
-from shardgen.storage.schema import check_ids, columns_left_out
+from shardgen.storage.schema import check_ids
 from shardgen.storage.survey import ShardState
-
-LIKE_MEDIA = re.compile(r"(image|img|photo|picture|video|clip)s?(_?(path|url|file|bytes|name)s?)?|file_name", re.I)
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ class Work:
             note.shards and note.expires > time.time() for place, note in notes.items() if place.name != run.note_name
         )
         self._earlier_notes, self._temporary = set(notes), [file.place for file in output.files("tmp")]
-        self._state = state = reconcile(run, output, ledger, others_running, compare_all)
+        self.found = state = reconcile(run, output, ledger, others_running, compare_all)
         self.record, self.manifest, self.put_off = state.record, state.wanted, state.put_off
         self.schema = parse_schema(self.record.schema)
 
@@ -68,7 +62,7 @@ class Work:
 
     @property
     def deletes_results(self) -> bool:
-        return bool(self._state.outdated)
+        return bool(self.found.outdated)
 
     def has_grown(self) -> bool:
         """Whether a peer has added shards since, of which some may be this worker's."""
@@ -76,13 +70,13 @@ class Work:
 
     def begin(self, record: JobRecord) -> bool:
         """Ties the folder to `record` and the inputs. False if another worker has just changed the manifest."""
-        state, stored = self._state, self._state.survey.manifest
+        state, stored = self.found, self.found.survey.manifest
         if state.outdated and not self.tasks and self._run.spec.worker_count > 1:
             return True  # results are deleted only by a worker whose model has loaded
         self.record = self.manifest.job = record
         fingerprint = record.fingerprint()
         self.tags = {
-            task.shard.number: f"{fingerprint} {task.file.signature} {self.round.number}" for task in self.tasks
+            task.shard.number: crash_tag(fingerprint, task.file.signature, self.round.number) for task in self.tasks
         }
         self.suspicions = weigh(list(self._crashes.values()), self.tags)
         try:
@@ -108,7 +102,7 @@ class Work:
 
     def finish(self) -> None:
         """Sweeps up after the runs before this one."""
-        open_shards = {number for number, shard in self._state.survey.states.items() if not shard.complete}
+        open_shards = {number for number, shard in self.found.survey.states.items() if not shard.complete}
         open_shards -= {task.shard.number for task in self.tasks}
         with suppress(JobError):
             crashes, notes = read_notes(self.output, "crashes", CrashNote), read_notes(self.output, "running", RunNote)
@@ -127,7 +121,7 @@ class Work:
             self.output.delete([*spent, *dead, *(self._temporary if dead == notes.keys() else ())])
 
     def _share_out(self, retry: bool) -> None:
-        spec, state = self._run.spec, self._state
+        spec, state = self._run.spec, self.found
         sources = set(state.sources)
         shards = [shard for shard in state.survey.states.values() if shard.shard.source in sources]
         if spec.start_shard > shards[-1].shard.number:
@@ -146,7 +140,7 @@ class Work:
         limit = max(
             spec.max_new_tokens * ("max_new_tokens" in spec.model_fields_set), self.record.settings["max_new_tokens"]
         )
-        crashed = {tag.rpartition(" ")[2] for note in self._crashes.values() for tag in note.tags.values()}
+        crashed = {number for note in self._crashes.values() for number in note.rounds}
         self.round = choose_round([shard for shard, _ in wanted], limit if retry else 0, crashed)
         if spec.worker_count > 1:
             owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
@@ -165,73 +159,3 @@ class Work:
                 self.tasks.append(Task(shard, state.files[shard.shard.source], rows, left))
             else:
                 self.skipped.append(shard)
-
-    def announce(self) -> None:
-        self._run.emit("job_start", settings=_loggable(self._run.spec), shards=len(self.counts), rows=self.rows)
-        self.warn_of_surprises()
-
-    def announce_skipped(self) -> None:
-        for state in self.skipped:
-            where = {"shard": state.shard.number, "source": state.shard.source, "first_row": state.shard.start}
-            self._run.emit("shard_skipped", "info", **where, rows=state.published_rows)
-
-    def warn_of_surprises(self) -> None:
-        emit, survey, sources = self._run.emit, self._state.survey, set(self._state.sources)
-        gone = [
-            shard.shard.source
-            for shard in survey.states.values()
-            if shard.published and shard.shard.source not in sources
-        ]
-        if gone:
-            message = f"{len(gone)} result files, such as that of {gone[0]}, have no input in this run and are kept"
-            emit("results_without_input", "warning", files=len(gone), message=message)
-        for event, files, remark in (
-            ("damaged_files", survey.damaged, "are damaged, and their rows are done again"),
-            ("foreign_files", survey.foreign, "are not this job's results, but readers of the folder will see them"),
-        ):
-            if files:
-                message = f"{len(files)} files in the output, such as {files[0].entry.name}, {remark}"
-                emit(event, "warning", files=len(files), message=message)
-        for why, passed in self._state.passed_over.items():
-            message = f"{len(passed)} files, such as {passed[0].place}, are not read: they {why}"
-            emit("files_passed_over", "warning", files=len(passed), message=message)
-        for file in self.files:
-            for remark in file.layout.remarks:
-                emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
-            if file.rows:
-                self._warn_of_columns(file)
-
-    def _warn_of_columns(self, file: InputFile) -> None:
-        emit, source = self._run.emit, file.source
-        if new := columns_left_out(file, self.columns, self.schema):
-            message = f"{source} has columns that the job's first run did not, left out: {', '.join(new)}"
-            emit("columns_left_out", "warning", source=source, columns=new, message=message)
-        if absent := [name for name in self.columns.named if name not in file.schema.names]:
-            message = f"{source} has no column {', '.join(absent)}, so its rows go without"
-            emit("columns_missing", "warning", source=source, columns=absent, message=message)
-        if not self.columns.present(file.schema, "messages", *MEDIA_FIELDS) and (
-            likely := [name for name in file.schema.names if LIKE_MEDIA.fullmatch(name)]
-        ):
-            message = (
-                f"{source} is read as text alone; if {likely[0]} holds media, give --image-column or --video-column"
-            )
-            emit("media_column_unused", "warning", source=source, columns=likely, message=message)
-        varies = self.columns.template and self.columns.template.columns
-        if not varies and not self.columns.present(file.schema, "prompt", "messages", *MEDIA_FIELDS):
-            message = (
-                f"every row of {source} gets the same prompt and no media; it has the columns "
-                f"{', '.join(file.schema.names)}. Is --image-column or --video-column missing?"
-            )
-            emit("same_prompt_for_all", "warning", source=source, message=message)
-
-
-def _loggable(spec: JobSpec) -> dict[str, Any]:
-    settings = spec.model_dump(mode="json")
-    for name in PRIVATE_SETTINGS:
-        if settings[name]:
-            settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
-    return settings | {
-        "input": list(map(without_secrets, spec.input)),
-        "output": without_secrets(spec.output),
-        "ray": spec.ray and without_secrets(spec.ray),
-    }

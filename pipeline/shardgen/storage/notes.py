@@ -35,6 +35,14 @@ class CrashNote:
     running: Sequence[Sequence[int]]
     tags: Mapping[str, str]  # by shard: its input and settings then. If they change, the note no longer counts
 
+    @property
+    def rounds(self) -> set[int]:
+        return {int(last) for tag in self.tags.values() if (last := tag.rpartition(" ")[2]).isdecimal()}
+
+
+def crash_tag(fingerprint: str, input_signature: str, round: int) -> str:
+    return f"{fingerprint} {input_signature} {round}"
+
 
 @dataclass
 class Suspicions:

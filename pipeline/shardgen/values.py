@@ -1,0 +1,137 @@
+"""The kinds of value that a setting can have, each with the words in which a wrong one is refused."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
+
+from shardgen.errors import is_utf8
+
+
+@dataclass(frozen=True)
+class Within:
+    """Marks a number's allowed range. Any other value is refused with that range."""
+
+    kind: type[int] | type[float]
+    low: float
+    high: float | None = None
+    above: bool = False  # whether `low` itself is left out
+
+    def __str__(self) -> str:
+        noun = "a whole number" if self.kind is int else "a number"
+        if self.above:
+            return f"{noun} above {self.low}" + ("" if self.high is None else f" and up to {self.high}")
+        return f"{noun} from {self.low} " + ("up" if self.high is None else f"to {self.high}")
+
+    def check(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        try:
+            number = self.kind(str(value))  # through text, so that neither True nor 1.5 passes for an int
+        except ValueError:
+            number = None
+        if (
+            number is None
+            or (self.above and number == self.low)
+            or not self.low <= number <= (2**63 if self.high is None else self.high)
+        ):
+            raise ValueError(f"must be {self}, not {value!r}")
+        return number
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return BeforeValidator(self.check).__get_pydantic_core_schema__(source, handler)
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    return text
+
+
+def _encodable(text: str) -> str:
+    if not is_utf8(text):
+        raise ValueError("is not valid UTF-8")
+    return text
+
+
+def _one_or_more(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("must name at least one file, folder or glob")
+    return _listed(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _host(name: str) -> str:
+    if not re.fullmatch(r"([\w.*-]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?", name):
+        raise ValueError("must be a host such as cdn.example.com, *.example.com or 10.0.0.5:8080, and not a URL")
+    return name.lower()
+
+
+def _device_name(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(all|0|[1-9]\d?))?", name):
+        raise ValueError(f"must be auto, cpu, cuda, cuda:N or cuda:all, not {name!r}")
+    return name
+
+
+def parse_options(value: Any) -> Any:
+    """`KEY=VALUE` texts as a mapping. A value is JSON, or else plain text."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    options = {}
+    for pair in [value] if isinstance(value, str) else value:
+        key, equals, text = str(pair).partition("=")
+        if not key or not equals:
+            raise ValueError(f"must be KEY=VALUE, not {pair!r}")
+        try:
+            options[key] = json.loads(text)
+        except ValueError:
+            options[key] = text
+    return options
+
+
+def _worker_number(value: Any) -> Any:
+    try:
+        return value if value == "auto" else Within(int, 1, 4096).check(value)
+    except ValueError as error:
+        raise ValueError(str(error).replace("must be", "must be auto or")) from None
+
+
+def _stop_string(text: str) -> str:
+    if not 0 < len(text) <= 1000:
+        raise ValueError("must have from 1 to 1000 characters")
+    return text
+
+
+def _read_schema(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    try:
+        return json.loads(Path(value).read_bytes())
+    except OSError as error:
+        raise ValueError(f"names a file that cannot be read, {value}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"names a file that is not JSON, {value}: {error}") from None
+
+
+Encodable = Annotated[str, AfterValidator(_encodable)]
+Text = Annotated[Encodable, AfterValidator(_not_blank)]
+Location = Annotated[Text, BeforeValidator(_path_text)]
+NotEmpty = BeforeValidator(_one_or_more)
+Repeatable = BeforeValidator(_listed)
+Device = Annotated[str, AfterValidator(_device_name)]
+Host = Annotated[str, AfterValidator(_host)]
+Options = Annotated[dict[str, Any], BeforeValidator(parse_options)]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)]
+StopString = Annotated[Encodable, AfterValidator(_stop_string)]
+WorkerCount = Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)]
