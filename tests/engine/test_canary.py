@@ -27,7 +27,7 @@ def gpu(monkeypatch, tmp_path):
             raise torch.OutOfMemoryError("injected")
         return peak
 
-    monkeypatch.setattr(families, "compiled", lambda: None)  # the torch kernels stand in for the GPU's
+    monkeypatch.setattr(families, "native_kernels", lambda: None)  # the torch kernels stand in for the GPU's
     monkeypatch.setattr(build, "is_on_gpu", lambda loaded: True)
     monkeypatch.setattr(build, "measure_peak", measure_peak)
     monkeypatch.setattr(build, "free_memory", lambda device: machine.free)

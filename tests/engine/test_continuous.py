@@ -3,15 +3,18 @@
 import itertools
 import random
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardgen.engine.answers import Rules
 from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.opening import opening_rows
 from shardgen.engine.planner import Limits
+from shardgen.engine.scheduler import Scheduler
 from shardgen.models.decoder import CacheSpec
-from shardgen.records import SCRATCH, EmbeddedMedia, Prepared
+from shardgen.records import SCRATCH, EmbeddedMedia, Mark, Prepared
 from support.families import Oracle
 from support.jobs import Events
 
@@ -36,6 +39,9 @@ class PagedFake:
         self.fault("vision", [request.tokens for request in requests])
         self.embedded += [request.key for request in requests]
         return [EmbeddedMedia(request.length, None) for request in requests]  # it negates the prompt
+
+    def media_work(self, request):
+        return 100
 
     def forget_media(self):
         pass
@@ -116,7 +122,14 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
 
 
 shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans()), min_size=1, max_size=30)
-any_limits = st.builds(Limits, st.integers(1, 12), st.integers(1, 200), st.floats(1, 4), pad_batch_power2=st.booleans())
+any_limits = st.builds(
+    Limits,
+    st.integers(1, 12),
+    st.integers(1, 200),
+    st.floats(1, 4),
+    pad_batch_power2=st.booleans(),
+    opening_tokens=st.none() | st.integers(1, 60),
+)
 
 
 @given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(3, 30), st.booleans())
@@ -214,3 +227,26 @@ def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
     limits = Limits(12, 1000, 2, fixed_batch_size=8)
     _, events = run([request(key, 5, 20) for key in range(40)], limits, 100, PagedFake())
     assert [event["batch_size"] for event in events] == [8] * 5
+
+
+@pytest.mark.parametrize(("rows", "first"), [(100, 3), (10, 10)])
+def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, first):
+    decoder, requests = PagedFake(), [request(key, 10, 9) for key in range(rows)]
+    run(requests, Limits(50, 1000, 2, opening_tokens=35), 1000, decoder, sliding_pages=1000)
+    sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[:first])
+    assert sizes[:shortest] == [first] * shortest and max(sizes) == min(rows, 50)
+
+
+def test_the_opening_counts_a_shared_prefix_or_picture_once():
+    def first_rows(prefix, picture):
+        marks = [[Mark(0, 1, bytes([picture(key)] * 8))] for key in range(200)]
+        rows = [
+            Prepared(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, marks=marks[key])
+            for key in range(200)
+        ]
+        (scheduler := Scheduler(None, None)).add(rows, Rules(frozenset()))
+        return opening_rows(scheduler.waiting, 200, lambda request: 100)
+
+    assert first_rows(int, int) == 1  # 142 each
+    assert first_rows(int, lambda key: 0) == 2  # 100, and 42 each
+    assert first_rows(lambda key: 0, lambda key: 0) == 30  # 140, and 2 each

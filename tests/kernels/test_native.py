@@ -1,21 +1,27 @@
 """The C kernels against torch, at real shapes. Whole models on them are in tests/models."""
 
+import itertools
+import random
+
 import pytest
 import torch
 
+from shardgen.kernels.batch import Packer
 from shardgen.kernels.cpu import library
-from shardgen.kernels.cpu.native import NativeKernels
+from shardgen.kernels.cpu.native import NativeKernels, native_kernels
+from shardgen.kernels.layers import KVLayer
 from shardgen.kernels.portable import Kernels
+from shardgen.records import Span
 from support import kernel_cases as cases
 
 WHERE = torch.device("cpu"), torch.float32
 
 
-@pytest.fixture(scope="module", params=["", " -mno-avx512f"], ids=["widest", "narrower"])
+@pytest.fixture(scope="module", params=["cc", "cc -mno-avx512f -ffast-math"], ids=["widest", "narrower"])
 def native(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "FLAGS", library.FLAGS + request.param)
-        return NativeKernels(library.compiled.__wrapped__() or pytest.skip("needs a C compiler with OpenMP, for x86"))
+        patch.setenv("CC", request.param)
+        return NativeKernels(library.compiled() or pytest.skip("needs a C compiler with OpenMP, for x86"))
 
 
 @pytest.mark.parametrize("shape", cases.ATTENTION.values(), ids=cases.ATTENTION)
@@ -43,6 +49,40 @@ def test_linear(native, rows, depth, width):
     torch.testing.assert_close(native.packed(layer.weight, layer.bias)(x), layer(x), atol=1e-5, rtol=1e-5)
 
 
-def test_without_a_compiler_there_is_no_library(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert library.compiled.__wrapped__() is None
+@pytest.mark.parametrize("window", [None, 70, 300])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 16), (9, 3, 64), (14, 2, 80)])
+def test_neighbours_read_a_tree_of_shared_pages_together(native, window, heads, kv_heads, size):
+    rng, fresh, spans = random.Random(size), itertools.count(), [Span([0], 700, [[*range(900, 922)]], 0)]
+    for _ in range(40):  # each row leaves an earlier one at some page border, and may have a draft
+        parent = rng.choice(spans[-2:])
+        shared = parent.pages[0][: rng.randint(0, parent.start // 32)]
+        start, tokens = 32 * len(shared) + rng.choice([1, 5, 31, 300]), [0] * rng.choice([1, 1, 4])
+        own = itertools.islice(fresh, (start + len(tokens) - 1) // 32 + 1 - len(shared))
+        spans.append(Span(tokens, start, [[*shared, *own]], 0))
+    torch.manual_seed(0)
+    kv, batch = KVLayer(kv_heads, size, window), Packer({window: 922}, 1, WHERE[0]).pack(spans)
+    kv.allocate(922, torch.empty(1), transposed_keys=True)
+    kv.keys[:] = kv.values[:] = torch.nan
+    for span in spans:
+        places = torch.arange(span.start + len(span.tokens))
+        for cache in (kv.keys, kv.values):
+            cache[torch.tensor(span.pages[0])[places // 32], :, places % 32] = torch.randn(len(places), kv_heads, size)
+    q = torch.randn(len(batch.tokens), heads, size)
+    cases.assert_same(*([own.attend_newest(q, kv, batch, 0.3)] for own in (native, Kernels())), WHERE[1])
+
+
+def test_a_tensor_of_another_dtype_is_refused(native):
+    with pytest.raises(TypeError, match="bfloat16"):
+        native.gate(torch.ones(2, 16, dtype=torch.bfloat16), None, "silu")
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "cc '", "cc -E"])
+def test_without_a_compiler_torch_does_the_work(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    assert native_kernels() is None
+
+
+def test_kernels_that_compute_something_else_are_not_used(monkeypatch):
+    assert native_kernels() or not library.compiled()
+    monkeypatch.setattr(NativeKernels, "rotate", lambda self, x, *_: x)
+    assert native_kernels() is None

@@ -3,6 +3,7 @@
 Rows of text, pictures and video share the engine three at a time, so they join and leave, and reuse pages and slots.
 """
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from shardgen.kernels.batch import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.models.blocks import Backend
 from shardgen.models.decoder import UnsupportedModelError
-from shardgen.models.families import build_decoder
+from shardgen.models.families import build_decoder, choose_backend
 from shardgen.models.vision import Gemma4Vision, Qwen35Vision
 from support import families, tiny
 from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine, sharing_rows
@@ -196,3 +197,18 @@ def test_unpacked_fused_weights_are_held_once():
 def test_what_is_not_implemented_is_refused_by_name(build, changes):
     with pytest.raises(UnsupportedModelError, match=next(iter(changes))):
         build_decoder(build(**changes)[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4 E4B"])
+def test_a_callers_autocast_changes_nothing(family):
+    model, processor = FAMILIES[family]()
+    rows = mixed_rows(processor)[:4]
+    with torch.autocast("cpu"):
+        answers = run_engine(build_decoder(model, replace(choose_backend(model), pack=False)), rows)
+    assert largest_difference(model, rows, answers) < TOLERANCE
+
+
+def test_a_float32_tower_does_not_send_a_bfloat16_text_model_to_the_c_kernels():
+    model = deepcopy(FAMILIES["qwen3.5"]()[0])
+    model.model.language_model.bfloat16(), model.lm_head.bfloat16()
+    assert model.dtype == torch.float32 and build_decoder(model).kernel_names["attention"] == "gathered"

@@ -1,11 +1,16 @@
 """Work that rows share is done once, and changes no answer."""
 
+import io
+
 import pytest
+from PIL import Image
 
 from shardgen import Generator, Request
 from shardgen.caches import Cache
+from shardgen.engine.answers import Rules
 from shardgen.models import vision
 from shardgen.prepare import decoded, visuals
+from shardgen.prepare.images import load_image
 from shardgen.runner import inference, ordering
 from shardgen.runner.feed import Item
 from support import tiny
@@ -33,7 +38,7 @@ def test_media_is_decoded_and_encoded_once_however_far_apart_its_rows_are(
     expected = job(output=tmp_path / "padded", engine="padded", **settings).table
     # Neither a window nor a cache reaches from one question about a picture to the next.
     monkeypatch.setattr(inference, "MIN_WINDOW_ROWS", 8)
-    monkeypatch.setattr(decoded, "KEPT_BYTES", 5 * 48 * 40 * 4)
+    monkeypatch.setattr(decoded, "KEPT_BYTES", 5 * (48 * 40 * 4 + decoded.ENTRY_BYTES))
     monkeypatch.setitem(vision.ENCODED_BYTES, "cpu", 5 * 4 * 64 * 4)
     decodings, encodings = (
         counted(monkeypatch, visuals, f"load_{kind}"),
@@ -80,3 +85,27 @@ def test_caches_and_reordering_keep_to_their_bytes(monkeypatch):
     read = []
     items = (read.append(n) or Item(n, Request(image=bytes([n]) * 10_000)) for n in range(99))
     assert next(ordering.by_media(items)).key == 0 and len(read) == 5
+
+
+def test_one_picture_under_many_names_counts_for_each_copy(monkeypatch):
+    monkeypatch.setattr(ordering, "HELD_BYTES", 50_000)
+    read = []
+    items = (read.append(n) or Item(n, Request(image={"bytes": bytes(10_000), "path": f"{n}"})) for n in range(99))
+    assert next(ordering.by_media(items)).key == 0 and len(read) == 5
+
+
+def test_a_kept_picture_has_none_of_its_files_metadata():
+    picture(1).save(file := io.BytesIO(), "JPEG", icc_profile=bytes(100_000))
+    image = load_image(file.getvalue(), None)
+    assert type(image) is Image.Image and not image.info
+
+
+def test_repeats_of_a_running_row_do_not_read_the_input_far_ahead(monkeypatch):
+    monkeypatch.setattr(inference, "MIN_WINDOW_ROWS", 8)
+    read, results = [], []
+    items = (read.append(n) or Item(n, Request("same")) for n in range(400))
+    generator = Generator(*tiny.smolvlm(), batch_size=1, max_new_tokens=150)
+    generator._inference._engine.rules = Rules(end_tokens=frozenset())
+    generator._inference.answer(items, lambda _, result: results.append((len(read), result.token_ids)))
+    assert len(results) == 400 and len(results[0][1]) == 150 and results[0][0] < 200
+    assert results[0][1] is not results[1][1]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from shardgen.engine import ngram
 from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.base import Engine
@@ -34,6 +36,8 @@ PREFILL_SHARE = 0.2
 MEASURED_CACHE_SHARE = 0.9
 # Past these, matrix products run no faster a row.
 MOST_ROWS = {"cpu": 128, "cuda": 512}
+# About a second and a half of a core's multiplications. A GPU prefills a whole batch in a few.
+OPENING_PRODUCTS_A_CORE = 10**11
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Wishes:
     drafter: Any = None  # "ngram", or a loaded assistant
     draft_tokens: int | None = None
     neighbours: int = 1  # the workers that share the device's memory
+    early_answers: bool = False  # whether anyone sees a result before all are done
 
 
 @dataclass(frozen=True)
@@ -141,6 +146,9 @@ def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Pre
             emit("slow_kernels", level="warning", kernel="delta_prefill", message=message)
 
     limits = replace(wishes.limits, batch_size=size.rows, max_padded_tokens=budget)
+    if wishes.early_answers and not on_gpu and not limits.pads_shapes:
+        products = OPENING_PRODUCTS_A_CORE * torch.get_num_threads()
+        limits = replace(limits, opening_tokens=max(1, products // decoder.stack.weights))
     engine = ContinuousEngine(
         decoder, size.pages, wishes.rules, limits, emit, partial(recover, model.device), choose, drafter
     )

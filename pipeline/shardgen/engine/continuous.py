@@ -12,6 +12,7 @@ from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.base import Observer, report_group
 from shardgen.engine.drafting import Drafter
 from shardgen.engine.halving import Halver
+from shardgen.engine.opening import opening_rows
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits, Shape, bare_shape, padded_shape
 from shardgen.engine.prefixes import Prefix
@@ -47,14 +48,9 @@ class ContinuousEngine:
         drafter: Drafter | None = None,
     ) -> None:
         self.counts, self.observer, self.rules = Counter[str](), Observer(), rules
-        self.decoder, self.drafter, self._pages, self._sampler, self._recover = (
-            decoder,
-            drafter,
-            pages,
-            sampler,
-            recover,
-        )
-        self._limits, self._emit = limits, emit
+        self.decoder, self.drafter = decoder, drafter
+        self._pages, self._limits, self._sampler = pages, limits, sampler
+        self._emit, self._recover = emit, recover
         self._vision, self._prefill, self._decode = (
             Halver(stage, limits.batch_size, emit, recover) for stage in ("vision", "prefill", "decode")
         )
@@ -65,6 +61,8 @@ class ContinuousEngine:
         self.scheduler = Scheduler(allocator, self._limits)
         self._logs: dict[int, GroupLog] = {}  # by row key
         self._finished: list[Completion] = []
+        self._is_new = True
+        self._opening_rows: int | None = None  # the batch size until a row has ended
         self.decoder.forget_media()
 
     @property
@@ -80,14 +78,18 @@ class ContinuousEngine:
 
     def add(self, window: Sequence[Prepared]) -> None:
         self.scheduler.add(window, self.rules)
+        if self._is_new and window and (tokens := self._limits.opening_tokens):
+            self._is_new = False
+            self._opening_rows = opening_rows(self.scheduler.waiting, tokens, self.decoder.media_work)
 
     def step(self) -> list[Completion]:
         scheduler = self.scheduler
-        group = scheduler.next_group(self._prefill.ceiling.rows, self._decode.ceiling.rows)
-        if row := scheduler.take_oversized():
+        while row := scheduler.take_oversized():
             cause = f"the KV cache cannot hold the row's {row.length} tokens even alone; use more memory"
             self._finish(row, Failure("oom", cause))
-        elif due := scheduler.keep_prefixes(group):
+        most_running = min(filter(None, (self._limits.batch_size, self._decode.ceiling.rows, self._opening_rows)))
+        group = scheduler.next_group(self._prefill.ceiling.rows, most_running)
+        if due := scheduler.keep_prefixes(group):
             self._prefill_prefixes(due)
         elif admitted := scheduler.admit(group):
             self._start(admitted)
@@ -148,27 +150,24 @@ class ContinuousEngine:
             return
         # Rows that are decoding ride along, and so read the weights for nothing.
         is_calm = not (self._limits.pads_shapes or self._prefill.ceiling.rows or self._decode.ceiling.rows)
-        riders, ridden = self.scheduler.with_room() if is_calm else [], list[list[int]]()
+        riders = self.scheduler.with_room() if is_calm else []
 
         def prefill(rows: Sequence[Row], shape: Shape | None = None, beside: Sequence[Row] = ()) -> list[list[int]]:
             reused = sum(row.cached for row in rows if not row.answer.tokens)
             runs = self._advance([*rows, *beside], shape.rows * shape.width if shape else 0)
-            ridden.extend(runs[len(rows) :])
             self.counts["reused_prompt_tokens"] += reused
             # A row that was put out for lack of pages still belongs to its first group.
             if new := {row.key: 0 for row in rows if row.key not in self._logs}:
                 limit = max(row.output_limit for row in rows)
                 log = GroupLog(shape or bare_shape(rows), limit, started, new, len(new))
                 self._logs |= dict.fromkeys(new, log)
-            return runs[: len(rows)]
+            return runs
 
         # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
-        shape = padded_shape(group, self._limits)
-        first_try = partial(prefill, shape=shape) if self._limits.pads_shapes else partial(prefill, beside=riders)
-        outcomes = self._prefill.run(
-            group, prefill, first_try if riders or self._limits.pads_shapes else None, shape.rows
-        )
-        self._record([*group, *riders[: len(ridden)]], [*outcomes, *ridden])
+        shape = padded_shape(group, self._limits) if self._limits.pads_shapes else None
+        enlarged = partial(prefill, shape=shape, beside=riders) if shape or riders else None
+        outcomes = self._prefill.run(group, prefill, enlarged, shape.rows if shape else 0)
+        self._record([*group, *riders][: len(outcomes)], outcomes)
 
     def _embed_media(self, rows: Sequence[Row]) -> dict[Row, Failure]:
         def embed(some: Sequence[Row]) -> list[EmbeddedMedia]:
@@ -220,6 +219,8 @@ class ContinuousEngine:
 
     def _finish(self, row: Row, failure: Failure | None) -> None:
         output = row.answer.tokens
+        if not failure:
+            self._opening_rows = None
         self._finished.append(row.answer.completion(failure))
         if self.drafter and self.rules.drafts and output:
             self.drafter.retire(row)

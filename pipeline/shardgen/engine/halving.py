@@ -60,18 +60,16 @@ class Halver:
         self,
         rows: Sequence[Row],
         attempt: Attempt[Row, Output],
-        padded: Attempt[Row, Output] | None = None,
+        enlarged: Attempt[Row, Output] | None = None,
         padded_rows: int = 0,
     ) -> list[Output | Failure]:
         """One output or failure a row, in order.
 
-        `padded` adds filler or other rows to the step. It goes first, unless memory has lately been short.
+        `enlarged` adds filler to the step, or other rows, whose outputs then follow. It goes first, unless memory has
+        lately been short.
         """
         before = self.ceiling.rows
-        if padded and before is None:
-            outputs = self._run(rows, attempt, padded, padded_rows)
-        else:
-            outputs = self._run(rows, attempt)
+        outputs = self._run(rows, attempt, enlarged, padded_rows) if before is None else self._run(rows, attempt)
         if any(isinstance(output, Failure) and output.status == "oom" for output in outputs):
             self.ceiling.rows = before  # the row was too large, not the group
         return outputs
@@ -80,19 +78,19 @@ class Halver:
         self,
         rows: Sequence[Row],
         attempt: Attempt[Row, Output],
-        padded: Attempt[Row, Output] | None = None,
+        enlarged: Attempt[Row, Output] | None = None,
         padded_rows: int = 0,
     ) -> list[Output | Failure]:
         if self.ceiling.rows is not None and len(rows) > self.ceiling.rows:
             middle = self.ceiling.rows
         else:
-            outcome = self._try(rows, padded or attempt)
+            outcome = self._try(rows, enlarged or attempt)
             if not isinstance(outcome, Failure):
                 self.ceiling.note_success()
                 return outcome
             # The exception is gone by now, and with it the tensors that its traceback held.
             self._recover()
-            if len(rows) == 1 and padded is None:
+            if len(rows) == 1 and enlarged is None:
                 return [outcome]
             middle = (len(rows) + 1) // 2
             fields = {"batch_size": len(rows), "stage": self._stage}

@@ -24,6 +24,7 @@ class Limits:
     max_padding_ratio: float
     context_length: int | None = None
     cache_tokens: int | None = None  # the room in memory for a padded group's prompts and outputs
+    opening_tokens: int | None = None  # the most prefill before the first answer, as `opening.py` counts it
 
     padding_multiple: int = 1
     minimum_width: int = 0

@@ -106,9 +106,8 @@ class Scheduler:
             return self.waiting.popleft()
         return None
 
-    def next_group(self, max_group: int | None, max_running: int | None) -> list[Row]:
+    def next_group(self, max_group: int | None, batch_size: int) -> list[Row]:
         """The waiting rows that would start next, if the batch has room."""
-        batch_size = max_running or self._limits.batch_size
         room = batch_size - len(self.running)
         # With a fixed row count, a smaller group would be mostly filler.
         enough = max(1, batch_size * ADMISSION_SHARE, min(self._limits.fixed_batch_size or 1, batch_size))
@@ -118,7 +117,7 @@ class Scheduler:
 
     def keep_prefixes(self, group: Sequence[Row]) -> list[tuple[Prefix, Row, Span]]:
         """Makes room for the next prefixes that the group lacks. The caller must prefill each, or `drop` it."""
-        needed, due = {prefix.key for row in group for prefix in row.prefixes}, dict[bytes, tuple[Prefix, Row, Span]]()
+        needed, due = _keys_of(group), dict[bytes, tuple[Prefix, Row, Span]]()
         for row in group:
             chain = row.prefixes
             missing = next((index for index, prefix in enumerate(chain) if prefix.key in self.kept), len(chain))
@@ -138,7 +137,7 @@ class Scheduler:
 
     def admit(self, group: Sequence[Row]) -> list[Row]:
         """Starts as many of the group as have room, with pages for their tokens."""
-        admitted, needed = list[Row](), {prefix.key for row in group for prefix in row.prefixes}
+        admitted, needed = list[Row](), _keys_of(group)
         for row in group:
             chain = row.prefixes
             kept = next((self.kept[prefix.key] for prefix in chain if prefix.key in self.kept), None)
@@ -201,3 +200,7 @@ class Scheduler:
         kept.prefix.setbacks += not kept.is_used
         self.allocator.release(kept.holding)
         return True
+
+
+def _keys_of(group: Sequence[Row]) -> set[bytes]:
+    return {prefix.key for row in group for prefix in row.prefixes}

@@ -28,7 +28,7 @@ class Judge:
         result = Result(status="ok", prompt_tokens=completion.prompt_tokens, completion_tokens=len(tokens))
         text, reasoning, still_thinking = self.texts(completion)
         if tokens:
-            result = replace(result, generated_text=text, reasoning=reasoning or None, token_ids=tokens)
+            result = replace(result, generated_text=text, reasoning=reasoning or None, token_ids=list(tokens))
         if completion.failure:
             return replace(result, status=completion.failure.status, error=completion.failure.cause)
 

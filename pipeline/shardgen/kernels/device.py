@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -48,9 +48,14 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def on_device(device: torch.device) -> AbstractContextManager[None]:
-    """Triton kernels and CUDA graphs go to the current device, not to their arguments' device."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Triton kernels and CUDA graphs go to the current device, not to their arguments'. No kernel takes autocast."""
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:

@@ -24,12 +24,14 @@ def limit_shape_caches() -> None:
         os.environ.setdefault(name, str(CACHED_SHAPES))
 
 
+def is_float32_on_cpu(model: nn.Module) -> bool:
+    return all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters())
+
+
 def should_pack(model: nn.Module) -> bool:
     """Packed weights are a second copy, so they are made only where that leaves room for the cache."""
-    weights = list(model.parameters())
-    if weights[0].device.type != "cpu" or weights[0].dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return False
-    return 2 * sum(weight.nbytes for weight in weights) < free_host_memory()
+    has_room = 2 * sum(weight.nbytes for weight in model.parameters()) < free_host_memory()
+    return has_room and is_float32_on_cpu(model) and bool(torch.backends.mkldnn.is_available())
 
 
 class FusedLinear:

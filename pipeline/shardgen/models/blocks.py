@@ -37,6 +37,9 @@ class Stack(ABC):
         self.backbone, self.backend = backbone, backend
         self.kv_layers: list[KVLayer] = []
         self.delta_layers: list[DeltaLayer] = []
+        self.weights: int = sum(
+            weight.numel() for weight in backbone.layers.parameters()
+        )  # that a prompt's token meets
         self._head_layer = head
 
     @cached_property

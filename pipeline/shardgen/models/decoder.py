@@ -40,6 +40,9 @@ class Decoder(Protocol):
     def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
         """Safe on any thread."""
 
+    def media_work(self, request: Prepared) -> int:
+        """The vision tower's, in tokens of the text model. The request has marks."""
+
     def forget_media(self) -> None: ...
 
     def step(self, spans: Sequence[Span], choose: Choose, pad_to: int = 0) -> list[list[int]]:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from shardgen.kernels.cpu.library import compiled
-from shardgen.kernels.cpu.native import NativeKernels
-from shardgen.kernels.linear import should_pack
+from shardgen.kernels.cpu.native import native_kernels
+from shardgen.kernels.linear import is_float32_on_cpu, should_pack
 from shardgen.kernels.portable import Kernels
 from shardgen.models.blocks import Backend, Stack
 from shardgen.models.decoder import UnsupportedModelError
@@ -53,9 +52,9 @@ def choose_backend(model: Any) -> Backend:
 
         layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
         return Backend(FusedKernels(delta_rule="linear_attention" in layer_types), pack=False)
-    in_place = model.device.type == "cpu" and model.dtype == torch.float32
-    library = compiled() if in_place else None
-    return Backend(NativeKernels(library) if library else Kernels(in_place_attention=in_place), should_pack(model))
+    if not is_float32_on_cpu(model):
+        return Backend(Kernels(), pack=False)
+    return Backend(native_kernels() or Kernels(in_place_attention=True), should_pack(model))
 
 
 def _stack(model: Any, backbone: Any, backend: Backend) -> Stack:

@@ -88,18 +88,21 @@ class PagedDecoder:
         self.step([self._filler(1, start=1)] * rows, choose)
         for sample in samples:
             if self.vision and sample.media:
-                patches = sum(piece.patches for piece in self.vision.pieces(sample.media))
-                self.embed_media([sample] * max(1, min(rows, self.vision.budget // patches)))
+                self.embed_media([sample] * max(1, min(rows, self.vision.budget // self.vision.patches(sample.media))))
 
     @torch.inference_mode()
     def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]:
         if self.vision is None:
             raise ValueError(f"this model takes only tokens, not {', '.join(requests[0].media)}")
-        with self._in_tower:
+        with on_device(self._like.device), self._in_tower:
             return self.vision.embed(requests)
 
     def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
         return self.vision.marks(request, digest) if self.vision else []
+
+    def media_work(self, request: Prepared) -> int:
+        assert self.vision
+        return self.vision.patches(request.media) * self.vision.weights // self.stack.weights
 
     def forget_media(self) -> None:
         if self.vision:

@@ -11,6 +11,13 @@ from shardgen.caches import Cache
 
 Decoded = TypeVar("Decoded")
 KEPT_BYTES = 64 << 20
+ENTRY_BYTES = 1024
+
+
+def content_of(value: Any) -> str | bytes | None:
+    """The bytes or the path by which a picture or a clip is known again."""
+    content = value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
+    return content if isinstance(content, str | bytes) else None
 
 
 class DecodedMedia:
@@ -27,8 +34,7 @@ class DecodedMedia:
         self, value: Any, context: Hashable, decode: Callable[[], Decoded], nbytes: Callable[[Decoded], int]
     ) -> Decoded:
         """`context` is all else that the outcome depends on. Each row meets a failure by itself, with its own name."""
-        content = value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
-        if not isinstance(content, str | bytes):
+        if not (content := content_of(value)):
             return decode()
         is_inline = isinstance(value, Mapping) and bool(value.get("bytes"))
         data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
@@ -47,6 +53,6 @@ class DecodedMedia:
         finally:
             with self._lock:
                 if decoded is not None:
-                    self._cache.put(key, decoded, nbytes(decoded))
+                    self._cache.put(key, decoded, ENTRY_BYTES + nbytes(decoded))
                 del self._under_way[key]
             own.set_result(decoded)

@@ -50,7 +50,11 @@ def load_image(value: Any, reach: Reach, pixels_before: int = 0) -> Image.Image:
         require_within(pixels_before + pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
         if image.format == "JPEG":
             _require_no_gap(stream)
-        return _as_seen(image)
+        seen = _as_seen(image)
+        # Pixels alone may be kept for other rows: a file's decoder and metadata can be far larger.
+        plain = seen.copy() if seen is image else seen
+        plain.info = {}
+        return plain
 
 
 def needs_padding(size: Sequence[int]) -> bool:

@@ -32,6 +32,7 @@ class Duplicates:
         self._answered: Cache[Completion] = Cache(REMEMBERED_BYTES)
         self._followers: dict[bytes, list[int]] = {}  # by a request that is under way: the keys of its repeats
         self._leaders: dict[int, bytes] = {}
+        self.waiting = 0  # repeats, for the first of their kind
 
     def is_new(self, request: Prepared) -> bool:
         """If not, it is delivered now, or together with the first of its kind."""
@@ -43,6 +44,7 @@ class Duplicates:
             self._deliver(replace(answer, key=request.key))
         elif same in self._followers:
             self._followers[same].append(request.key)
+            self.waiting += 1
         else:
             self._followers[same], self._leaders[request.key] = [], same
             return True
@@ -54,5 +56,6 @@ class Duplicates:
         if same := self._leaders.pop(completion.key, None):
             if not completion.failure:
                 self._answered.put(same, completion, 600 + 40 * len(completion.tokens))
+            self.waiting -= len(self._followers[same])
             for key in self._followers.pop(same):
                 self._deliver(replace(completion, key=key))

@@ -27,6 +27,8 @@ from shardgen.stores.location import Stores
 # A window is this many batches: more give the planner tighter groups, and cost memory.
 WINDOW_BATCHES = 8
 MIN_WINDOW_ROWS = 256
+# Repeats of rows that are under way take no room in the engine, but their input columns wait in memory.
+REPEATED_WINDOWS = 16
 WINDOW_MEMORY_SHARE = 1 / 16
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
 
@@ -40,6 +42,7 @@ class Surroundings:
     stop: Stop = field(default_factory=Stop)
     raised_limit: int = 0  # in place of max_new_tokens, as far as a row's context has room
     neighbours: int = 1  # the workers that share the host's memory
+    saves_as_it_goes: bool = False
 
 
 class Inference:
@@ -59,8 +62,13 @@ class Inference:
 
         samples = trial_requests(loaded, settings, around.stores)
         on_gpu = is_on_gpu(loaded)
-        drafter, neighbours = drafter_of(settings, loaded), 1 if on_gpu else around.neighbours
-        wishes = replace(wishes_of(settings, loaded), rules=rules, drafter=drafter, neighbours=neighbours)
+        wishes = replace(
+            wishes_of(settings, loaded),
+            rules=rules,
+            drafter=drafter_of(settings, loaded),
+            neighbours=1 if on_gpu else around.neighbours,
+            early_answers=around.saves_as_it_goes,
+        )
         built = build_engine(loaded, wishes, samples, self._emit_unless_warming_up)
         self._engine, self.facts = built.engine, built.facts
         self._window_rows = window_rows(built.limits.batch_size)
@@ -118,13 +126,14 @@ class Inference:
                 grew=lambda own: on_text(*self._judge.texts(own.completion())[:2])
             )
         with closing(Feed(items, self._prepare, self._window_rows, self._window_bytes, self._threads)) as feed:
-            ended, error = False, None
+            ended, error, most_repeats = False, None, 1
             while not ended or engine.busy:
                 self._stop.check()
-                if not ended and not engine.has_waiting:
+                if not ended and not engine.has_waiting and duplicates.waiting < most_repeats:
                     window = feed.take(timeout=0 if engine.busy else POLL_S)
                     if window:
                         ended, error = window.last, window.error
+                        most_repeats = max(1, REPEATED_WINDOWS * len(window.requests))
                         is_sampled = engine.rules.sampling.temperature
                         engine.add([own for own in window.requests if is_sampled or duplicates.is_new(own)])
                         window.requests.clear()  # the engine lets go of each row's pixels as soon as it can

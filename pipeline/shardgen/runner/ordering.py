@@ -2,16 +2,17 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.conversation import MEDIA_TYPES, build_conversation
+from shardgen.prepare.decoded import content_of
 from shardgen.records import Request
 from shardgen.runner.feed import Item
 
 # Rows are held up to this much. With paths that is a whole shard, and equal inline bytes count once.
 HELD_BYTES = 128 << 20
 ROW_BYTES = 1024
+FIELDS = ("image", "images", "video")
 
 
 def by_media(items: Iterable[Item]) -> Iterator[Item]:
@@ -26,14 +27,11 @@ def by_media(items: Iterable[Item]) -> Iterator[Item]:
                 continue
             group = groups.setdefault(media or item.key, [])
             if group and isinstance(first := group[0].request, Request) and isinstance(own := item.request, Request):
-                same = {
-                    name: getattr(first, name)
-                    for name in ("image", "images", "video")
-                    if getattr(own, name) == getattr(first, name)
-                }
+                same = {name: getattr(first, name) for name in FIELDS if getattr(own, name) == getattr(first, name)}
                 item = item._replace(request=replace(own, **same))
+                size *= bool(own.messages) or len(same) < len(FIELDS)  # else it holds no copy of its own
             group.append(item)
-            held += ROW_BYTES + item.held_bytes + size * (len(group) == 1 or _has_messages(item))
+            held += ROW_BYTES + item.held_bytes + size
             if held > HELD_BYTES:
                 yield from _emptied(groups)
                 held = 0
@@ -50,10 +48,6 @@ def _emptied(groups: dict[Hashable, list[Item]]) -> Iterator[Item]:
         yield from waiting.pop()
 
 
-def _has_messages(item: Item) -> bool:
-    return isinstance(item.request, Request) and bool(item.request.messages)
-
-
 def _media_of(request: Request) -> tuple[tuple[int, ...], int]:
     """A key for its pictures and clips, and their inline bytes. A clash of keys costs only a worse order."""
     if not (request.image or request.images or request.video or request.messages):
@@ -62,7 +56,5 @@ def _media_of(request: Request) -> tuple[tuple[int, ...], int]:
         conversation = build_conversation(request, "any", None)
     except InvalidRowError:
         return (), 0
-    values: list[Any] = [value for kind in MEDIA_TYPES for value in conversation.values(kind)]
-    plain = [value.get("bytes") or value.get("path") if isinstance(value, dict) else value for value in values]
-    contents = [value for value in plain if isinstance(value, str | bytes)]
+    contents = [own for kind in MEDIA_TYPES for value in conversation.values(kind) if (own := content_of(value))]
     return tuple(map(hash, contents)), sum(map(len, contents))

@@ -1,6 +1,9 @@
 """From settings to a warm model. This is where a job first imports torch."""
 
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -8,6 +11,7 @@ import torch
 
 from shardgen.errors import BadJobError, JobError
 from shardgen.kernels import gate
+from shardgen.kernels.cpu.library import compile_ahead
 from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
 from shardgen.kernels.linear import limit_shape_caches
 from shardgen.records import Emit
@@ -29,6 +33,8 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     device = choose_devices(spec.device)[0] if ready else None
     use_all_cores()
     limit_shape_caches()
+    if device and device.type == "cpu" and spec.dtype in ("auto", "float32") and spec.engine != "padded":
+        compile_ahead()
     emit(
         "kernel_check",
         "info" if ready else "error",
@@ -60,6 +66,22 @@ class StartedModel:
         return settled
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing makes a million objects that all stay, and searching them for garbage would take a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # the two calls move them all to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def start_model(run: Run, work: Work) -> StartedModel:
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
@@ -83,9 +105,8 @@ def start_model(run: Run, work: Work) -> StartedModel:
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
             f"is {context}, not {spec.max_new_tokens}"
         )
-    inference = Inference(
-        loaded, spec, run.emit, Surroundings(run.stores, run.board, run.stop, work.round.limit, run.neighbours)
-    )
+    around = Surroundings(run.stores, run.board, run.stop, work.round.limit, run.neighbours, saves_as_it_goes=True)
+    inference = Inference(loaded, spec, run.emit, around)
 
     dtype_name = str(dtype).removeprefix("torch.")
     run.emit(

@@ -1,4 +1,6 @@
 // Compiled for the machine that runs it. kernels/portable.py says what each operation computes.
+// PAGE comes from the command line.
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 
@@ -9,7 +11,7 @@ enum { LANES = 4, ACROSS = 4 };
 #else
 enum { LANES = 8, ACROSS = 2 };
 #endif
-enum { ROWS = 6, PANEL = LANES * ACROSS, DEPTH = 768, ROW_BLOCK = 32 * ROWS, PAGE = 32, HEADS = 4, LINE = 16 };
+enum { ROWS = 6, PANEL = LANES * ACROSS, DEPTH = 768, ROW_BLOCK = 32 * ROWS, CHUNK = 8 * PAGE, LINE = 16 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -18,8 +20,11 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
 #define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 // Calls with a constant count, so that the callee's loops unroll into registers.
 #define CASE(count, call, ...) case count: call(count, __VA_ARGS__); break;
+#define UP_TO_ROWS(count, ...) switch (count) { CASE(1, __VA_ARGS__) CASE(2, __VA_ARGS__) CASE(3, __VA_ARGS__) \
+                                                CASE(4, __VA_ARGS__) CASE(5, __VA_ARGS__) CASE(6, __VA_ARGS__) }
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long most(long a, long b) { return a > b ? a : b; }
 
 long lanes(void) { return LANES; }
 long panel(void) { return PANEL; }
@@ -52,12 +57,8 @@ void linear(const float *x, long x_stride, long rows, long depth, const float *w
                 for (long pass = 0, row = first; pass < passes; pass++) {
                     long some = (count + pass) / passes;  // as even as can be
                     float *own = out + row * width + column;
-#define ARGUMENTS x + row * x_stride + k, x_stride, w, deep, k ? own : bias + column, k ? width : 0, own, width, \
-                  w + depth * PANEL + pass * deep * step, step
-                    switch (some) {
-                        CASE(1, product, ARGUMENTS) CASE(2, product, ARGUMENTS) CASE(3, product, ARGUMENTS)
-                        CASE(4, product, ARGUMENTS) CASE(5, product, ARGUMENTS) CASE(6, product, ARGUMENTS)
-                    }
+                    UP_TO_ROWS(some, product, x + row * x_stride + k, x_stride, w, deep, k ? own : bias + column,
+                               k ? width : 0, own, width, w + depth * PANEL + pass * deep * step, step)
                     row += some;
                 }
             }
@@ -94,13 +95,20 @@ void rotate(const float *x, long token_stride, long head_stride, long tokens, lo
 }
 
 // keys: [pages, heads, size, PAGE]; values: [pages, heads, PAGE, size]
-void store(const float *k, const float *v, long v_token_stride, long v_head_stride, const int32_t *cells, long tokens,
-           long heads, long size, float *restrict keys, float *restrict values) {
-#pragma omp parallel for if (tokens > 4)
-    for (long token = 0; token < tokens; token++)
-        for (long head = 0; head < heads; head++) {
+void store(const float *k, long k_token_stride, long k_head_stride, const float *v, long v_token_stride,
+           long v_head_stride, const int32_t *cells, long tokens, long heads, long size, float *restrict keys,
+           float *restrict values) {
+#pragma omp parallel for collapse(2) if (tokens > 4)
+    for (long head = 0; head < heads; head++)
+        for (long token = 0; token < tokens; token++) {
             long block = (cells[token] / PAGE * heads + head) * PAGE * size, offset = cells[token] % PAGE;
-            for (long i = 0; i < size; i++) keys[block + i * PAGE + offset] = k[(token * heads + head) * size + i];
+            // In decoding, each of a key's numbers goes to a line that is not in the cache.
+            long next = cells[least(token + 1, tokens - 1)];
+            const float *ahead = keys + (next / PAGE * heads + head) * PAGE * size + next % PAGE;
+            for (long i = 0; i < size; i++) {
+                __builtin_prefetch(ahead + i * PAGE, 1, 2);
+                keys[block + i * PAGE + offset] = k[token * k_token_stride + head * k_head_stride + i];
+            }
             for (long i = 0; i < size; i++)
                 values[block + offset * size + i] = v[token * v_token_stride + head * v_head_stride + i];
         }
@@ -126,83 +134,157 @@ void gate(const float *g, long g_stride, const float *x, long x_stride, long row
         }
 }
 
+// Neighbouring queries at one KV head. A line is one query head of one of them.
 typedef struct {
-    const float *keys, *values;  // at one KV head of page 0
-    const int32_t *table;
-    long first, last, page_stride, size;
+    const float *keys, *values, *q;  // each at that head, as is `out`
+    float *out, *best, *totals;      // the softmax so far: its weighted sums, and by line its top score and divisor
+    const int32_t *tables, *table_starts, *newest;
+    long page_stride, q_token_stride, q_head_stride, out_stride, group, size, reach;
     float scale;
-} Row;
+} Tile;
 
-INLINE void mix(int across, int heads, Row row, const float *weights, long length, long column, const float *totals,
-                float *out) {
-    vec sums[HEADS][ACROSS] = {0};
-    for (long page = row.first / PAGE; page <= row.last / PAGE; page++) {
-        const float *own = row.values + row.table[page] * row.page_stride + column;
-        const float *next = row.values + row.table[least(page + 1, row.last / PAGE)] * row.page_stride + column;
-        // The page's other places hold stale data, which a zero weight would not cancel.
-        for (long at = row.first > page * PAGE ? row.first % PAGE : 0; at < least(PAGE, row.last + 1 - page * PAGE); at++) {
-            EACH(line, (across * LANES + LINE - 1) / LINE) __builtin_prefetch(next + at * row.size + line * LINE, 0, 2);
-            long place = (page - row.first / PAGE) * PAGE + at;
-            EACH(h, heads) EACH(v, across) sums[h][v] += weights[h * length + place] * AT(own + at * row.size + v * LANES);
-        }
-    }
-    EACH(h, heads) EACH(v, across) AT(out + h * row.size + column + v * LANES) = sums[h][v] / totals[h];
+// Places `from` to `to` - 1 of one table. They lie within CHUNK of the first one's page.
+typedef struct {
+    const int32_t *table;
+    long from, to;
+    const float *after;  // the keys that are read next; null if this stretch is in the processor's cache already
+} Stretch;
+
+INLINE long first_of(const Tile *tile, long query) { return most(0, tile->newest[query] + 1 - tile->reach); }
+
+INLINE long page_of(const Tile *tile, long query, long index) {
+    int is_read = index >= first_of(tile, query) / PAGE && index <= tile->newest[query] / PAGE;
+    return is_read ? tile->tables[tile->table_starts[query] + index] : -1;
 }
 
-// A few query heads that share a KV head, in one reading of its pages.
-INLINE void attend_heads(int heads, Row row, const float *q, float *scores, float *out) {
-    long first = row.first / PAGE, pages = row.last / PAGE + 1 - first, length = pages * PAGE;
-    for (long page = 0; page < pages; page++) {
-        const float *own = row.keys + row.table[first + page] * row.page_stride;
-        const float *next = page + 1 < pages ? row.keys + row.table[first + page + 1] * row.page_stride
-                                             : row.values + row.table[first] * row.page_stride;
-        vec sums[HEADS][PAGE / LANES] = {0};
-        for (long i = 0; i < row.size; i++) {
-            EACH(line, PAGE / LINE) __builtin_prefetch(next + i * PAGE + line * LINE, 0, 2);
-            EACH(h, heads) EACH(v, PAGE / LANES) sums[h][v] += q[h * row.size + i] * AT(own + i * PAGE + v * LANES);
+// A stretch is read as its pages of keys, then of values, and `after` follows. This is the one at `place` in that order.
+INLINE const float *in_order(const Tile *tile, Stretch own, long place) {
+    long first = own.from / PAGE, pages = (own.to - 1) / PAGE + 1 - first, index = place / PAGE - first;
+    if (index >= 2 * pages) return own.after;
+    return (index < pages ? tile->keys : tile->values) + own.table[first + index % pages] * tile->page_stride;
+}
+
+INLINE void score(int lines, const Tile *tile, Stretch own, const float **q, float (*scores)[CHUNK]) {
+    long base = own.from / PAGE * PAGE;
+    for (long place = base; place < own.to; place += PANEL) {
+        const float *keys[ACROSS], *ahead[ACROSS];
+        EACH(v, ACROSS) {
+            long at = place + v * LANES;
+            keys[v] = tile->keys + own.table[least(at, own.to - 1) / PAGE] * tile->page_stride + at % PAGE;
+            ahead[v] = own.after ? in_order(tile, own, at + most(PANEL, PAGE)) + at % PAGE : keys[v];
         }
-        EACH(h, heads) EACH(v, PAGE / LANES) AT(scores + h * length + page * PAGE + v * LANES) = sums[h][v] * row.scale;
-    }
-    float totals[HEADS] = {0};
-    for (int h = 0; h < heads; h++) {
-        float *own = scores + h * length, best = -INFINITY;
-        for (long i = 0; i < row.first % PAGE; i++) own[i] = -INFINITY;
-        for (long i = row.last + 1 - first * PAGE; i < length; i++) own[i] = -INFINITY;
-        vec bests = AT(own), sum = {0};
-        for (long i = 0; i < length; i += LANES) {
-            ivec is_more = AT(own + i) > bests;
-            bests = (vec)(((ivec)AT(own + i) & is_more) | ((ivec)bests & ~is_more));
+        vec sums[ROWS][ACROSS] = {0};
+        for (long i = 0; i < tile->size; i++) {
+            if (own.after) EACH(v, ACROSS) if (v * LANES % LINE == 0) __builtin_prefetch(ahead[v] + i * PAGE, 0, 2);
+            EACH(r, lines) EACH(v, ACROSS) sums[r][v] += q[r][i] * AT(keys[v] + i * PAGE);
         }
-        for (int lane = 0; lane < LANES; lane++) best = bests[lane] > best ? bests[lane] : best;
-        for (long i = 0; i < length; i += LANES) sum += AT(own + i) = exponential(AT(own + i) - best);
-        for (int lane = 0; lane < LANES; lane++) totals[h] += sum[lane];
+        EACH(r, lines) EACH(v, ACROSS) AT(scores[r] + place - base + v * LANES) = sums[r][v] * tile->scale;
     }
+}
+
+// Turns a line's scores into weights. Returns the factor for what it has summed before.
+static float weigh(const Tile *tile, Stretch own, long line, float *scores) {
+    long query = line / tile->group, base = own.from / PAGE * PAGE, length = (own.to - base + LANES - 1) / LANES * LANES;
+    for (long i = 0; i < least(length, most(own.from, first_of(tile, query)) - base); i++) scores[i] = -INFINITY;
+    for (long i = most(0, least(own.to, tile->newest[query] + 1) - base); i < length; i++) scores[i] = -INFINITY;
+    float before = tile->best[line], best = before, total = 0;
+    vec bests = AT(scores), sum = {0};
+    for (long i = LANES; i < length; i += LANES) {
+        ivec is_more = AT(scores + i) > bests;
+        bests = (vec)(((ivec)AT(scores + i) & is_more) | ((ivec)bests & ~is_more));
+    }
+    for (int lane = 0; lane < LANES; lane++) best = bests[lane] > best ? bests[lane] : best;
+    for (long i = 0; i < length; i += LANES) sum += AT(scores + i) = exponential(AT(scores + i) - best);
+    for (int lane = 0; lane < LANES; lane++) total += sum[lane];
+    float fade = exponential((vec){0} + (before - best))[0];
+    tile->best[line] = best, tile->totals[line] = tile->totals[line] * fade + total;
+    return fade;
+}
+
+INLINE void mix(int across, int lines, const Tile *tile, Stretch own, float (*weights)[CHUNK], const float *fades,
+                float **out, long column) {
+    vec sums[ROWS][ACROSS];
+    EACH(r, lines) EACH(v, across) sums[r][v] = AT(out[r] + column + v * LANES) * fades[r];
+    long base = own.from / PAGE * PAGE, length = (own.to - base + PAGE - 1) / PAGE * PAGE, size = tile->size;
+    for (long start = base; start < own.to; start += PAGE) {
+        const float *values = tile->values + own.table[start / PAGE] * tile->page_stride + column;
+        const float *ahead = own.after ? in_order(tile, own, start + length + most(PANEL, PAGE)) + column : values;
+        // A page's other places hold stale data, which a zero weight would not cancel.
+        for (long at = most(0, own.from - start); at < least(PAGE, own.to - start); at++) {
+            if (own.after) EACH(v, across) if (v * LANES % LINE == 0) __builtin_prefetch(ahead + at * size + v * LANES, 0, 2);
+            EACH(r, lines) EACH(v, across) sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
+        }
+    }
+    EACH(r, lines) EACH(v, across) AT(out[r] + column + v * LANES) = sums[r][v];
+}
+
+INLINE void absorb(int lines, const Tile *tile, Stretch own, long first_line) {
+    const float *q[ROWS];
+    float *out[ROWS], fades[ROWS], scores[ROWS][CHUNK] __attribute__((aligned(64)));
+    for (int r = 0; r < lines; r++) {
+        long query = (first_line + r) / tile->group, head = (first_line + r) % tile->group;
+        q[r] = tile->q + query * tile->q_token_stride + head * tile->q_head_stride;
+        out[r] = tile->out + query * tile->out_stride + head * tile->size;
+    }
+    score(lines, tile, own, q, scores);
+    for (int r = 0; r < lines; r++) fades[r] = weigh(tile, own, first_line + r, scores[r]);
     long column = 0;
-    for (; column + PANEL <= row.size; column += PANEL) mix(ACROSS, heads, row, scores, length, column, totals, out);
-    for (; column < row.size; column += LANES) mix(1, heads, row, scores, length, column, totals, out);
+    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, own, scores, fades, out, column);
+    for (; column < tile->size; column += LANES) mix(1, lines, tile, own, scores, fades, out, column);
 }
 
-// By KV head first, so that pages which neighbouring rows share are still in the cache. `size` is a multiple of LANES.
-// scratch: [threads, HEADS, longest], where `longest` covers any query's pages.
-void attend(const float *q, const float *keys, const float *values, const int32_t *tables, const int32_t *table_starts,
-            const int32_t *newest, long queries, long kv_heads, long group, long size, long reach, float *scratch,
-            long threads, long longest, float *out, double scale) {
-    long taken = 0;
-#pragma omp parallel num_threads(threads)
-    {
-        float *scores = scratch + __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED) * HEADS * longest;
-#pragma omp for schedule(dynamic, 2)
-        for (long task = 0; task < kv_heads * queries; task++) {
-            long head = task / queries, query = task % queries, last = newest[query];
-            Row row = {keys + head * PAGE * size, values + head * PAGE * size, tables + table_starts[query],
-                       last < reach ? 0 : last + 1 - reach, last, kv_heads * PAGE * size, size, scale};
-            for (long member = 0; member < group; member += HEADS) {
-                long at = ((query * kv_heads + head) * group + member) * size;
-                switch (least(HEADS, group - member)) {
-                    CASE(1, attend_heads, row, q + at, scores, out + at) CASE(2, attend_heads, row, q + at, scores, out + at)
-                    CASE(3, attend_heads, row, q + at, scores, out + at) CASE(4, attend_heads, row, q + at, scores, out + at)
-                }
-            }
+// Queries `low` to `high` - 1 read places `from` to `to` - 1, for which they have the same pages.
+static void read_together(const Tile *tile, long low, long high, long from, long to, const float *after) {
+    const int32_t *table = tile->tables + tile->table_starts[low];
+    for (long end; from < to; from = end) {
+        end = least(to, from / PAGE * PAGE + CHUNK);
+        Stretch own = {table, from, end, end < to ? tile->keys + table[end / PAGE] * tile->page_stride : after};
+        for (long line = low * tile->group; line < high * tile->group; line += ROWS, own.after = 0)
+            UP_TO_ROWS(least(ROWS, high * tile->group - line), absorb, tile, own, line)
+    }
+}
+
+// From the page at `index` on, neighbours go together for as long as they have the same pages: a prompt's tokens,
+// a draft's, and the rows behind one prefix.
+static void walk(const Tile *tile, long low, long high, long index) {
+    for (long next; low < high; low = next) {
+        long page = page_of(tile, low, index), from = first_of(tile, low), to = tile->newest[low] + 1;
+        for (next = low + 1; next < high && page_of(tile, next, index) == page; next++)
+            from = least(from, first_of(tile, next)), to = most(to, tile->newest[next] + 1);
+        if (index * PAGE >= to) continue;
+        long stop = index + 1;
+        for (; stop * PAGE < to; stop++) {
+            long query = low + 1, own = page_of(tile, low, stop);
+            while (query < next && page_of(tile, query, stop) == own) query++;
+            if (query < next || (own < 0) != (page < 0)) break;
         }
+        const float *after = tile->keys + most(0, next < high ? page_of(tile, next, index) : page) * tile->page_stride;
+        if (page >= 0) read_together(tile, low, next, most(from, index * PAGE), least(to, stop * PAGE), after);
+        walk(tile, low, next, stop);
+    }
+}
+
+// `size` is a multiple of LANES. A tile has `together` queries.
+void attend(const float *q, long q_token_stride, long q_head_stride, const float *keys, const float *values,
+            const int32_t *tables, const int32_t *table_starts, const int32_t *newest, long queries, long kv_heads,
+            long group, long size, long reach, long together, float *out, double scale) {
+    long out_stride = kv_heads * group * size, tiles = (queries + together - 1) / together;
+#pragma omp parallel for schedule(dynamic)
+    for (long task = 0; task < kv_heads * tiles; task++) {
+        long head = task / tiles, first = task % tiles * together, lines = least(together, queries - first) * group;
+        float best[lines], totals[lines];
+        Tile tile = {keys + head * PAGE * size, values + head * PAGE * size,
+                     q + first * q_token_stride + head * group * q_head_stride,
+                     out + first * out_stride + head * group * size, best, totals, tables, table_starts + first,
+                     newest + first, kv_heads * PAGE * size, q_token_stride, q_head_stride, out_stride, group, size,
+                     reach, scale};
+#define SUMS(line) (tile.out + line / group * out_stride + line % group * size)
+        for (long line = 0; line < lines; line++) {
+            best[line] = -FLT_MAX, totals[line] = 0;
+            for (long i = 0; i < size; i += LANES) AT(SUMS(line) + i) = (vec){0};
+        }
+        walk(&tile, 0, lines / group, 0);
+        for (long line = 0; line < lines; line++)
+            for (long i = 0; i < size; i += LANES) AT(SUMS(line) + i) /= totals[line];
     }
 }

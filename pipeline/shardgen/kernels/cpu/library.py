@@ -5,15 +5,22 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-# Not -ffast-math: NaN must reach the logits, and the exponential relies on the order of its sums.
+from shardgen.kernels.layers import PAGE_SIZE
+
+# No fast math, whatever CC says: NaN must reach the logits, and the exponential relies on the order of its sums.
 FLAGS = (
-    "-O2 -ftree-vectorize -march=native -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -shared -fPIC"
+    "-O2 -ftree-vectorize -march=native -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-strict-aliasing "
+    f"-fopenmp -shared -fPIC -DPAGE={PAGE_SIZE}"
 )
+PATIENCE_S = 120
+_COMPILING = threading.Lock()
 
 
 class Library:
@@ -27,19 +34,31 @@ class Library:
 
 
 def _as_argument(value: Tensor | int | float | None) -> ctypes.c_long | ctypes.c_double:
-    if isinstance(value, float):
-        return ctypes.c_double(value)
-    return ctypes.c_long(value.data_ptr() if isinstance(value, Tensor) else value or 0)
+    if not isinstance(value, Tensor):
+        return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_long(value or 0)
+    if value.dtype not in (torch.float32, torch.int32) or not value.is_cpu:  # they would write past its end
+        raise TypeError(f"the C kernels take no {value.dtype} on {value.device}")
+    return ctypes.c_long(value.data_ptr())
+
+
+def compile_ahead() -> None:
+    """On another core, while this one imports transformers."""
+    threading.Thread(target=compiled, name="compiler", daemon=True).start()
+
+
+def compiled() -> Library | None:
+    """None without a C compiler that has OpenMP. It is never kept: a cache could outlive the processor it was for."""
+    with _COMPILING:
+        return _compile(os.environ.get("CC") or "cc")
 
 
 @cache
-def compiled() -> Library | None:
-    """None without a C compiler that has OpenMP. It is never kept: a cache could outlive the processor it was for."""
+def _compile(compiler: str) -> Library | None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, target = Path(__file__).with_name("kernels.c"), Path(folder, "kernels.so")
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, *FLAGS.split(), source, "-o", target], check=True, capture_output=True)
+            command = [*shlex.split(compiler), *FLAGS.split(), str(source), "-o", str(target)]
+            subprocess.run(command, check=True, capture_output=True, timeout=PATIENCE_S)
             return Library(target)
-    except (OSError, subprocess.CalledProcessError):
+    except (OSError, ValueError, AttributeError, subprocess.SubprocessError):
         return None

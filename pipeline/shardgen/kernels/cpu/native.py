@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch
-from shardgen.kernels.cpu.library import Library
-from shardgen.kernels.layers import PAGE_SIZE, Activation, KVLayer, Norm, Rotation
+from shardgen.kernels.batch import Batch, Packer
+from shardgen.kernels.cpu.library import Library, compiled
+from shardgen.kernels.device import on_device
+from shardgen.kernels.layers import Activation, KVLayer, Norm, Rotation
 from shardgen.kernels.portable import Kernels
+from shardgen.records import Span
 
-HEADS_AT_ONCE = 4  # as in kernels.c
-# A longer prompt is faster in torch's blocked attention than a token at a time.
-LONGEST_BY_TOKEN = 256
+# Query heads that read their common pages together, while those are in the processor's cache.
+TILE_LINES = 96
+NO_WINDOW = 2**30
 
 
 class NativeKernels(Kernels):
@@ -25,12 +27,12 @@ class NativeKernels(Kernels):
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         (width, depth), panel = weight.shape, self._library.panel
         missing = -width % panel
-        panels = F.pad(weight, (0, 0, 0, missing)).view(-1, panel, depth).mT.contiguous()
+        panels = (F.pad(weight, (0, 0, 0, missing)) if missing else weight).reshape(-1, panel, depth).mT.contiguous()
         start = weight.new_zeros(width + missing) if bias is None else F.pad(bias, (0, missing))
 
         def linear(x: Tensor) -> Tensor:
-            if x.shape[-1] != depth or x.dtype != torch.float32:
-                raise ValueError(f"a layer of {depth} float32 inputs was given {x.shape[-1]} of {x.dtype}")
+            if x.shape[-1] != depth:
+                raise ValueError(f"a layer of {depth} inputs was given {x.shape[-1]}")
             rows = _rows(x)
             out = x.new_empty(*x.shape[:-1], len(start))
             self._call("linear", rows, rows.stride(0), len(rows), depth, panels, start, len(start), out)
@@ -44,19 +46,8 @@ class NativeKernels(Kernels):
         return out
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1) -> Tensor:
-        update, out = _rows(update), x.new_empty(x.shape)
-        self._call(
-            "norm",
-            x,
-            x.stride(0),
-            *x.shape,
-            norm.weight,
-            update,
-            update.stride(0),
-            out,
-            float(norm.epsilon),
-            float(scale),
-        )
+        update, out, factors = _rows(update), x.new_empty(x.shape), (float(norm.epsilon), float(scale))
+        self._call("norm", x, x.stride(0), *x.shape, norm.weight, update, update.stride(0), out, *factors)
         return out
 
     def gate(self, gate: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
@@ -70,15 +61,15 @@ class NativeKernels(Kernels):
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
         x, out = self.norm(x, norm) if norm else x, x.new_empty(x.shape)
         cos, sin = rotation.cos.contiguous(), rotation.sin.contiguous()
-        self._call("rotate", x, *x.stride()[:2], *x.shape, cos, sin, cos.shape[-1], out)
+        self._call("rotate", *_strided(x), *x.shape, cos, sin, cos.shape[-1], out)
         return out
 
     def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
-        self._call("store", k.contiguous(), v, *v.stride()[:2], batch.cells[kv.window], *k.shape, kv.keys, kv.values)
+        self._call("store", *_strided(k), *_strided(v), batch.cells[kv.window], *k.shape, kv.keys, kv.values)
 
     def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
         # Under a window, a prompt's earlier tokens are not in the pages.
-        if kv.window or kv.head_size % self._library.lanes or max(batch.prompt_lengths) > LONGEST_BY_TOKEN:
+        if kv.window or kv.head_size % self._library.lanes:
             return super().attend_prompts(q, k, v, kv, batch, scale)
         if "by token" not in batch.memo:
             owner = torch.repeat_interleave(batch.bounds.diff())
@@ -93,15 +84,41 @@ class NativeKernels(Kernels):
         return self._attend(q, kv, batch.tables, batch.table_starts[kv.window], batch.newest, scale)
 
     def _attend(self, q: Tensor, kv: KVLayer, tables: Tensor, starts: Tensor, places: Tensor, scale: float) -> Tensor:
-        (queries, heads, size), threads = q.shape, torch.get_num_threads()
-        longest = int(places.numpy().max()) + PAGE_SIZE
-        scratch, out = q.new_empty(threads, HEADS_AT_ONCE, longest), q.new_empty(q.shape)
+        (queries, heads, size), out = q.shape, q.new_empty(q.shape)
+        group = heads // kv.heads
+        # Smaller tiles where there would be too few to keep every thread busy to the end.
+        together = max(1, min(TILE_LINES // group, queries * kv.heads // (6 * torch.get_num_threads())))
         self._call(
-            *("attend", q.contiguous(), kv.keys, kv.values, tables, starts, places),
-            *(queries, kv.heads, heads // kv.heads, size, kv.reach or 2**30, scratch, threads, longest, out),
-            float(scale),
+            *("attend", *_strided(q), kv.keys, kv.values, tables, starts, places),
+            *(queries, kv.heads, group, size, kv.reach or NO_WINDOW, together, out, float(scale)),
         )
         return out
+
+
+def native_kernels() -> NativeKernels | None:
+    """None without a compiler, or if what it made does not compute what torch does."""
+    if (library := compiled()) is None:
+        return None
+    q, k, v = torch.randn(3, 70, 2, 80, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    weight, norm, rotation = v.flatten(1), Norm(k[0, 0], 1e-6), Rotation(k[:, 0].cos(), k[:, 0].sin())
+    batch = Packer({None: 3}, 1, q.device).pack([Span([0] * len(q), 0, [[2, 0, 1]], 0)])
+
+    def trial(kernels: Kernels, linear: Callable[[Tensor], Tensor]) -> Tensor:
+        (kv := KVLayer(k.shape[1], k.shape[2], None)).allocate(3, k, kernels.transposed_keys)
+        kernels.store(k, v, kv, batch)
+        mixed = kernels.attend_prompts(kernels.rotate(q, norm, rotation), k, v, kv, batch, 0.1)
+        return linear(kernels.gate(mixed, q, "silu").flatten(1))
+
+    native = NativeKernels(library)
+    with on_device(q.device):
+        ours, theirs = trial(native, native.packed(weight, None)), trial(Kernels(), lambda x: x @ weight.T)
+    return native if torch.allclose(ours, theirs, atol=1e-3) else None
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int, int]:
+    """[tokens, heads, size] with a dense last dimension, and the strides of the other two."""
+    x = x if x.stride(2) == 1 else x.contiguous()
+    return x, x.stride(0), x.stride(1)
 
 
 def _rows(x: Tensor) -> Tensor:
