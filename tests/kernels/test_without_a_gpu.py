@@ -16,9 +16,8 @@ HOPPER_SHARED_MEMORY = 227 * 1024
 
 
 def reports_of(module, *paths, **variables):
-    env = (
-        os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, [TESTS, *paths])), "CUDA_VISIBLE_DEVICES": ""}
-    )
+    path = os.pathsep.join(map(str, [TESTS, TESTS.parent / "pipeline", *paths]))
+    env = os.environ | variables | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", module], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-4000:]
     return [json.loads(line) for line in done.stdout.splitlines()]

@@ -16,6 +16,7 @@ DEPTH = 3
 def their_drafts(model, assistant, tokens):
     tokens = torch.tensor([tokens])
     outputs = model(tokens[:, :-1], output_hidden_states=True, return_shared_kv_states=True)
+    outputs.hidden_states = [own[:, -1:] for own in outputs.hidden_states]  # releases differ in which they take
     assistant.generation_config.num_assistant_tokens = DEPTH
     generator = SinglePositionMultiTokenCandidateGenerator(
         input_ids=tokens,

@@ -59,9 +59,8 @@ class Answer:
             self._thinking = self._thinks_after(token, self._thinking)
         self._began_thinking, self._text_start = self._thinking, 0
         self._matcher = rules.grammar and rules.grammar.deep_copy()
-        self._stop_tokens = max(
-            (len(text.encode()) + 1 for text in rules.stop), default=0
-        )  # a token has a byte or more
+        # A token has a byte or more.
+        self._stop_tokens = max((len(text.encode()) + 1 for text in rules.stop), default=0)
         seed = f"{rules.sampling.seed} {request.identity}".encode(errors="replace")
         self.seed = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
         self._seen = set(request.tokens) if rules.sampling.repetition_penalty != 1 else None

@@ -82,11 +82,8 @@ def _decode(decoder: PagedDecoder, size: CacheSize, samples: Sequence[Prepared])
 
 def _from_a_prefix(decoder: PagedDecoder, size: CacheSize, sample: Prepared) -> list[tuple[list[int], Tensor]]:
     """The same for rows that go on from the sample's start, and then check a draft. None if there is no room."""
-    allocator, cut, draft = (
-        Allocator(decoder.spec, size.pages, size.rows),
-        sample.length - 3,
-        sample.tokens[-DRAFT_TOKENS:],
-    )
+    allocator = Allocator(decoder.spec, size.pages, size.rows)
+    cut, draft = sample.length - 3, sample.tokens[-DRAFT_TOKENS:]
     if sample.media or cut < 1 or not (prefix := allocator.take(cut, for_prefix=True)):
         return []
     past = Past(cut, prefix.tables, prefix.slot)

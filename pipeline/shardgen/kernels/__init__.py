@@ -1,1 +1,1 @@
-"""Attention, matrix products, what the machine offers, and the gate."""
+"""A decoder's operations in torch, C and Triton, what the machine offers, and the gate."""

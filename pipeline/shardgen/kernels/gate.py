@@ -82,9 +82,8 @@ def _find_gpus(device_name: str) -> tuple[Finding, list[torch.device]]:
     except UnfitMachineError as error:
         return Finding("CUDA", False, str(error), fix), []
     if devices[0].type == "cuda":
-        return Finding(
-            "CUDA", True, ", ".join(f"{gpu} is {torch.cuda.get_device_name(gpu)}" for gpu in devices)
-        ), devices
+        names = ", ".join(f"{gpu} is {torch.cuda.get_device_name(gpu)}" for gpu in devices)
+        return Finding("CUDA", True, names), devices
     if torch.cuda.is_available():
         return Finding("CUDA", False, "the device in use is the CPU", "pass --device cuda"), []
     return Finding("CUDA", False, f"torch {torch.__version__} sees no CUDA device", fix), []

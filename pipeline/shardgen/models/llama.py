@@ -53,10 +53,8 @@ class LlamaStack(PreNormStack):
         for module in backbone.layers:
             # Mistral has one window for all layers, Qwen one a layer, and Llama none whatever its config says.
             window = getattr(config if config.model_type == "mistral" else module.self_attn, "sliding_window", None)
-            attention, mlp = (
-                Attention(module.self_attn, window, backend),
-                GatedMLP(module.mlp, config.hidden_act, backend),
-            )
+            attention = Attention(module.self_attn, window, backend)
+            mlp = GatedMLP(module.mlp, config.hidden_act, backend)
             self.kv_layers.append(attention.kv)
             self.layers.append(
                 Layer(norm_of(module.input_layernorm), attention, norm_of(module.post_attention_layernorm), mlp)

@@ -125,7 +125,9 @@ class Pool:
                 endings[seat] = ending
                 self._latest.pop(seat, None)
                 self._seconds[seat] += ending.totals["generation_s"]
-                self._totals |= {name: self._totals[name] + ending.totals[name] for name in SUMMED[:-1]}
+                self._totals |= {
+                    name: self._totals[name] + ending.totals[name] for name in SUMMED if name != "generation_s"
+                }
                 if ending.code in FATAL and not self._fatal:
                     self._fatal = ending
             again = ending.code in (ExitCode.FAULT, ExitCode.STOPPED) and restart < MOST_RESTARTS and not stop.requested

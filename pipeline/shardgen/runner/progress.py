@@ -63,8 +63,8 @@ class Progress:
         return (self._stopped or time.perf_counter()) - self._started if self._inference else 0.0
 
     def measured(self) -> dict[str, float]:
-        drafts = self._inference.savings if self._inference else {}
-        return {**NOTHING_MEASURED, **drafts, "generation_s": round(self.generation_s, 3)}
+        savings = self._inference.savings if self._inference else {}
+        return {**NOTHING_MEASURED, **savings, "generation_s": round(self.generation_s, 3)}
 
     def speeds(self) -> tuple[float, float]:
         """Rows and tokens a second, since the model loaded."""

@@ -186,14 +186,8 @@ class Saver:
                     writer.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
                     writer.publish(shard.checkpoints[-1], self._receipt(shard, writer.counts))
                 self._tally.note_saved([shard.unsaved.pop(row) for row in rows])
-                events.append(
-                    {
-                        "shard": number,
-                        "source": shard.task.shard.source,
-                        "rows": len(rows),
-                        "counts": dict(writer.counts),
-                    }
-                )
+                where = {"shard": number, "source": shard.task.shard.source}
+                events.append({**where, "rows": len(rows), "counts": dict(writer.counts)})
         self._report(list(self._open))
         for event in events:  # last, so that a closed log costs no rows
             self._run.emit("checkpoint", "info", **event)
