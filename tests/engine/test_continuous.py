@@ -233,7 +233,7 @@ def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
 def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, first):
     decoder, requests = PagedFake(), [request(key, 10, 9) for key in range(rows)]
     run(requests, Limits(50, 1000, 2, opening_tokens=35), 1000, decoder, sliding_pages=1000)
-    sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[:first])
+    sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[-first:])
     assert sizes[:shortest] == [first] * shortest and max(sizes) == min(rows, 50)
 
 

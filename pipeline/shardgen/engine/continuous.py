@@ -79,8 +79,10 @@ class ContinuousEngine:
     def add(self, window: Sequence[Prepared]) -> None:
         self.scheduler.add(window, self.rules)
         if self._is_new and window and (tokens := self._limits.opening_tokens):
-            self._is_new = False
-            self._opening_rows = opening_rows(self.scheduler.waiting, tokens, self.decoder.media_work)
+            # The queue's end has the lowest limits and the shortest prompts.
+            self._is_new, waiting = False, self.scheduler.waiting
+            self._opening_rows = opening_rows(list(reversed(waiting)), tokens, self.decoder.media_work)
+            waiting.rotate(self._opening_rows or 0)
 
     def step(self) -> list[Completion]:
         scheduler = self.scheduler

@@ -15,7 +15,7 @@ MOST_COST_SHARE = 1 / 5
 
 
 def opening_rows(waiting: Sequence[Row], tokens: int, media_work: Callable[[Prepared], int]) -> int | None:
-    """How many rows go first, with at most `tokens` of prefill. None if the others should not wait."""
+    """How many of the first rows go ahead, with at most `tokens` of prefill. None if the rest should not wait."""
     seen, work, totals = set[Hashable](), 0, []
     for row in waiting:
         own = {name: size for name, size in _parts(row, media_work) if name not in seen}

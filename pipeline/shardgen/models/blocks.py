@@ -105,7 +105,7 @@ class Attention:
         A layer with a donor always gets just those tokens.
         """
         kernels, gate = self._kernels, None
-        q, *own = self._project(x).unflatten(1, (-1, self._size)).split(self._heads_of_each, dim=1)
+        q, *own = self._project(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads_of_each, 1)
         if own:
             k = kernels.rotate(own[0], self._k_norm, rotation)
             v = kernels.norm(own[-1], self._v_norm) if self._v_norm else own[-1]

@@ -51,15 +51,14 @@ void linear(const float *x, long x_stride, long rows, long depth, const float *w
         long step = least(LINE, (PANEL + passes - 1) / passes);
         for (long k = 0; k < depth; k += DEPTH) {
             long deep = least(DEPTH, depth - k);
-#pragma omp for schedule(static) nowait  // a thread keeps its columns from one k to the next
+#pragma omp for collapse(2) schedule(static) nowait  // a thread keeps its share from one k to the next
             for (long column = 0; column < width; column += PANEL) {
-                const float *w = weight + column * depth + k * PANEL;
-                for (long pass = 0, row = first; pass < passes; pass++) {
-                    long some = (count + pass) / passes;  // as even as can be
+                for (long pass = 0; pass < passes; pass++) {
+                    long row = first + count * pass / passes, some = first + count * (pass + 1) / passes - row;
+                    const float *w = weight + column * depth + k * PANEL;
                     float *own = out + row * width + column;
                     UP_TO_ROWS(some, product, x + row * x_stride + k, x_stride, w, deep, k ? own : bias + column,
                                k ? width : 0, own, width, w + depth * PANEL + pass * deep * step, step)
-                    row += some;
                 }
             }
         }
@@ -171,11 +170,11 @@ INLINE void score(int lines, const Tile *tile, Stretch own, const float **q, flo
         EACH(v, ACROSS) {
             long at = place + v * LANES;
             keys[v] = tile->keys + own.table[least(at, own.to - 1) / PAGE] * tile->page_stride + at % PAGE;
-            ahead[v] = own.after ? in_order(tile, own, at + most(PANEL, PAGE)) + at % PAGE : keys[v];
+            ahead[v] = own.after ? in_order(tile, own, at + 2 * PAGE) + at % PAGE : keys[v];
         }
         vec sums[ROWS][ACROSS] = {0};
         for (long i = 0; i < tile->size; i++) {
-            if (own.after) EACH(v, ACROSS) if (v * LANES % LINE == 0) __builtin_prefetch(ahead[v] + i * PAGE, 0, 2);
+            if (own.after) EACH(v, ACROSS) if (v * LANES % LINE == 0) __builtin_prefetch(ahead[v] + i * PAGE);
             EACH(r, lines) EACH(v, ACROSS) sums[r][v] += q[r][i] * AT(keys[v] + i * PAGE);
         }
         EACH(r, lines) EACH(v, ACROSS) AT(scores[r] + place - base + v * LANES) = sums[r][v] * tile->scale;
@@ -208,10 +207,10 @@ INLINE void mix(int across, int lines, const Tile *tile, Stretch own, float (*we
     long base = own.from / PAGE * PAGE, length = (own.to - base + PAGE - 1) / PAGE * PAGE, size = tile->size;
     for (long start = base; start < own.to; start += PAGE) {
         const float *values = tile->values + own.table[start / PAGE] * tile->page_stride + column;
-        const float *ahead = own.after ? in_order(tile, own, start + length + most(PANEL, PAGE)) + column : values;
+        const float *ahead = own.after ? in_order(tile, own, start + length + 2 * PAGE) + column : values;
         // A page's other places hold stale data, which a zero weight would not cancel.
         for (long at = most(0, own.from - start); at < least(PAGE, own.to - start); at++) {
-            if (own.after) EACH(v, across) if (v * LANES % LINE == 0) __builtin_prefetch(ahead + at * size + v * LANES, 0, 2);
+            if (own.after) EACH(v, across) if (v * LANES % LINE == 0) __builtin_prefetch(ahead + at * size + v * LANES);
             EACH(r, lines) EACH(v, across) sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
         }
     }

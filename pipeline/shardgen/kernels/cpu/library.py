@@ -8,6 +8,7 @@ import tempfile
 import threading
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ FLAGS = (
     f"-fopenmp -shared -fPIC -DPAGE={PAGE_SIZE}"
 )
 PATIENCE_S = 120
+PLAIN, DTYPES = (int, float, type(None)), (torch.float32, torch.int32)
 _COMPILING = threading.Lock()
 
 
@@ -28,17 +30,18 @@ class Library:
         self._functions = ctypes.CDLL(str(path))
         self.lanes, self.panel = int(self._functions.lanes()), int(self._functions.panel())
 
-    def call(self, name: str, *arguments: Tensor | int | float | None) -> None:
-        """A tensor goes as its address, an int as a long and a float as a double."""
-        getattr(self._functions, name)(*map(_as_argument, arguments))
+    def call(self, name: str, *arguments: Any) -> None:
+        """A tensor or None goes as an address, an int as a long and a float as a double."""
+        function = getattr(self._functions, name)
+        if function.argtypes is None:
+            function.argtypes = [ctypes.c_double if type(own) is float else ctypes.c_void_p for own in arguments]
+        function(*[own if type(own) in PLAIN else _address(own) for own in arguments])
 
 
-def _as_argument(value: Tensor | int | float | None) -> ctypes.c_long | ctypes.c_double:
-    if not isinstance(value, Tensor):
-        return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_long(value or 0)
-    if value.dtype not in (torch.float32, torch.int32) or not value.is_cpu:  # they would write past its end
-        raise TypeError(f"the C kernels take no {value.dtype} on {value.device}")
-    return ctypes.c_long(value.data_ptr())
+def _address(tensor: Tensor) -> int:
+    if tensor.dtype not in DTYPES or not tensor.is_cpu:  # a kernel would write past its end
+        raise TypeError(f"the C kernels take no {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr()
 
 
 def compile_ahead() -> None:

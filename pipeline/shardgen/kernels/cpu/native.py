@@ -16,6 +16,7 @@ from shardgen.records import Span
 # Query heads that read their common pages together, while those are in the processor's cache.
 TILE_LINES = 96
 NO_WINDOW = 2**30
+_LIKE = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class NativeKernels(Kernels):
@@ -33,33 +34,32 @@ class NativeKernels(Kernels):
         def linear(x: Tensor) -> Tensor:
             if x.shape[-1] != depth:
                 raise ValueError(f"a layer of {depth} inputs was given {x.shape[-1]}")
-            rows = _rows(x)
-            out = x.new_empty(*x.shape[:-1], len(start))
-            self._call("linear", rows, rows.stride(0), len(rows), depth, panels, start, len(start), out)
+            out = _empty(*x.shape[:-1], width + missing)
+            self._call("linear", *_rows(x), x.numel() // depth, depth, panels, start, width + missing, out)
             return out[..., :width].contiguous() if missing else out
 
         return linear
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        rows, out = _rows(x), x.new_empty(x.shape)
-        self._call("norm", rows, rows.stride(0), *rows.shape, norm.weight, None, 0, out, float(norm.epsilon), 1.0)
-        return out
+        return self._norm(x, None, norm, 1)
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1) -> Tensor:
-        update, out, factors = _rows(update), x.new_empty(x.shape), (float(norm.epsilon), float(scale))
-        self._call("norm", x, x.stride(0), *x.shape, norm.weight, update, update.stride(0), out, *factors)
+        return self._norm(x, update, norm, scale)
+
+    def _norm(self, x: Tensor, update: Tensor | None, norm: Norm, scale: float) -> Tensor:
+        size, out, factors = x.shape[-1], _empty(*x.shape), (float(norm.epsilon), float(scale))
+        self._call("norm", *_rows(x), x.numel() // size, size, norm.weight, *_rows(update), out, *factors)
         return out
 
     def gate(self, gate: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
-        if activation == "sigmoid" or gate.shape[-1] % self._library.lanes:
+        if activation == "sigmoid" or (size := gate.shape[-1]) % self._library.lanes:
             return super().gate(gate, x, activation)
-        gates, rows, out = _rows(gate), None if x is None else _rows(x), gate.new_empty(gate.shape)
-        stride, is_gelu = 0 if rows is None else rows.stride(0), int(activation == "gelu_tanh")
-        self._call("gate", gates, gates.stride(0), rows, stride, *gates.shape, is_gelu, out)
+        out = _empty(*gate.shape)
+        self._call("gate", *_rows(gate), *_rows(x), gate.numel() // size, size, int(activation == "gelu_tanh"), out)
         return out
 
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
-        x, out = self.norm(x, norm) if norm else x, x.new_empty(x.shape)
+        x, out = self.norm(x, norm) if norm else x, _empty(*x.shape)
         cos, sin = rotation.cos.contiguous(), rotation.sin.contiguous()
         self._call("rotate", *_strided(x), *x.shape, cos, sin, cos.shape[-1], out)
         return out
@@ -84,7 +84,7 @@ class NativeKernels(Kernels):
         return self._attend(q, kv, batch.tables, batch.table_starts[kv.window], batch.newest, scale)
 
     def _attend(self, q: Tensor, kv: KVLayer, tables: Tensor, starts: Tensor, places: Tensor, scale: float) -> Tensor:
-        (queries, heads, size), out = q.shape, q.new_empty(q.shape)
+        (queries, heads, size), out = q.shape, _empty(*q.shape)
         group = heads // kv.heads
         # Smaller tiles where there would be too few to keep every thread busy to the end.
         together = max(1, min(TILE_LINES // group, queries * kv.heads // (6 * torch.get_num_threads())))
@@ -115,13 +115,19 @@ def native_kernels() -> NativeKernels | None:
     return native if torch.allclose(ours, theirs, atol=1e-3) else None
 
 
+def _empty(*shape: int) -> Tensor:
+    return _LIKE.new_empty(shape)
+
+
 def _strided(x: Tensor) -> tuple[Tensor, int, int]:
     """[tokens, heads, size] with a dense last dimension, and the strides of the other two."""
-    x = x if x.stride(2) == 1 else x.contiguous()
-    return x, x.stride(0), x.stride(1)
+    token, head, last = x.stride()
+    return (x, token, head) if last == 1 else _strided(x.clone(memory_format=torch.contiguous_format))
 
 
-def _rows(x: Tensor) -> Tensor:
-    """[rows, size], with a dense last dimension."""
-    x = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    return x if x.stride(1) == 1 else x.contiguous()
+def _rows(x: Tensor | None) -> tuple[Tensor | None, int]:
+    """As [rows, size] with a dense last dimension, and the stride of its rows."""
+    if x is None:
+        return None, 0
+    strides = x.stride()
+    return (x, strides[0]) if strides[1:] == (1,) else (x.contiguous(), x.shape[-1])
