@@ -36,8 +36,8 @@ PREFILL_SHARE = 0.2
 MEASURED_CACHE_SHARE = 0.9
 # Past these, matrix products run no faster a row.
 MOST_ROWS = {"cpu": 128, "cuda": 512}
-# About a second and a half of a core's multiplications. A GPU prefills a whole batch in a few.
-OPENING_PRODUCTS_A_CORE = 10**11
+# About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
+OPENING_PRODUCTS_A_CORE = 6 * 10**11
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ MOST_COST_SHARE = 1 / 5
 
 
 def opening_rows(waiting: Sequence[Row], tokens: int, media_work: Callable[[Prepared], int]) -> int | None:
-    """How many of the first rows go ahead, with at most `tokens` of prefill. None if the rest should not wait."""
+    """How many of the first rows go ahead, with at most `tokens`, and half, of the prefill. None if none should."""
     seen, work, totals = set[Hashable](), 0, []
     for row in waiting:
         own = {name: size for name, size in _parts(row, media_work) if name not in seen}
         seen |= own.keys()
         totals.append(work := work + sum(own.values()))
-    rows, limits = max(1, bisect_right(totals, tokens)), [row.output_limit for row in waiting]
-    saves_much = work > 2 * totals[rows - 1]
+    rows, limits = max(1, bisect_right(totals, min(tokens, work // 2))), [row.output_limit for row in waiting]
+    saves_much = totals[rows - 1] <= work // 2
     costs_little = FREE_TOKENS["cpu"] * min(limits[:rows]) <= MOST_COST_SHARE * (work + sum(limits))
     return rows if saves_much and costs_little else None
 

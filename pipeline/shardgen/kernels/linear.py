@@ -53,16 +53,14 @@ class FusedLinear:
 class TowerMode(TorchFunctionMode):
     """Inside it, a vision tower on a CPU runs on our kernels and on packed copies of its weights. It is not changed."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, tower: nn.Module) -> None:
         super().__init__()
-        self._kernels, self._products = kernels, dict[Tensor, Callable[[Tensor], Tensor]]()
+        layers = (layer for layer in tower.modules() if type(layer) is nn.Linear)
+        self._kernels, self._products = kernels, {own.weight: FusedLinear([own], kernels.packed) for own in layers}
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function is F.linear and len(arguments) == 3 and isinstance(arguments[1], nn.Parameter):
-            x, weight, bias = arguments
-            if weight not in self._products:
-                self._products[weight] = self._kernels.packed(weight.detach(), None if bias is None else bias.detach())
-            return self._products[weight](x)
+        if function is F.linear and len(arguments) == 3 and (product := self._products.get(arguments[1])):
+            return product(arguments[0])
         if function is F.gelu and options == {"approximate": "tanh"}:
             return self._kernels.gate(arguments[0], None, "gelu_tanh")
         output = function(*arguments, **(options or {}))

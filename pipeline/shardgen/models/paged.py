@@ -30,7 +30,9 @@ class PagedDecoder:
     def __init__(self, stack: Stack, vision: Vision | None, assistant: Any = None) -> None:
         """`assistant` is a loaded Gemma 4 assistant."""
         self.stack, self.vision = stack, vision
-        self._in_tower = TowerMode(stack.backend.kernels) if stack.backend.pack else nullcontext()
+        self._in_tower = (
+            TowerMode(stack.backend.kernels, vision.tower) if vision and stack.backend.pack else nullcontext()
+        )
         self.assistant = None if assistant is None else Assistant(assistant, stack)
         self._like: Tensor = stack.backbone.embed_tokens.weight.detach()
         windows = sorted({kv.window for kv in stack.kv_layers}, key=lambda window: window or torch.inf)

@@ -34,7 +34,8 @@ class Vision(ABC):
         self._model, self._config, self._device = model, model.config, model.device
         self.budget = PATCHES_AT_ONCE.get(model.device.type, PATCHES_AT_ONCE["cpu"])
         self.encoded: Cache[Tensor] = Cache(ENCODED_BYTES.get(model.device.type, 0))  # by a mark's digest
-        self.weights: int = sum(weight.numel() for weight in model.get_encoder("image").parameters())
+        self.tower = model.get_encoder("image")
+        self.weights: int = sum(weight.numel() for weight in self.tower.parameters())
 
     @abstractmethod
     def pieces(self, media: Mapping[str, Tensor]) -> list[Piece]: ...

@@ -14,6 +14,7 @@ from shardgen.kernels import gate
 from shardgen.kernels.cpu.library import compile_ahead
 from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
 from shardgen.kernels.linear import limit_shape_caches
+from shardgen.kernels.machine import keep_freed_memory
 from shardgen.records import Emit
 from shardgen.runner.context import Run
 from shardgen.runner.work import Work
@@ -33,6 +34,7 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     device = choose_devices(spec.device)[0] if ready else None
     use_all_cores()
     limit_shape_caches()
+    keep_freed_memory()
     if device and device.type == "cpu" and spec.dtype in ("auto", "float32") and spec.engine != "padded":
         compile_ahead()
     emit(
