@@ -49,6 +49,18 @@ def test_linear(native, rows, depth, width):
     torch.testing.assert_close(native.packed(layer.weight, layer.bias)(x), layer(x), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 5, 3), (24, 576, 192), (25, 800, 192), (200, 1600, 100)])
+def test_weights_from_bfloat16_are_stored_in_halves_and_change_no_bit(native, rows, depth, width):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(rows, depth), torch.randn(width, depth).bfloat16().float(), torch.randn(width)
+    other = weight.clone()
+    other[-1, -1] = other[-1, -1].nextafter(torch.tensor(9.0))
+    assert [native._call("words_for", own, own.numel()) / native._library.panel for own in (weight, other)] == [0.5, 1]
+    halved, whole = native.packed(weight, bias)(x), native.packed(other, bias)(x)
+    assert torch.equal(halved[:, :-1], whole[:, :-1])
+    torch.testing.assert_close(halved, x @ weight.T + bias, atol=1e-3, rtol=1e-5)
+
+
 @pytest.mark.parametrize("window", [None, 70, 300])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 16), (9, 3, 64), (14, 2, 80)])
 def test_neighbours_read_a_tree_of_shared_pages_together(native, window, heads, kv_heads, size):

@@ -15,6 +15,7 @@ enum { ROWS = 6, PANEL = LANES * ACROSS, DEPTH = 768, ROW_BLOCK = 32 * ROWS, CHU
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4)));
 #define AT(pointer) (*(vec *)(pointer))
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
@@ -29,36 +30,71 @@ INLINE long most(long a, long b) { return a > b ? a : b; }
 long lanes(void) { return LANES; }
 long panel(void) { return PANEL; }
 
+// A weight's low 16 bits are zero if it came from a bfloat16 checkpoint. Two vectors of those are stored as one, which
+// halves what a step reads from memory and changes no bit. Of many passes over a panel, only the first takes them apart.
+enum { WHOLE, HALVES, HALVES_KEPT };
+enum { MANY_PASSES = 5 };
+
+// How many words one input's weights take in a panel.
+int words_for(const uint32_t *weight, long count) {
+    uint32_t used = 0;
+#pragma omp parallel for reduction(| : used)
+    for (long i = 0; i < count; i++) used |= weight[i];
+    return used & 0xffff ? PANEL : PANEL / 2;
+}
+
+// weight: [width, depth], with a multiple of PANEL as its width; panels: [width / PANEL, depth, words]
+void pack(const uint32_t *weight, long width, long depth, long words, uint32_t *panels) {
+#pragma omp parallel for
+    for (long column = 0; column < width; column += PANEL)
+        for (long k = 0; k < depth; k++) {
+            const uint32_t *from = weight + column * depth + k;
+            uint32_t *to = panels + (column / PANEL * depth + k) * words;
+            for (long i = 0; i < words; i++) {
+                long high = i + i / LANES * LANES;
+                to[i] = words == PANEL ? from[i * depth] : from[high * depth] | from[(high + LANES) * depth] >> 16;
+            }
+        }
+}
+
 // `ahead` is a part of the next panel, which is fetched from memory while this one is multiplied.
-INLINE void product(int rows, const float *x, long x_stride, const float *w, long depth, const float *start,
-                    long start_stride, float *out, long out_stride, const float *ahead, long ahead_step) {
-    vec sums[ROWS][ACROSS];
+INLINE void product(int rows, int form, const float *x, long x_stride, const float *w, long depth, const float *start,
+                    long start_stride, float *out, long out_stride, const float *ahead, long ahead_step, float *kept) {
+    vec sums[ROWS][ACROSS], own[ACROSS];
     EACH(r, rows) EACH(v, ACROSS) sums[r][v] = AT(start + r * start_stride + v * LANES);
 #pragma GCC unroll 4
-    for (long k = 0; k < depth; k++, w += PANEL, ahead += ahead_step) {
+    for (long k = 0; k < depth; k++, w += form == WHOLE ? PANEL : PANEL / 2, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        EACH(r, rows) EACH(v, ACROSS) sums[r][v] += x[r * x_stride + k] * AT(w + v * LANES);
+        EACH(v, ACROSS) {
+            uvec both = (uvec)AT(w + (form == WHOLE ? v : v / 2) * LANES);
+            own[v] = (vec)(form == WHOLE ? both : v % 2 ? both << 16 : both & 0xffff0000);
+            if (form == HALVES_KEPT) AT(kept + k * PANEL + v * LANES) = own[v];
+        }
+        EACH(r, rows) EACH(v, ACROSS) sums[r][v] += x[r * x_stride + k] * own[v];
     }
     EACH(r, rows) EACH(v, ACROSS) AT(out + r * out_stride + v * LANES) = sums[r][v];
 }
 
-// weight: [width / PANEL, depth, PANEL]
-void linear(const float *x, long x_stride, long rows, long depth, const float *weight, const float *bias, long width,
-            float *out) {
+void linear(const float *x, long x_stride, long rows, long depth, const float *panels, long words, const float *bias,
+            long width, float *out) {
 #pragma omp parallel
     for (long first = 0; first < rows; first += ROW_BLOCK) {
         long count = least(ROW_BLOCK, rows - first), passes = (count + ROWS - 1) / ROWS;
-        long step = least(LINE, (PANEL + passes - 1) / passes);
+        long step = least(LINE, (words + passes - 1) / passes);
+        float kept[DEPTH * PANEL] __attribute__((aligned(64)));
         for (long k = 0; k < depth; k += DEPTH) {
-            long deep = least(DEPTH, depth - k);
+            long deep = least(DEPTH, depth - k), kept_column = -1;
 #pragma omp for collapse(2) schedule(static) nowait  // a thread keeps its share from one k to the next
             for (long column = 0; column < width; column += PANEL) {
                 for (long pass = 0; pass < passes; pass++) {
                     long row = first + count * pass / passes, some = first + count * (pass + 1) / passes - row;
-                    const float *w = weight + column * depth + k * PANEL;
+                    const float *w = panels + (column / PANEL * depth + k) * words;
                     float *own = out + row * width + column;
-                    UP_TO_ROWS(some, product, x + row * x_stride + k, x_stride, w, deep, k ? own : bias + column,
-                               k ? width : 0, own, width, w + depth * PANEL + pass * deep * step, step)
+#define PRODUCT(form, from) UP_TO_ROWS(some, product, form, x + row * x_stride + k, x_stride, from, deep, \
+            k ? own : bias + column, k ? width : 0, own, width, w + depth * words + pass * deep * step, step, kept)
+                    if (words == PANEL || kept_column == column) PRODUCT(WHOLE, words == PANEL ? w : kept)
+                    else if (passes < MANY_PASSES) PRODUCT(HALVES, w)
+                    else { PRODUCT(HALVES_KEPT, w) kept_column = column; }
                 }
             }
         }

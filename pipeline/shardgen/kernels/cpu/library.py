@@ -30,12 +30,12 @@ class Library:
         self._functions = ctypes.CDLL(str(path))
         self.lanes, self.panel = int(self._functions.lanes()), int(self._functions.panel())
 
-    def call(self, name: str, *arguments: Any) -> None:
-        """A tensor or None goes as an address, an int as a long and a float as a double."""
+    def call(self, name: str, *arguments: Any) -> int:
+        """A tensor or None goes as an address, an int as a long and a float as a double. Few return anything."""
         function = getattr(self._functions, name)
         if function.argtypes is None:
             function.argtypes = [ctypes.c_double if type(own) is float else ctypes.c_void_p for own in arguments]
-        function(*[own if type(own) in PLAIN else _address(own) for own in arguments])
+        return int(function(*[own if type(own) in PLAIN else _address(own) for own in arguments]))
 
 
 def _address(tensor: Tensor) -> int:

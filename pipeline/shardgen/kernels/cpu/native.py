@@ -28,14 +28,16 @@ class NativeKernels(Kernels):
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         (width, depth), panel = weight.shape, self._library.panel
         missing = -width % panel
-        panels = (F.pad(weight, (0, 0, 0, missing)) if missing else weight).reshape(-1, panel, depth).mT.contiguous()
+        padded = (F.pad(weight, (0, 0, 0, missing)) if missing else weight).contiguous()
+        words = self._call("words_for", padded, padded.numel())
+        self._call("pack", padded, *padded.shape, words, panels := _empty(len(padded) // panel, depth, words))
         start = weight.new_zeros(width + missing) if bias is None else F.pad(bias, (0, missing))
 
         def linear(x: Tensor) -> Tensor:
             if x.shape[-1] != depth:
                 raise ValueError(f"a layer of {depth} inputs was given {x.shape[-1]}")
             out = _empty(*x.shape[:-1], width + missing)
-            self._call("linear", *_rows(x), x.numel() // depth, depth, panels, start, width + missing, out)
+            self._call("linear", *_rows(x), x.numel() // depth, depth, panels, words, start, width + missing, out)
             return out[..., :width].contiguous() if missing else out
 
         return linear
@@ -100,7 +102,8 @@ def native_kernels() -> NativeKernels | None:
     if (library := compiled()) is None:
         return None
     q, k, v = torch.randn(3, 70, 2, 80, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    weight, norm, rotation = v.flatten(1), Norm(k[0, 0], 1e-6), Rotation(k[:, 0].cos(), k[:, 0].sin())
+    weight = v.flatten(1).bfloat16().float()
+    norm, rotation = Norm(k[0, 0], 1e-6), Rotation(k[:, 0].cos(), k[:, 0].sin())
     batch = Packer({None: 3}, 1, q.device).pack([Span([0] * len(q), 0, [[2, 0, 1]], 0)])
 
     def trial(kernels: Kernels, linear: Callable[[Tensor], Tensor]) -> Tensor:
