@@ -11,6 +11,7 @@ import sys
 import tempfile
 import timeit
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -57,6 +58,18 @@ def measure_vllm(shard: Path, command: str) -> Run:
     return Run(end["seconds"], end["start_up_seconds"], None, end["completion_tokens"], peak, end.get("answers"))
 
 
+def measure_ceiling(size: int = 2048) -> float:
+    """Operations a second of a large product, torch's or ours: on some processors torch's is far from the limit."""
+    import torch
+
+    from shardgen.kernels.cpu.native import native_kernels
+
+    matrix = torch.randn(size, size)
+    products = [matrix.matmul, *([native.packed(matrix, None)] if (native := native_kernels()) else [])]
+    seconds = min(min(timeit.repeat(partial(product, matrix), number=1, repeat=20)) for product in products)
+    return 2 * size**3 / seconds
+
+
 def seconds_at_the_ceiling(shard: Path, end: dict) -> tuple[float, float]:
     """The least time for the matrix products that are left after all reuse, and the measured operations a second."""
     import torch
@@ -76,8 +89,7 @@ def seconds_at_the_ceiling(shard: Path, end: dict) -> tuple[float, float]:
         vision = model.config.vision_config
         patches = (end["rows_generated"] - end["reused_images"]) * (vision.image_size // vision.patch_size) ** 2
         products += patches * size(model.get_encoder("image"))
-    matrix = torch.randn(2048, 2048)
-    ceiling = 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=20))
+    ceiling = measure_ceiling()
     return 2 * products / ceiling, ceiling
 
 
