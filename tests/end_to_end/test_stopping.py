@@ -60,7 +60,8 @@ def test_sigkill_then_sigterm_lose_nothing_that_was_saved(job, root, expected, t
 
 
 def test_ctrl_c_in_a_long_group_saves_its_finished_rows_and_cuts_no_row_off(engine, job, tmp_path, llama_folder):
-    write_shard(tmp_path / "in/a.parquet", prompt=[f"row {n}" for n in range(8)], max_new_tokens=[1, 200] * 4)
+    limits = [1, 200, 200, 200] * 2  # too few short rows to open the job as a group of their own
+    write_shard(tmp_path / "in/a.parquet", prompt=[f"row {n}" for n in range(8)], max_new_tokens=limits)
     expected = job(token_ids=True).table
     long_rows = sum(count > 20 for count in expected["completion_tokens"].to_pylist())
     more = ["--engine", engine, "--checkpoint-seconds", 0.1]
@@ -70,7 +71,7 @@ def test_ctrl_c_in_a_long_group_saves_its_finished_rows_and_cuts_no_row_off(engi
         os.killpg(process.pid, signal.SIGINT)
         end = list(events)[-1]
     assert process.returncode == 75 and not before.named("generation_end")
-    assert long_rows and 4 <= end["rows_generated"] <= 8 - long_rows
+    assert long_rows and 2 <= end["rows_generated"] <= 8 - long_rows
     again = job(output=tmp_path / "run", token_ids=True)
     assert again.end["rows_generated"] == 8 - end["rows_generated"] and again.table == expected
 
