@@ -121,7 +121,7 @@ def main(shard: Path, flags: tuple[str, ...], runs: int, padded: bool, vllm: str
     titles = ("seconds", "ratio", "rows/s", "tokens/s", "peak GB", "start-up", "first saved", "same rows", "of ceiling")
     click.echo(f"{'engine':10}" + "".join(f"{title:>12}" for title in titles))
     for engine, own in results.items():
-        seconds, theirs = median(engine, "seconds"), own[0].answers
+        seconds, theirs = median(engine, "seconds"), None if engine == "continuous" else own[0].answers
         figures = (seconds, seconds / median("continuous", "seconds"), len(ours) / seconds, own[0].tokens / seconds)
         figures += (median(engine, "peak_bytes") / 1e9, median(engine, "start_up_s"), median(engine, "first_saved_s"))
         cells = [f"{figure:.2f}" if figure else "" for figure in figures]
