@@ -68,3 +68,8 @@ def s3_server(tmp_path_factory):
 def root(request, tmp_path):
     """An empty folder, as a URL or a path."""
     return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3_server").new_folder()
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Parallel workers must agree on every id, and bytes such as a gzip header's hold the time."""
+    return argname if isinstance(val, bytes) else None
