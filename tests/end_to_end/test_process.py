@@ -60,4 +60,4 @@ def test_the_benchmark_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
     subprocess.run([sys.executable, benchmarks / "make_shard.py", "text", shard, "--rows", "4"], check=True)
     flags = ["--model", llama_folder, "--max-new-tokens", "3"]
     report = subprocess.check_output([sys.executable, benchmarks / "compare_engines.py", shard, *flags], text=True)
-    assert report.count("4/4") == 2
+    assert [line.split()[0] for line in report.splitlines() if "4/4" in line] == ["padded"]
