@@ -1,129 +1,131 @@
-"""Models of true size with random weights, and requests for them, made with no network.
+"""Models of true size with random weights, and processors for them, made with no network.
 
-They have no end token, so each row's output is exactly as long as its limit in every engine.
+They have no end token, so each row's output is exactly as long as its limit. Their tokenizer has a token for each byte.
 """
 
-import random
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-
-from shardgen.models.loading import LoadedModel
-from shardgen.records import Prepared
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # Low enough that rounding errors do not grow from layer to layer, as they do not in a trained model.
 GAIN = 0.5
-TEXT_TOKENS = 1000  # prompts are drawn from the first so many
-TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 12, "vocab_size": 2048, "head_dim": 32}
+# For trying the benchmarks on a CPU.
+TINY_TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 6, "vocab_size": 2048, "head_dim": 32}
+TINY_VISION = {"hidden_size": 32, "intermediate_size": 48}
+
+QWEN_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+GEMMA_TOKENS = {f"{name}_token": f"<|{name}|>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")}
 
 
-def qwen3_5_9b(tiny: bool) -> Any:
-    text = {
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 32,
-        "vocab_size": 248320,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "max_position_embeddings": 262144,
-    }
+def byte_tokenizer(specials: list[str], **named: Any) -> Any:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(specials)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **named)
+
+
+def chat_template(image: str) -> str:
+    return (
+        "{% for message in messages %}{{ message.role }}:{% if message.content is string %}{{ message.content }}"
+        "{% else %}{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+        + image
+        + "{% endif %}{% endfor %}{% endif %}{% endfor %}:"
+    )
+
+
+def qwen3_5(tiny: bool, moe: bool = False) -> tuple[Any, Any]:
+    """The 9B, or the 35B-A3B."""
+    text = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
+    if moe:
+        text = {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+        text |= {"num_experts": 16 if tiny else 256, "num_experts_per_tok": 8}
+        text |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32 if tiny else 512)
+    text |= {"vocab_size": 248320, "max_position_embeddings": 262144, "num_attention_heads": 16, "head_dim": 256}
+    text |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    text |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     vision = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
     if tiny:
-        text |= TINY | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-        vision |= {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+        text |= TINY_TEXT | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        vision |= TINY_VISION | {"depth": 1, "num_heads": 2}
     sections = [2, 1, 1] if tiny else [11, 11, 10]
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": sections}
-    names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    return transformers.Qwen3_5Config(
+    tokenizer = byte_tokenizer(list(QWEN_TOKENS.values()))
+    config = (transformers.Qwen3_5MoeConfig if moe else transformers.Qwen3_5Config)(
         text_config={**text, "rope_parameters": rope},
         vision_config={**vision, "out_hidden_size": text["hidden_size"]},
-        **{name: TEXT_TOKENS + number for number, name in enumerate(names)},
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in QWEN_TOKENS.items()},
+    )
+    patches = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
+    size = {"shortest_edge": 32**2, "longest_edge": 128**2 if tiny else 4096**2}
+    return config, transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**patches, size=size),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**patches),
+        chat_template=chat_template("<|vision_start|><|image_pad|><|vision_end|>"),
     )
 
 
-def gemma4_e4b(tiny: bool) -> Any:
-    text = {
-        "hidden_size": 2560,
-        "intermediate_size": 10240,
-        "num_hidden_layers": 42,
-        "num_kv_shared_layers": 18,
-        "vocab_size": 262144,
-        "hidden_size_per_layer_input": 256,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "sliding_window": 512,
-        "final_logit_softcapping": 30.0,
-    }
+def gemma4_31b(tiny: bool) -> tuple[Any, Any]:
+    tokenizer = byte_tokenizer(
+        [*GEMMA_TOKENS.values(), "<|video|>", "<pad>"], extra_special_tokens=GEMMA_TOKENS, pad_token="<pad>"
+    )
+    text = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60, "vocab_size": 262144}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
+    text |= {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "sliding_window": 1024}
+    text |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0, "use_bidirectional_attention": "vision"}
+    text |= {"max_position_embeddings": 262144, "eos_token_id": None, "pad_token_id": tokenizer.pad_token_id}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "head_dim": 72}
+    vision |= {"num_attention_heads": 16, "num_key_value_heads": 16, "standardize": True, "use_clipped_linears": False}
     if tiny:
-        text |= TINY | {"num_kv_shared_layers": 6, "global_head_dim": 64, "hidden_size_per_layer_input": 16}
-    return transformers.Gemma4TextConfig(**text, vocab_size_per_layer_input=text["vocab_size"], eos_token_id=None)
-
-
-def gemma4_e4b_assistant(tiny: bool) -> Any:
-    """Four narrow layers and the centroid head. Its own sizes are assumed; those that the target fixes are true."""
-    target = gemma4_e4b(tiny)
-    text = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 4}
-    text |= {"num_key_value_heads": 2, "head_dim": 32 if tiny else 256, "global_head_dim": 64 if tiny else 512}
-    text |= {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": target.sliding_window}
-    text |= {"vocab_size": target.vocab_size, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    return transformers.Gemma4AssistantConfig(
-        text_config=transformers.Gemma4TextConfig(**text),
-        backbone_hidden_size=target.hidden_size,
-        use_ordered_embeddings=True,
+        text |= TINY_TEXT | {"global_head_dim": 64, "sliding_window": 64}
+        vision |= TINY_VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Gemma4Config(
+        text_config=text,
+        vision_config=vision,
+        audio_config=None,
+        **{f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}|>") for kind in ("image", "video", "audio")},
+    )
+    return config, transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70 if tiny else 280),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(),
+        chat_template=chat_template("<|image|>"),
     )
 
 
-def text_request(config: Any, key: int, output: int, rng: random.Random) -> Prepared:
-    return Prepared(key, rng.choices(range(1, TEXT_TOKENS), k=rng.randint(32, 448)), output)
-
-
-def image_request(config: Any, key: int, output: int, rng: random.Random) -> Prepared:
-    """A picture of 320 to 640 pixels a side, and a short question."""
-    height, width = (2 * rng.randint(10, 20) for _ in range(2))  # in patches; a token is 2 by 2
-    picture = [config.vision_start_token_id, *[config.image_token_id] * (height * width // 4)]
-    tokens = [1, 2, 3, *picture, config.vision_end_token_id, *rng.choices(range(1, TEXT_TOKENS), k=rng.randint(8, 40))]
-    vision = config.vision_config
-    pixels = torch.randn(height * width, 3 * vision.temporal_patch_size * vision.patch_size**2)
-    media = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, height, width]])}
-    kinds = (torch.tensor([tokens]) == config.image_token_id).long()
-    return Prepared(key, tokens, output, media, {"mm_token_type_ids": kinds})
-
-
-class Workload(NamedTuple):
-    title: str
-    config: Callable[[bool], Any]
-    model_class: Any
-    request: Callable[[Any, int, int, random.Random], Prepared]
-    assistant: Callable[[bool], Any] | None = None
-
-
-WORKLOADS = {
-    "qwen": Workload("Qwen3.5-9B on images", qwen3_5_9b, transformers.AutoModelForImageTextToText, image_request),
-    "gemma": Workload(
-        "Gemma 4 E4B on text", gemma4_e4b, transformers.AutoModelForCausalLM, text_request, gemma4_e4b_assistant
-    ),
+MODELS: dict[str, Callable[[bool], tuple[Any, Any]]] = {
+    "Qwen3.5-9B": qwen3_5,
+    "Qwen3.5-35B-A3B": lambda tiny: qwen3_5(tiny, moe=True),
+    "Gemma-4-31B": gemma4_31b,
 }
 
 
-def random_model(model_class: Any, config: Any, device: torch.device, dtype: torch.dtype) -> LoadedModel:
-    text = config.get_text_config()
-    text.initializer_range = GAIN * text.hidden_size**-0.5
+def save_without_weights(name: str, folder: Path, tiny: bool = False) -> Path:
+    config, processor = MODELS[name](tiny)
+    config.architectures = [type(config).__name__.replace("Config", "ForConditionalGeneration")]
+    config.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    for part in (config.text_config, config.vision_config):
+        part.initializer_range = GAIN * part.hidden_size**-0.5
     torch.manual_seed(0)
     with device:
-        model = model_class.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.data *= module.head_dim**-0.5  # Gemma leaves attention's scale to this norm
-        if hasattr(module, "token_ordering"):
-            module.token_ordering.copy_(torch.randperm(text.vocab_size))
-    return LoadedModel(model, SimpleNamespace(pad_token_id=0, eos_token_id=None, model_max_length=None))
+    return model
