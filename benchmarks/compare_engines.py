@@ -75,10 +75,10 @@ def seconds_at_the_ceiling(shard: Path, end: dict) -> tuple[float, float]:
     import torch
     import transformers
 
-    from shardgen.models.loading import ModelName, load_outline
+    from shardgen.models.loading import ModelName, load_meta_model
 
     transformers.utils.logging.set_verbosity_error()
-    model = load_outline(ModelName(workload_of(shard)["model"]), torch.float32).model
+    model = load_meta_model(ModelName(workload_of(shard)["model"]), torch.float32).model
 
     def size(module: torch.nn.Module) -> int:
         return sum(part.weight.numel() for part in module.modules() if isinstance(part, torch.nn.Linear))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,6 @@ NO_LAUNCH = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"
 GATHERS, SCATTERS = {"embedding", "index", "index_select", "gather"}, {"index_put_", "index_copy_", "scatter_"}
 # Our kernels' arguments of which a step reads only a part, that depends on its rows' lengths.
 CACHES = {"keys", "values", "cached_keys", "cached_values", "tables", "states"}
-BLOCKING_COPY = "a copy for which the host waits"
 
 
 class HostWaitError(Exception):
@@ -54,6 +53,7 @@ class FakeCuda(TorchDispatchMode):
         super().__init__()
         self.launches: list[Launch] = []
         self._pinned: set[int] = set()
+        self._is_counting = False  # setting a model up may wait
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         self._pinned.add(tensor.untyped_storage().data_ptr())
@@ -81,15 +81,17 @@ class FakeCuda(TorchDispatchMode):
             nbytes = _bytes_of((args, [value for key, value in kwargs.items() if key != "out"], output))
             if name in GATHERS | SCATTERS:
                 nbytes = 2 * _bytes_of(output if name in GATHERS else args[1:])
+            if "causal_conv1d_update" in name:  # it touches only its rows' slots of the state
+                nbytes -= _bytes_of(args[1])
             count = flop_registry.get(op.overloadpacket, lambda *_, **__: 0)
             self.launches.append(Launch(name, False, nbytes, count(*args, **kwargs, out_val=output)))
         return output
 
     def _check_copy(self, on_host: list[torch.Tensor], args: Any, kwargs: Any) -> None:
-        if on_host or getattr(kwargs.get("device"), "type", None) == "cpu":
+        if self._is_counting and (on_host or getattr(kwargs.get("device"), "type", None) == "cpu"):
             is_pinned = all(tensor.untyped_storage().data_ptr() in self._pinned for tensor in on_host)
             if not (is_pinned and (kwargs.get("non_blocking") or args[2:] == (True,))):
-                self.launches.append(Launch(BLOCKING_COPY, False, 0, 0))
+                raise HostWaitError("a copy between host and device must be non-blocking, and use pinned memory")
 
     def launch(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
@@ -102,16 +104,19 @@ class FakeCuda(TorchDispatchMode):
 
     @contextmanager
     def counting(self) -> Iterator[list[Launch]]:
-        self.launches = []
-        with torch.inference_mode():
-            yield self.launches
+        self.launches, self._is_counting = [], True
+        try:
+            with torch.inference_mode():
+                yield self.launches
+        finally:
+            self._is_counting = False
 
 
 @contextmanager
 def fake_cuda() -> Iterator[FakeCuda]:
     """Build models on `meta` before this, and bring them over with `to_fake`."""
     mode = FakeCuda()
-    _import_kernel_packages(mode)
+    _import_kernel_packages()
     triton.JITFunction.run = lambda *args, **kwargs: mode.launch(*args, **kwargs)
     torch.Tensor.pin_memory = lambda tensor: mode.pin(tensor)
     torch.cuda.device = lambda device: nullcontext()
@@ -133,15 +138,12 @@ def to_fake(model: Any) -> Any:
     return model
 
 
-def _import_kernel_packages(mode: FakeCuda) -> None:
+def _import_kernel_packages() -> None:
     """Their own Python code runs. A tuned kernel takes its first configuration."""
-
-    def convolution_update(x: Any, state: Any, weight: Any, bias: Any, out: Any, *_: Any) -> None:
-        mode.launches.append(Launch("causal_conv1d_update", False, _bytes_of((x, out, weight)), 0))
 
     def untuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
         tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
 
     sys.path.append(str(KERNEL_PACKAGES))
-    sys.modules["causal_conv1d_cuda"] = SimpleNamespace(causal_conv1d_update=convolution_update)  # type: ignore
+    sys.modules.setdefault("causal_conv1d_cuda", ModuleType("causal_conv1d_cuda"))  # its operator has a fake form
     triton.runtime.Autotuner.run = untuned

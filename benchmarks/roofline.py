@@ -1,4 +1,4 @@
-"""What each launch of a model's passes costs on an H200, by the roofline: its bytes or its operations, whichever is slower.
+"""What each launch of a model costs on an H200 by the roofline: its bytes or its operations, whichever is slower.
 
 `python roofline.py MODEL_FOLDER FILE` counts the launches at a few sizes on fake CUDA tensors, and saves each one's
 bytes and operations as a linear function of the pass's sizes.
@@ -11,6 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from fake_cuda import fake_cuda, to_fake
+
+from shardgen.kernels.step import Chunk, Decodes
+from shardgen.models.decoder import CacheSize
+from shardgen.models.families import build_decoder
+from shardgen.models.loading import ModelName, load_meta_model
+from shardgen.models.vision.base import VisionInput
 
 BYTES_A_SECOND = 4.3e12
 OPERATIONS_A_SECOND = 680e12
@@ -49,59 +57,34 @@ def fit(cuda: Any, work: Callable[..., Any], samples: Sequence[tuple[int, ...]])
 
 
 def count_passes(folder: str) -> dict[str, Any]:
-    import torch
-    import torch.nn.functional as F
-    from fake_cuda import BLOCKING_COPY, DEVICE, Launch, _bytes_of, fake_cuda, to_fake
-
-    from shardgen.models.families import build_decoder
-    from shardgen.models.loading import ModelName, load_outline
-    from shardgen.records import Span
-
-    model = load_outline(ModelName(folder), torch.bfloat16).model
+    model = load_meta_model(ModelName(folder), torch.bfloat16).model
     with fake_cuda() as cuda:
         decoder = build_decoder(to_fake(model))
-        decoder.allocate([1000] * len(pools := decoder.spec.windows), 512)
-        hidden = model.config.text_config.hidden_size
+        decoder.allocate(CacheSize(512, (1000,) * len(decoder.spec.windows)))
 
-        def step(rows: int, prompts: int = 0, tokens: int = 0) -> None:
-            spans = [Span([1] * (tokens // prompts), 0, [[0] * 9] * len(pools), 0) for _ in range(prompts)]
-            decoder.stack.hidden(decoder._packer.pack(spans + [Span([1], 40, [[0, 1]] * len(pools), 0)] * rows))
-
-        def attend(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> Any:
-            cuda.launches.append(Launch("attention", False, 4 * _bytes_of(q), 0))
-            return torch.empty_like(q)
-
-        def grouped(x: Any, experts: Any, *_: Any, **__: Any) -> Any:
-            out = x.new_empty(len(x), experts.shape[2])
-            cuda.launches.append(Launch("experts", False, _bytes_of((x, experts, out)), 2 * x.numel() * out.shape[1]))
-            return out
-
-        import transformers.integrations.moe as moe
-
-        F.scaled_dot_product_attention, moe._grouped_mm = attend, grouped
-        moe.get_best_experts_implementation = lambda *_: "grouped_mm"
-
-        def vision(patches: int) -> None:
-            """The layers of transformers' tower, which waits for the device at its start."""
-            cuda.launches.append(Launch(BLOCKING_COPY, False, 0, 0))
-            x, turn = (torch.empty(patches, size, dtype=torch.bfloat16, device=DEVICE) for size in (1152, 72))
-            if hasattr(model.model, "visual"):
-                for block in model.model.visual.blocks:
-                    cuda.launches.append(Launch(BLOCKING_COPY, False, 0, 0))
-                    x = block(x, torch.tensor([0, patches]), (turn.float(), turn.float()))
-                model.model.visual.merger(x)
-            else:
-                for layer in model.model.vision_tower.encoder.layers:
-                    layer(x[None], (turn[None], turn[None]), None, x[None, :, :2])
-                cuda.launches.append(Launch(BLOCKING_COPY, False, 0, 0))
+        def step(rows: int, chunks: int = 0, tokens: int = 0) -> None:
+            prompts = [Chunk([0] * (tokens // chunks), 0, slot) for slot in range(chunks)]
+            decoder.text_model.hidden(decoder.packer.pack(prompts, Decodes.of(range(rows), [40] * rows)))
 
         def head(rows: int) -> None:
-            decoder.stack.logits(torch.empty(rows, hidden, dtype=torch.bfloat16, device=DEVICE)).argmax(-1)
+            decoder.text_model.logits(model.lm_head.weight[:rows])
+
+        def greedy(rows: int) -> None:
+            decoder.kernels.greedy(model.lm_head.weight.new_empty(rows, len(model.lm_head.weight)))
+
+        def vision(patches: int) -> None:
+            config, height = model.config.vision_config, patches // 24
+            layout, frames = torch.tensor([height, 24]), getattr(config, "temporal_patch_size", None)
+            if not frames:  # Gemma lists each patch's place
+                layout = torch.cartesian_prod(torch.arange(height), torch.arange(24))
+            pixels = torch.empty(patches, 3 * (frames or 1) * config.patch_size**2, dtype=torch.bfloat16)
+            decoder.vision.encode([VisionInput(0, patches, pixels, layout)])
 
         return {
             "decode": fit(cuda, step, [(272,), (512,)]),
             "mixed": fit(cuda, step, [(272, 2, 128), (512, 2, 128), (272, 4, 256), (272, 2, 256)]),
             "head": fit(cuda, head, [(2,), (512,)]),
+            "greedy": fit(cuda, greedy, [(2,), (512,)]),
             "vision": fit(cuda, vision, [(576,), (2304,)]),
         }
 

@@ -31,13 +31,13 @@ TITLES = {
 def summarise(steps: list[dict[str, Any]]) -> dict[str, float]:
     """The steady state lasts from the first finished row to the last prefill."""
     first = next(index for index, step in enumerate(steps) if step["finished"])
-    last = max(index for index, step in enumerate(steps) if step.get("prompts"))
+    last = max(index for index, step in enumerate(steps) if step.get("is_mixed"))
     if last <= first:
         raise click.ClickException("no row started after one had ended, so there is no steady state; use more --rows")
     steady, host_ms = steps[first : last + 1], {False: [], True: []}
     for step, after in pairwise(steps[first : last + 2]):
         seconds = after["started"] - step["started"] - (after["waited_s"] - step["waited_s"])
-        host_ms[bool(step.get("prompts"))].append(1000 * seconds)
+        host_ms[bool(step.get("is_mixed"))].append(1000 * seconds)
     return {
         "busy": (steady[-1]["busy_s"] - steady[0]["busy_s"]) / (steady[-1]["free_at"] - steady[0]["free_at"]),
         "decode_host_ms": statistics.mean(host_ms[False] or [float("nan")]),

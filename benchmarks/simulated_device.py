@@ -11,26 +11,32 @@ import time
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from fake_cuda import BLOCKING_COPY
 from roofline import MEMORY_BYTES, Pass, roofline_seconds
 
-from shardgen.engine import build, continuous, sampling
-from shardgen.engine.forecast import CUDA_CONTEXT_BYTES
-from shardgen.kernels.batch import TILE, Packer
+from shardgen.engine import build, continuous
+from shardgen.engine.forecast import CUDA_CONTEXT_BYTES, estimate_peak
+from shardgen.kernels.batch import TILE, Batch
+from shardgen.kernels.device import on_device
 from shardgen.kernels.layers import PAGE_SIZE
+from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
-from shardgen.models import families, loading, paged, vision
+from shardgen.kernels.step import CacheUpdate
+from shardgen.models import families, loading, paged
 from shardgen.models.blocks import Backend
+from shardgen.models.vision.base import ENCODED_BYTES, PATCHES_AT_ONCE, VisionInput
 from shardgen.records import Prepared
 from shardgen.runner import feed, inference, startup
 
 # Assumed: the host's time for one launch outside a graph, by whether it is Triton's.
 LAUNCH_SECONDS = {False: 8e-6, True: 25e-6}
-CORES = 16
+# How often the sampling kernel reads the logits: for their best, their sum, nine rounds of top-p, and the draw.
+SAMPLING_PASSES = 12
+CORES, HOST_MEMORY_BYTES = 16, 96 << 30
 MEASURED_ROWS = 8
 _ONE = torch.zeros(1)
 
@@ -55,116 +61,126 @@ class Device:
     def launch(self, costs: Pass, *sizes: int, more_s: float = 0) -> None:
         """`more_s` is spread over the launches."""
         seconds = costs.seconds(*sizes) + more_s / len(costs.names)
-        for name, is_triton, own in zip(costs.names, costs.is_triton, seconds.tolist(), strict=True):
-            if name == BLOCKING_COPY:
-                self.wait(self.free_at)
+        for is_triton, device_s in zip(costs.is_triton, seconds.tolist(), strict=True):
             spin(LAUNCH_SECONDS[is_triton])
-            self.run(own)
+            self.run(device_s)
 
     def wait(self, until: float) -> None:
         if (seconds := until - time.perf_counter()) > 0:
-            self.waited_s += seconds
+            self.waited_s += seconds  # not what it then takes to wake and get the interpreter's lock
             time.sleep(seconds)
 
 
-def cache_seconds(decoder: Any, batch: Any) -> float:
+def cache_seconds(decoder: Any, batch: Batch) -> float:
     """Attention and recurrent state, which depend on the rows' lengths."""
-    prompts, decodes = batch.parts or ((batch, None) if batch.prompt_lengths else (None, batch))
-    heads, seconds = decoder.stack.backbone.config.num_attention_heads, 0.0
+    prompts, decodes = batch.prompts, batch.decodes
+    heads, seconds = decoder.text_model.backbone.config.num_attention_heads, 0.0
     for window in decoder.spec.windows:
-        layers = [kv for kv in decoder.stack.kv_layers if kv.window == window]
+        layers = [kv for kv in decoder.text_model.kv_layers if kv.window == window]
         token_bytes = len(layers) * layers[0].page_bytes(torch.bfloat16) / PAGE_SIZE
         pair_operations = len(layers) * 4 * heads * layers[0].head_size
         if decodes:
-            seen = np.minimum(decodes.newest.numpy() + 1.0, window or np.inf).sum()
+            seen = np.minimum(decodes.places.numpy() + 1.0, window or np.inf).sum()
             saved = 0 if window else PAGE_SIZE * decodes.shared.numpy().sum() * (1 - 1 / TILE)
             seconds += roofline_seconds((seen - saved) * token_bytes, seen * pair_operations)
         if prompts:
-            new, past = np.array(prompts.prompt_lengths), np.array(prompts.past_lengths)
+            new, past = np.array(prompts.lengths), np.array(prompts.past_lengths)
             pairs = (new * np.minimum(past + new / 2, window or np.inf)).sum()
             seconds += roofline_seconds(np.minimum(past, window or np.inf).sum() * token_bytes, pairs * pair_operations)
     return float(seconds + roofline_seconds(2 * decoder.spec.slot_bytes * len(decodes.slots) if decodes else 0, 0))
 
 
-def simulate_model(device: Device, passes: dict[str, Pass], steps: list[dict[str, Any]]) -> None:
-    cpu, models = torch.device("cpu"), []
+class SimulatedKernels(Kernels):
+    """The logits have no columns, and the tokens are random letters."""
+
+    def __init__(self, device: Device, greedy: Pass, vocabulary: int) -> None:
+        super().__init__()
+        self._device, self._greedy, self._vocabulary, self._rng = device, greedy, vocabulary, np.random.default_rng(0)
+        self.names["delta_prefill"] = "simulated"
+
+    def greedy(self, logits: torch.Tensor) -> torch.Tensor:
+        self._device.launch(self._greedy, len(logits))
+        return torch.from_numpy(self._rng.integers(64, 90, len(logits), np.int32))
+
+    def sample(self, logits: torch.Tensor, filters: Any, places: Any) -> torch.Tensor:
+        spin(2 * LAUNCH_SECONDS[False] + LAUNCH_SECONDS[True])
+        self._device.run(roofline_seconds(SAMPLING_PASSES * 2 * self._vocabulary * len(logits), 0))
+        return torch.from_numpy(self._rng.integers(64, 90, len(logits), np.int32))
+
+
+def simulated_decoder(model: Any, device: Device, passes: dict[str, Pass], steps: list[dict[str, Any]]) -> Any:
+    """The real decoder and packer, with a charge to the device in place of each pass."""
+    kernels = SimulatedKernels(device, passes["greedy"], len(model.lm_head.weight))
+    decoder, tower = families.build_decoder(model, Backend(kernels, pack=False)), model.config.vision_config
+
+    def hidden(batch: Batch) -> torch.Tensor:
+        rows, more_s = len(batch.decodes.slots) if batch.decodes else 0, cache_seconds(decoder, batch)
+        if batch.prompts:
+            device.launch(passes["mixed"], rows, len(batch.prompts.lengths), sum(batch.prompts.lengths), more_s=more_s)
+        else:  # a graph
+            spin(LAUNCH_SECONDS[True])
+            device.run(passes["decode"].seconds(rows).sum() + more_s)
+        steps[-1].update(is_mixed=bool(batch.prompts), tokens=len(batch.tokens))
+        return torch.empty(len(batch.newest.places), 0)
+
+    def logits(hidden: torch.Tensor) -> torch.Tensor:
+        device.launch(passes["head"], len(hidden))
+        return hidden
+
+    def encode(inputs: list[VisionInput]) -> list[torch.Tensor]:
+        is_qwen = hasattr(tower, "depth")
+        layers, side = (
+            (tower.depth, tower.spatial_merge_size) if is_qwen else (tower.num_hidden_layers, tower.pooling_kernel_size)
+        )
+        patches = np.array([one.patches if is_qwen else int((one.layout[:, 0] >= 0).sum()) for one in inputs])
+        attention = 4 * layers * tower.hidden_size * (patches**2).sum()
+        device.launch(passes["vision"], int(patches.sum()), more_s=roofline_seconds(0, attention))
+        return [torch.empty(count // side**2, 0) for count in patches]
+
+    def update_cache(update: CacheUpdate) -> None:
+        """A copy gathers and then scatters, which moves its bytes four times."""
+        real_update(CacheUpdate(update.tables))
+        spec, nbytes = decoder.spec, len(update.state_copies) * decoder.spec.slot_bytes
+        nbytes += sum(len(copies) * spec.page_bytes[pool] for pool, copies in update.page_copies.items())
+        for _ in range(4 * len(decoder.text_model.backbone.layers) * bool(nbytes)):
+            spin(LAUNCH_SECONDS[False])
+        device.run(roofline_seconds(4 * nbytes, 0))
+
+    real_update, decoder._update_cache = decoder._update_cache, update_cache
+    decoder.text_model.hidden, decoder.text_model.logits, decoder.vision.encode = hidden, logits, encode
+    decoder.vision.budget, decoder.vision.encoded.most_bytes = PATCHES_AT_ONCE["cuda"], ENCODED_BYTES["cuda"]
+    return decoder
+
+
+def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[str, Any]]) -> None:
+    """The weights and caches have only shapes. The peak of a step is `shardgen plan`'s estimate, and no canary runs."""
+    models = []
 
     def load_model(name: Any, *_: Any) -> Any:
-        models.append(loading.load_outline(name, torch.bfloat16))
+        models.append(loading.load_meta_model(name, torch.bfloat16))
         return models[0]
 
-    def measure_budget(loaded: Any, decoder: Any, wishes: Any, rows: int, _: Any) -> tuple[int, int]:
-        """`shardgen plan`'s estimate, where a real run measures."""
-        budget = wishes.limits.max_padded_tokens
-        return budget, budget * loaded.prefill_bytes_a_token + 4 * rows * loaded.vocabulary_size
+    def measure_budget(loaded: Any, decoder: Any, config: Any, rows: int, _: Any) -> tuple[int, int]:
+        return config.limits.max_padded_tokens, estimate_peak(loaded, config.limits.max_padded_tokens, rows)
 
-    def build_decoder(model: Any, assistant: Any) -> Any:
-        decoder = families.build_decoder(model, Backend(Kernels(), pack=False))
-        tower, hidden_size = model.config.vision_config, model.config.text_config.hidden_size
-        layers = getattr(tower, "depth", None) or tower.num_hidden_layers
-        merged = getattr(tower, "spatial_merge_size", None) or tower.pooling_kernel_size
+    def download(tokens: torch.Tensor) -> Any:
+        done = device.free_at
+        return SimpleNamespace(
+            is_ready=lambda: time.perf_counter() >= done, wait=lambda: device.wait(done) or tokens.tolist()
+        )
 
-        def hidden(batch: Any) -> torch.Tensor:
-            prompts, more_s = len(batch.prompt_lengths), cache_seconds(decoder, batch)
-            if prompts:
-                sizes = len(batch.slots) - prompts, prompts, sum(batch.prompt_lengths)
-                device.launch(passes["mixed"], *sizes, more_s=more_s)
-            else:  # a graph
-                spin(LAUNCH_SECONDS[True])
-                device.run(passes["decode"].seconds(len(batch.slots)).sum() + more_s)
-            steps[-1].update(prompts=prompts, tokens=len(batch.tokens))
-            return torch.empty(len(batch.queries), 0)
-
-        def logits(hidden: torch.Tensor) -> torch.Tensor:
-            device.launch(passes["head"], len(hidden))
-            return hidden
-
-        def embed(requests: list[Prepared]) -> Any:
-            pieces = [piece for request in requests for piece in decoder.vision.pieces(request.media)]
-            attention = sum(4 * layers * tower.hidden_size * piece.patches**2 for piece in pieces)
-            device.launch(passes["vision"], sum(own.patches for own in pieces), more_s=roofline_seconds(0, attention))
-            counts = [request.tokens.count(model.config.image_token_id) for request in requests]
-            return [
-                decoder.vision.complete(own, vision._placed(own, [(pieces[0].token, torch.empty(count, 0))]))
-                for own, count in zip(requests, counts, strict=True)
-            ]
-
-        del hidden_size, merged
-        decoder.stack.hidden, decoder.stack.logits, decoder.vision.embed = hidden, logits, embed
-        decoder.vision.encoded.most_bytes = vision.ENCODED_BYTES["cuda"]
-        for kv in decoder.stack.kv_layers:
-            kv.copy_pages = lambda *_: None
-        return decoder
-
-    def choose(answers: Any, drafts: Any, logits: torch.Tensor) -> list[int]:
-        vocabulary = models[0].vocabulary_size
-        if answers[0].rules.sampling.temperature:
-            device.run(roofline_seconds(14 * 4 * vocabulary * len(logits), 0))
-            device.wait(device.free_at)  # top-p's
-            places = [(own.seed, len(own.tokens)) for own in answers]
-            sampling._gumbel(places, sampling.BLOCK + -(-vocabulary // sampling.BLOCK))
-        device.wait(device.free_at)
-        return rng.integers(0, 94, len(logits)).tolist()
-
-    rng = np.random.default_rng(0)
-    loading.load_model, build.build_decoder, build._measure_budget = load_model, build_decoder, measure_budget
-    build.choose, build.check_decoder = choose, lambda *_: 0.0
+    loading.load_model, startup.compile_ahead = load_model, lambda: None
+    build.build_decoder = lambda model, assistant: simulated_decoder(model, device, passes, steps)
+    build._measure_budget = measure_budget
+    build._capture_graphs = lambda decoder, *_: decoder.capture_graphs(lambda work: work)
+    build.Canary = lambda *_: SimpleNamespace(check_operations=float, check_logits=float)
     build.is_on_gpu = inference.is_on_gpu = lambda loaded: True
     build.free_memory = lambda _: (
         MEMORY_BYTES - CUDA_CONTEXT_BYTES - sum(weight.nbytes for weight in models[0].model.parameters())
     )
-    build._capture_graphs = lambda loaded, decoder, *_: decoder.capture_graphs(lambda work: work)
-    paged.Packer, paged.on_device = lambda pools, slots, _: Packer(pools, slots, cpu), lambda _: torch.no_grad()
-    startup.compile_ahead = lambda: None
-    inference.free_host_memory = lambda: 96 << 30
-
-    class Graphs(paged.DecodeGraphs):
-        def __init__(self, forward: Any, packer: Any, *rest: Any) -> None:
-            pack = packer.pack
-            packer.pack = lambda *arguments: setattr(self, "batch", pack(*arguments)) or self.batch
-            super().__init__(lambda _: forward(self.batch), packer, *rest)
-
-    paged.DecodeGraphs = Graphs
+    paged.Packer = lambda *sizes: Packer(*sizes[:-1], torch.device("cpu"))
+    paged.Download, paged.on_device = download, lambda _: on_device(torch.device("cpu"))
+    inference.free_host_memory = lambda: HOST_MEMORY_BYTES
 
 
 def scale_preparation() -> None:
@@ -182,16 +198,17 @@ def scale_preparation() -> None:
                 return prepared
         time.sleep(float(np.median([seconds for seconds, _ in measured])))
         prepared, digest = measured[0][1], np.random.default_rng(next(numbers)).bytes(16)
-        return replace(prepared, key=key, marks=[mark._replace(digest=digest) for mark in prepared.marks])
+        placeholders = [placeholder._replace(digest=digest) for placeholder in prepared.placeholders]
+        return replace(prepared, key=key, placeholders=placeholders)
 
     inference.Inference._prepare, feed.usable_cores = scaled, lambda: CORES
 
 
 def install(costs: str, record: str) -> None:
-    """Writes a line of JSON to `record` for each of the engine's steps."""
+    """Writes the engine's steps to `record`, as JSON."""
     device, steps = Device(), [{}]
     passes = {name: Pass(*fields) for name, fields in pickle.loads(Path(costs).read_bytes()).items()}
-    simulate_model(device, passes, steps)
+    simulate_machine(device, passes, steps)
     scale_preparation()
     step, answer = continuous.ContinuousEngine.step, inference.Inference.answer
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from shardgen import JobSpec, run_job
+from shardgen.kernels.device import Download
 from support import seaweed, tiny
 from support.jobs import Events, Outcome, violations
 
@@ -25,6 +26,12 @@ def every_event_follows_the_schema():
     violations.clear()
     yield
     assert not set(violations)
+
+
+@pytest.fixture(autouse=True)
+def the_device_lags(monkeypatch):
+    """As a busy GPU does, so that in this process the host is a step ahead. Commands run with a CPU's own timing."""
+    monkeypatch.setattr(Download, "is_ready", lambda self: False)
 
 
 @pytest.fixture(scope="session")

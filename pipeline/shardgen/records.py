@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ class Result:
     token_ids: list[int] | None = None
 
 
-class Mark(NamedTuple):
+class MediaPlaceholder(NamedTuple):
     """The tokens that stand for one picture, tile or frame, and a digest of its pixels."""
 
     start: int
@@ -81,11 +83,16 @@ class Prepared:
     per_token: Mapping[str, Tensor] = field(default_factory=dict)  # [1, len(tokens), ...]
     identity: str = ""  # seeds its random draws
     visuals: int = 0  # its number of pictures and clips
-    marks: Sequence[Mark] = ()
+    placeholders: Sequence[MediaPlaceholder] = ()
 
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def token_array(self) -> array[int]:
+        """The tokens as 32-bit numbers, which can be hashed and sliced without a Python loop."""
+        return array("i", self.tokens)
 
     @property
     def kind(self) -> str:
@@ -98,8 +105,8 @@ class Prepared:
 
     @property
     def nbytes(self) -> int:
-        # A Python int in a list takes about 40 bytes.
-        return 40 * self.length + sum(tensor.nbytes for tensor in self.media.values())
+        # A Python int in a list takes about 40 bytes, and 4 more in `token_array`.
+        return 44 * self.length + sum(tensor.nbytes for tensor in self.media.values())
 
 
 class Failure(NamedTuple):
@@ -128,34 +135,6 @@ class EmbeddedMedia(NamedTuple):
     position_shift: int = 0  # of the tokens after the prompt
     two_way: bool = False  # whether a picture's tokens see each other both ways
     reused: float = 0  # the share of them that had been encoded before
-
-
-# Stands for a page behind a sliding window, or for filler's pages and slot. Nothing reads what goes there.
-SCRATCH = -1
-
-
-class Past(NamedTuple):
-    """A prefix that is in the cache, from which a prompt goes on."""
-
-    length: int
-    pages: Sequence[Sequence[int]]
-    slot: int
-
-
-class Span(NamedTuple):
-    """One row's part in a step: its prompt, less any past; or its newest token and any draft."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: Sequence[Sequence[int]]  # a table for each page pool, covering positions 0 to start + len(tokens)
-    slot: int  # of its recurrent state
-    media: EmbeddedMedia | None = None  # of the whole row
-    past: Past | None = None
-    shared_pages: int = 0  # so many of its first full-attention pages may be other rows' too
-
-    @property
-    def is_prompt(self) -> bool:
-        return not self.start or self.past is not None
 
 
 class Emit(Protocol):

@@ -1,52 +1,49 @@
-"""The canary's bfloat16 tolerance must lie between a real model's rounding noise and a faulty kernel's error."""
-
-from copy import copy
-from dataclasses import replace
+"""The canary's bfloat16 limits must lie between a real model's rounding noise and a faulty kernel's error."""
 
 import pytest
 import torch
 
-from shardgen.engine.canary import TOLERANCE, CanaryError, check_decoder
-from shardgen.engine.sizing import CacheSize
+from shardgen.engine import canary
+from shardgen.kernels import checking
 from shardgen.kernels.portable import Kernels
+from shardgen.models.blocks import Backend
+from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_model
 from shardgen.prepare.trials import SAMPLE_TEXT
 from shardgen.records import Prepared
 
-
-def short_sighted(sound, kernels, q, k, v, kv, batch, scale):
-    kv = copy(kv)
-    kv.window = 32
-    return sound(kernels, q, k, v, kv, replace(batch, past_starts={32: batch.past_starts[None]}), scale)
-
-
 FAULTS = {
-    "rows mixed up": ("attend_newest", lambda sound, *arguments: sound(*arguments).roll(1, 0)),
-    "a doubled scale": ("attend_newest", lambda sound, *arguments: sound(*arguments[:-1], 2 * arguments[-1])),
+    "rows mixed up": ("attend_pages", lambda sound, *arguments: sound(*arguments).roll(1, 0)),
+    "a doubled scale": ("attend_pages", lambda sound, *arguments: sound(*arguments[:-1], 2 * arguments[-1])),
     "no rotation": ("rotate", lambda sound, kernels, x, *_: x),
-    "only the last page": ("attend_prompts", short_sighted),
 }
 
 
+class StandIn(Kernels):
+    pass
+
+
 @pytest.fixture(scope="module")
-def canary():
+def real():
+    """The cache has no room for the long requests, which in bfloat16 would take a CPU minutes."""
     loaded = load_model(ModelName("HuggingFaceTB/SmolLM2-135M-Instruct"), [torch.device("cpu")], torch.bfloat16)
-    samples = [Prepared(0, loaded.tokenizer.encode(SAMPLE_TEXT * repeats), 3) for repeats in (1, 3)]
-    decoder, size = build_decoder(loaded.model), CacheSize(2, (8,))
-    decoder.allocate(size.pages, size.rows)
-    return lambda: check_decoder(decoder, size, loaded.model, samples)
+    samples = [Prepared(0, loaded.tokenizer.encode(SAMPLE_TEXT * repeats), 3) for repeats in (1, 2)]
+    decoder = build_decoder(loaded.model, Backend(StandIn(), pack=False))
+    decoder.allocate(CacheSize(2, (8,)))
+    return canary.Canary(decoder, loaded.model, samples, 0, 1000)
 
 
-def test_rounding_stays_under_half_of_it(canary):
-    assert 0 < canary() < TOLERANCE[torch.bfloat16] / 2
+def test_rounding_stays_under_half_of_each(real):
+    assert 0 < real.check_operations() < checking.TOLERANCE[torch.bfloat16] / 2
+    assert 0 < real.check_logits() < canary.TOLERANCE[torch.bfloat16] / 2
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_over_twice_it(canary, monkeypatch, fault):
+def test_a_fault_is_over_twice_each(real, monkeypatch, fault):
     name, faulty = FAULTS[fault]
-    sound = getattr(Kernels, name)
-    monkeypatch.setattr(Kernels, name, lambda *arguments: faulty(sound, *arguments))
-    monkeypatch.setitem(TOLERANCE, torch.bfloat16, 2 * TOLERANCE[torch.bfloat16])
-    with pytest.raises(CanaryError):
-        canary()
+    monkeypatch.setattr(StandIn, name, lambda *arguments: faulty(getattr(Kernels, name), *arguments))
+    for module, check, message in ((checking, real.check_operations, name), (canary, real.check_logits, "logits")):
+        monkeypatch.setitem(module.TOLERANCE, torch.bfloat16, 2 * module.TOLERANCE[torch.bfloat16])
+        with pytest.raises(canary.CanaryError, match=message):
+            check()

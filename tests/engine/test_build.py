@@ -51,16 +51,16 @@ def test_little_memory_means_a_smaller_cache_and_the_same_answers(engine, job, t
     tight = job(**settings)
     assert tight.events.named("model_loaded")[0]["cache_tokens"] < 400
     assert tight.table == roomy.table
-    assert job(output=tmp_path / "auto", engine=engine).events.named("model_loaded")[0]["batch_size"] == 1
+    assert job(output=tmp_path / "auto", engine=engine).events.named("model_loaded")[0]["batch_size"] < 12
 
 
 def test_a_cache_that_cannot_be_allocated_shrinks(monkeypatch):
     allocate = PagedDecoder.allocate
 
-    def scarce(self, pages, slots):
-        if pages[0] > 5:
+    def scarce(self, size):
+        if size.pages[0] > 5:
             raise torch.OutOfMemoryError("injected")
-        allocate(self, pages, slots)
+        allocate(self, size)
 
     monkeypatch.setattr(PagedDecoder, "allocate", scarce)
     short, long = Generator(*tiny.text_model(), max_new_tokens=2).generate([Request("a"), Request("a" * 500)])

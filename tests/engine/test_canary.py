@@ -1,33 +1,41 @@
 """The start-up that a GPU gets, played on the CPU: measuring, capturing, the canary and what follows from it."""
 
+from copy import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from shardgen.engine import build
+from shardgen.engine import build, canary
+from shardgen.kernels.checking import OPERATIONS
 from shardgen.kernels.portable import Kernels
 from shardgen.models import families
+from shardgen.models.blocks import Backend
 from shardgen.models.paged import PagedDecoder
 from shardgen.runner import startup
 from support import tiny
 from support.families import FAMILIES
+from support.gpu import call_again
 from support.jobs import write_shard
+
+
+class StandIn(Kernels):
+    """For the GPU's kernels. Spoiling it leaves the canary's reference sound."""
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch, tmp_path):
     """1 GB is free, and a token of prefill takes 10 kB."""
-    machine = SimpleNamespace(free=10**9, rehearsed=[])
+    machine = SimpleNamespace(free=10**9, profiled=[])
 
     def measure_peak(device, work):
         work()
-        machine.rehearsed.append(work.args[1])
-        if (peak := 10_000 * work.args[1]) > machine.free:
+        machine.profiled.append(sum(len(chunk.tokens) for chunk in work.args[0].chunks))
+        if (peak := 10_000 * machine.profiled[-1]) > machine.free:
             raise torch.OutOfMemoryError("injected")
         return peak
 
-    monkeypatch.setattr(families, "native_kernels", lambda: None)  # the torch kernels stand in for the GPU's
+    monkeypatch.setattr(families, "choose_backend", lambda model: Backend(StandIn(), pack=False))
     monkeypatch.setattr(build, "is_on_gpu", lambda loaded: True)
     monkeypatch.setattr(build, "measure_peak", measure_peak)
     monkeypatch.setattr(build, "free_memory", lambda device: machine.free)
@@ -46,7 +54,13 @@ def start(job, tmp_path):
 
 def spoil(monkeypatch, name, change):
     sound = getattr(Kernels, name)
-    monkeypatch.setattr(Kernels, name, lambda *arguments: change(sound(*arguments)))
+    monkeypatch.setattr(StandIn, name, lambda *arguments: change(sound(*arguments)))
+
+
+def reason_of(outcome):
+    (warning,) = outcome.events.named("engine_fallback")
+    assert warning["level"] == "warning" and outcome.events.named("model_loaded")[0]["engine"] == "padded"
+    return warning["reason"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +70,9 @@ def spoil(monkeypatch, name, change):
         ("smolvlm", {}),
         ("qwen3.5 moe", {}),
         ("gemma4 26B", {}),
-        ("qwen3.5", {"dtype": "bfloat16"}),
+        ("qwen3.5", {"dtype": "bfloat16", "drafter": "ngram"}),
+        ("qwen3.5 moe", {"dtype": "bfloat16"}),
+        ("gemma4 26B", {"dtype": "bfloat16", "drafter": "ngram"}),
         ("gemma4 E4B", {"dtype": "bfloat16"}),
     ],
 )
@@ -64,20 +80,61 @@ def test_a_sound_decoder_passes(start, family, settings):
     outcome = start(family, **settings)
     (loaded,) = outcome.events.named("model_loaded")
     assert outcome.code == 0 and loaded["engine"] == "continuous"
-    assert loaded["canary_error"] < (0.1 if "dtype" in settings else 1e-4)
+    assert loaded["canary_error"] < (0.3 if "dtype" in settings else 1e-4)
+
+
+@pytest.mark.parametrize("kernel", sorted({*OPERATIONS, "sample"} - {"store"}))
+def test_a_wrong_kernel_is_named(start, monkeypatch, kernel):
+    spoil(monkeypatch, kernel, lambda x: x.roll(1, -1))
+    assert f"wrong: {kernel} " in reason_of(start("qwen3.5 moe", dtype="bfloat16", drafter="ngram"))
+
+
+def test_after_a_failed_canary_the_padded_engine_gives_the_right_answers(start, monkeypatch):
+    expected = start(output="padded", engine="padded", dtype="bfloat16").table
+    spoil(monkeypatch, "delta_step", lambda x: x * torch.nan)
+    outcome = start(dtype="bfloat16")
+    assert "delta_step" in reason_of(outcome) and outcome.table == expected
+
+
+def only_in_a_mixed_step(kernels, q, kv, queries, scale):
+    """There the decodes' queries are a slice that starts after the prompts'."""
+    return Kernels.attend_pages(kernels, q, kv, queries, scale * (2 if q.storage_offset() else 1))
+
+
+def blind_to_the_window(kernels, q, kv, queries, scale):
+    wider = copy(kv)
+    wider.extra_reach = 9 if int(queries.places.max()) > 300 else 0
+    return Kernels.attend_pages(kernels, q, wider, queries, scale)
+
+
+def wrapping_at_a_high_page(kernels, k, v, kv, cells):
+    Kernels.store(kernels, k, v, kv, cells % (32 * max(1, len(kv.keys) - 5)))
 
 
 @pytest.mark.parametrize(
-    "kernel", ["attend_prompts", "attend_newest", "delta_prompts", "delta_step", "convolution_step"]
+    ("name", "faulty"),
+    [("attend_pages", only_in_a_mixed_step), ("attend_pages", blind_to_the_window), ("store", wrapping_at_a_high_page)],
 )
-@pytest.mark.parametrize("change", [lambda x: x.roll(1, 0), lambda x: x * torch.nan], ids=["rows mixed up", "NaN"])
-def test_a_wrong_kernel_sends_auto_to_padded_with_the_right_answers(start, monkeypatch, kernel, change):
-    expected = start(output="padded", engine="padded", dtype="bfloat16").table
-    spoil(monkeypatch, kernel, change)
-    outcome = start(dtype="bfloat16")
-    (warning,) = outcome.events.named("engine_fallback")
-    assert warning["level"] == "warning" and "differ from the model's own" in warning["reason"]
-    assert outcome.events.named("model_loaded")[0]["engine"] == "padded" and outcome.table == expected
+def test_a_kernel_that_is_wrong_only_in_a_corner_is_caught(start, monkeypatch, name, faulty):
+    monkeypatch.setattr(StandIn, name, faulty)
+    assert f"wrong: {name} " in reason_of(start("gemma4 26B", dtype="bfloat16"))
+
+
+def test_a_fault_in_the_largest_graph_alone_is_caught(start, monkeypatch):
+    def capture(work):
+        replay = call_again(work)
+        return lambda: replay().roll(int(len(work.args[0].tokens) == 24), 0)
+
+    monkeypatch.setattr(StandIn, "graph_safe", True)
+    monkeypatch.setattr(build, "cuda_capture", lambda device: capture)
+    assert "among 24 requests, differ from the model's own" in reason_of(start("llama", batch_size=24))
+
+
+def test_a_model_that_makes_much_of_rounding_gets_a_wider_limit(start, monkeypatch):
+    monkeypatch.setitem(canary.TOLERANCE, torch.bfloat16, 1e-3)
+    assert start("gemma4 26B", dtype="bfloat16").events.named("model_loaded")[0]["canary_error"] > 1e-3
+    monkeypatch.setattr(canary, "NOISE_FACTOR", 0)
+    assert "each operation is right alone" in reason_of(start("gemma4 26B", "strict", dtype="bfloat16"))
 
 
 def unbuilt(_):
@@ -85,10 +142,10 @@ def unbuilt(_):
 
 
 @pytest.mark.parametrize("settings", [{"engine": "continuous"}, {"require_fast_kernels": True}], ids=str)
-@pytest.mark.parametrize(("change", "cause"), [(torch.zeros_like, "differ"), (unbuilt, "ptxas failed")])
+@pytest.mark.parametrize(("change", "cause"), [(torch.zeros_like, "attend_pages"), (unbuilt, "ptxas failed")])
 def test_where_the_fast_path_is_required_the_job_exits_3(start, monkeypatch, settings, change, cause):
     monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
-    spoil(monkeypatch, "attend_newest", change)
+    spoil(monkeypatch, "attend_pages", change)
     outcome = start(**settings)
     assert outcome.code == 3 and cause in outcome.end["error"] and not outcome.events.named("shard_start")
 
@@ -102,8 +159,8 @@ def test_a_kernel_that_does_not_build_sends_auto_to_padded(start, monkeypatch):
 def test_the_cache_gets_what_the_measured_peak_leaves(start, gpu):
     gpu.free = 3_000_000
     (loaded,) = start("llama", batch_size=64).events.named("model_loaded")
-    assert gpu.rehearsed == [512, 256, 128] and loaded["max_padded_tokens"] == 128
-    assert loaded["cache_tokens"] == pytest.approx(0.9 * (3_000_000 - 1_280_000) / 512, abs=64)  # 512 bytes a token
+    assert gpu.profiled == [512, 256, 128] and loaded["max_padded_tokens"] == 128
+    assert loaded["cache_tokens"] == pytest.approx(0.94 * (3_000_000 - 1_280_000) / 512, abs=64)  # 512 bytes a token
 
 
 def test_no_room_beside_the_weights_is_a_clear_error(start, gpu):
@@ -116,9 +173,35 @@ def test_a_failed_capture_and_missing_packages_are_warned_of(start, monkeypatch)
     def refuse(self, *_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(Kernels, "graph_safe", True)
+    monkeypatch.setattr(StandIn, "graph_safe", True)
     monkeypatch.setattr(build, "cuda_capture", lambda device: None)
     monkeypatch.setattr(PagedDecoder, "capture_graphs", refuse)
     outcome = start()
     assert outcome.code == 0 and outcome.events.named("model_loaded")[0]["kernels"]["decode"] == "eager"
     assert [event["kernel"] for event in outcome.events.named("slow_kernels")] == ["decode", "delta_prefill"]
+
+
+@pytest.mark.parametrize(
+    ("family", "has_graphs", "cause"),
+    [("gpt2", True, "no decoder"), ("llama", False, "without CUDA graphs"), ("qwen3.5", True, "prefill is slow")],
+)
+def test_no_slow_path_is_taken_where_the_fast_kernels_are_required(start, monkeypatch, family, has_graphs, cause):
+    monkeypatch.setitem(FAMILIES, "gpt2", lambda: tiny.text_model("gpt2"))
+    monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
+    monkeypatch.setattr(StandIn, "graph_safe", has_graphs)
+    monkeypatch.setattr(build, "cuda_capture", lambda device: call_again)
+    outcome = start(family, require_fast_kernels=True)
+    assert outcome.code == 3 and cause in outcome.end["error"] and not outcome.events.named("model_loaded")
+
+
+def test_the_cache_is_divided_anew_and_its_graphs_captured_again_for_the_jobs_lengths(
+    start, gpu, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(StandIn, "graph_safe", True)
+    monkeypatch.setattr(build, "cuda_capture", lambda device: call_again)
+    write_shard(tmp_path / "in/a.parquet", prompt=[f"row {number}" for number in range(130)])
+    expected, gpu.free = start(output="padded", engine="padded", batch_size=130).table, 6_000_000
+    outcome = start(batch_size=64, max_padded_tokens=256)
+    (resized,) = outcome.events.named("cache_resized")
+    assert resized["batch_size"] > 50 and outcome.table == expected
+    assert resized["cache_tokens"] < outcome.events.named("model_loaded")[0]["cache_tokens"]

@@ -1,6 +1,5 @@
 """The engine's bookkeeping, on thousands of schedules, with a decoder whose answers depend on its pages."""
 
-import itertools
 import random
 
 import pytest
@@ -8,118 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardgen.engine.answers import Rules
-from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine import continuous, sizing
 from shardgen.engine.opening import opening_rows
+from shardgen.engine.output import SamplingParams
 from shardgen.engine.planner import Limits
-from shardgen.engine.scheduler import Scheduler
-from shardgen.models.decoder import CacheSpec
-from shardgen.records import SCRATCH, EmbeddedMedia, Mark, Prepared
-from support.families import Oracle
-from support.jobs import Events
-
-END, PAGE, WINDOW = 0, 4, 6
-
-
-def alone(request):
-    context = [-token if request.media else token for token in request.tokens]
-    while len(context) < request.length + request.max_new_tokens and (len(context) == request.length or context[-1]):
-        context.append(hash((*context[-WINDOW:], *context, sum(context))) % 11)
-    return context[request.length :]
-
-
-class PagedFake:
-    """Reads each row's context back from its pages and slot, so one that is shared or lost changes the answer."""
-
-    def __init__(self, fault=lambda stage, rows: None, recurrent=True):
-        self.spec = CacheSpec(PAGE, (WINDOW, None), (1, 1), slot_bytes=int(recurrent))
-        self.cells, self.sums, self.fault, self.steps, self.embedded = {}, {}, fault, [], []
-
-    def embed_media(self, requests):
-        self.fault("vision", [request.tokens for request in requests])
-        self.embedded += [request.key for request in requests]
-        return [EmbeddedMedia(request.length, None) for request in requests]  # it negates the prompt
-
-    def media_work(self, request):
-        return 100
-
-    def forget_media(self):
-        pass
-
-    def step(self, spans, choose, pad_to=0):
-        assert [span.is_prompt for span in spans] == sorted((span.is_prompt for span in spans), reverse=True)
-        runs, contexts = [], []
-        for span in spans:
-            self.sums[span.slot], run = self.sums[(span.past or span).slot] if span.start else 0, []
-            for pool, table in enumerate(span.past.pages if span.past else ()):
-                last = span.start // PAGE
-                for offset in range(span.start % PAGE):
-                    self.cells[pool, span.pages[pool][last], offset] = self.cells[pool, table[last], offset]
-            for place, token in enumerate(span.tokens, span.start):
-                value = -token if place < (span.media.indices if span.media else 0) else token
-                for pool, table in enumerate(span.pages):
-                    self.cells[pool, table[place // PAGE], place % PAGE] = value
-            for place, token in enumerate(span.tokens, span.start):
-                if run and run[-1] != token:
-                    break
-                self.sums[span.slot] += -token if place < (span.media.indices if span.media else 0) else token
-                if not span.is_prompt or place == span.start + len(span.tokens) - 1:
-                    context = self._read(span, place + 1, 1, 10**6)
-                    total = self.sums[span.slot] if self.spec.slot_bytes else sum(context)
-                    contexts += [] if run else [context]
-                    run.append(hash((*self._read(span, place + 1, 0, WINDOW), *context, total)) % 11)
-            runs.append(run)
-        for stage, own in itertools.groupby(
-            contexts, lambda context: "decode" if abs(context[-1]) < 100 else "prefill"
-        ):
-            self.fault(stage, list(own))
-        self.steps.append((len(spans), sum(len(span.tokens) for span in spans), pad_to))
-        return runs
-
-    def _read(self, span, length, pool, window):
-        table = span.pages[pool]
-        places = range(max(0, length - window), length)
-        assert SCRATCH not in [table[place // PAGE] for place in places]
-        return [self.cells[pool, table[place // PAGE], place % PAGE] for place in places]
-
-
-def request(key, length, limit, media=False):
-    return Prepared(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
-
-
-def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts=False):
-    events, completions, waiting = Events(), [], list(requests)
-    truths = [alone(request) + [1] * 9 for request in requests] if drafts else None
-    drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
-    engine = ContinuousEngine(
-        decoder, (sliding_pages, pages), Rules(frozenset([END])), limits, events, lambda: None, print, drafter
-    )
-    for _ in range(20_000):
-        if not engine.has_waiting:
-            engine.add(waiting[:window])
-            del waiting[:window]
-        if not engine.busy:
-            break
-        completions += engine.step()
-        scheduler = engine.scheduler
-        allocator, holdings = (
-            scheduler.allocator,
-            [*scheduler.running.values(), *(own.holding for own in scheduler.kept.values())],
-        )
-        for index, pool in enumerate(allocator.pools):
-            held = [page for holding in holdings for page in holding.tables[index] if page != SCRATCH]
-            assert len(set(held)) == pool.total - pool.free and set(held) <= set(range(pool.total))
-        assert all(
-            len(set(holding.tables[0]) - {SCRATCH}) <= 3 + drafts for holding in holdings
-        )  # the window's, at most
-        slots = [holding.slot for holding in holdings if holding.slot != SCRATCH] + allocator.free_slots
-        assert sorted(slots + allocator.free_prefix_slots) == list(
-            range(limits.batch_size + decoder.spec.prefix_slots(limits.batch_size))
-        )
-    assert not engine.scheduler.running
-    assert sorted(completion.key for completion in completions) == [request.key for request in requests]
-    return sorted(completions, key=lambda completion: completion.key), events
-
+from shardgen.engine.prefixes import find_prefixes
+from shardgen.engine.sequence import Sequence
+from shardgen.engine.sizing import CacheMemory
+from shardgen.records import MediaPlaceholder, Prepared
+from support import paged_fake
+from support.paged_fake import MIN_SLIDING_PAGES, PAGE, PagedFake, alone, request, run
 
 shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans()), min_size=1, max_size=30)
 any_limits = st.builds(
@@ -132,10 +29,10 @@ any_limits = st.builds(
 )
 
 
-@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(3, 30), st.booleans())
+@given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(MIN_SLIDING_PAGES, 30), st.booleans())
 def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, limits, pages, window, sliding, drafts):
     requests = [request(key, *shape) for key, shape in enumerate(shapes)]
-    decoder = PagedFake()
+    decoder = PagedFake(lags=window % 3)
     completions, events = run(requests, limits, pages, decoder, window, sliding, drafts)
     for asked, completion in zip(requests, completions, strict=True):
         expected = alone(asked)
@@ -145,7 +42,7 @@ def test_pages_are_conserved_and_answers_do_not_depend_on_the_schedule(shapes, l
             assert completion.failure.status == "oom"
     reported = [count for event in events.named("generation_end") for count in event["generated_tokens"]]
     assert sorted(reported) == sorted(len(completion.tokens) for completion in completions if completion.tokens)
-    assert len(decoder.embedded) == len(set(decoder.embedded))  # a row that is put out keeps its embedding
+    assert len(decoder.embedded) == len(set(decoder.embedded))  # a row that is preempted keeps its embedding
 
 
 @given(shapes, any_limits, st.floats(0, 1), st.integers(), st.booleans(), st.data())
@@ -155,18 +52,20 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
     doomed, rng = data.draw(st.dictionaries(st.integers(0, len(shapes) - 1), faults)), random.Random(seed)
 
     def fault(stage, contexts):
-        for context in contexts:
+        for context in filter(None, contexts):
             where, status = doomed.get(abs(context[0]) - 100, (None, None))
-            if where == stage:
+            # A preempted sequence's output goes through prefill again.
+            if where == (stage if stage == "vision" else "decode" if abs(context[-1]) < 100 else "prefill"):
                 raise torch.OutOfMemoryError("injected") if status == "oom" else ValueError("injected")
         if len(contexts) > 1 and rng.random() < chance:
             raise torch.OutOfMemoryError("injected")
 
-    completions, _ = run(requests, limits, 200, PagedFake(fault, recurrent), drafts=seed % 2)
+    completions, _ = run(requests, limits, 200, PagedFake(fault, recurrent, lags=seed % 3), drafts=seed % 2)
     for asked, completion in zip(requests, completions, strict=True):
         where, status = doomed.get(asked.key, (None, None))
         if {"vision": asked.media, "prefill": True, "decode": len(alone(asked)) > 1, None: False}[where]:
-            assert completion.failure.status == status and where in completion.failure.cause
+            assert completion.failure.status == status
+            assert where in completion.failure.cause or (recurrent and where == "decode")
         else:
             assert (completion.tokens, completion.failure) == (alone(asked), None)
 
@@ -175,7 +74,7 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
     st.lists(st.tuples(st.lists(st.integers(0, 2), max_size=3), st.integers(1, 9)), min_size=1, max_size=25),
     any_limits,
     st.integers(24, 90),
-    st.integers(3, 30),
+    st.integers(MIN_SLIDING_PAGES, 30),
     st.booleans(),
     st.floats(0, 0.5),
     st.integers(),
@@ -191,7 +90,8 @@ def test_shared_prefixes_change_no_answer_under_eviction_faults_and_drafts(
         if len(contexts) > 1 and rng.random() < chance:
             raise torch.OutOfMemoryError("injected")
 
-    completions, _ = run(requests, limits, pages, PagedFake(fault, recurrent), 1 + seed % 30, sliding, drafts=seed % 2)
+    decoder = PagedFake(fault, recurrent, lags=seed % 3)
+    completions, _ = run(requests, limits, pages, decoder, 1 + seed % 30, sliding, drafts=seed % 2)
     assert [(own.tokens, own.failure) for own in completions] == [(alone(request), None) for request in requests]
 
 
@@ -202,16 +102,16 @@ def test_a_shared_prefix_is_prefilled_once_also_across_windows():
 
 
 def test_new_rows_join_while_others_are_decoding():
-    decoder = PagedFake()
+    decoder = PagedFake(lags=False)
     run([request(key, 5, 20) for key in range(40)], Limits(4, 100, 2), 100, decoder)
     mixed = [(rows, tokens) for rows, tokens, _ in decoder.steps if rows < tokens < 5 * rows]
     last_prefill = max(index for index, (rows, tokens, _) in enumerate(decoder.steps) if tokens > rows)
     assert mixed and {rows for rows, _, _ in decoder.steps[:last_prefill]} == {4}
 
 
-def test_a_high_limit_reserves_no_pages():
+def test_a_high_limit_reserves_only_the_pages_of_a_typical_output():
     decoder = PagedFake()
-    run([request(key, 3, 10_000) for key in range(8)], Limits(8, 100, 2), 100, decoder)
+    run([request(key, 3, 10_000) for key in range(8)], Limits(8, 100, 2), 8 * 66, decoder)
     assert decoder.steps[0][0] == 8
 
 
@@ -231,7 +131,7 @@ def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
 
 @pytest.mark.parametrize(("rows", "first"), [(100, 3), (10, 10)])
 def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, first):
-    decoder, requests = PagedFake(), [request(key, 10, 9) for key in range(rows)]
+    decoder, requests = PagedFake(lags=False), [request(key, 10, 9) for key in range(rows)]
     run(requests, Limits(50, 1000, 2, opening_tokens=35), 1000, decoder, sliding_pages=1000)
     sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[-first:])
     assert sizes[:shortest] == [first] * shortest and max(sizes) == min(rows, 50)
@@ -239,14 +139,77 @@ def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, firs
 
 def test_the_opening_counts_a_shared_prefix_or_picture_once():
     def first_rows(prefix, picture):
-        marks = [[Mark(0, 1, bytes([picture(key)] * 8))] for key in range(200)]
+        marks = [[MediaPlaceholder(0, 1, bytes([picture(key)] * 8))] for key in range(200)]
         rows = [
-            Prepared(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, marks=marks[key])
+            Prepared(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, placeholders=marks[key])
             for key in range(200)
         ]
-        (scheduler := Scheduler(None, None)).add(rows, Rules(frozenset()))
-        return opening_rows(scheduler.waiting, 200, lambda request: 100)
+        pairs = zip(rows, find_prefixes(rows), strict=True)
+        sequences = [Sequence.of(row, SamplingParams(frozenset()), prefix) for row, prefix in pairs]
+        return opening_rows(sequences, 200, lambda request: 100)
 
     assert first_rows(int, int) == 1  # 142 each
     assert first_rows(int, lambda key: 0) == 2  # 100, and 42 each
     assert first_rows(lambda key: 0, lambda key: 0) == 30  # 140, and 2 each
+
+
+@pytest.fixture
+def endless(monkeypatch):
+    monkeypatch.setattr(paged_fake, "END", 99)
+
+
+def test_a_step_is_launched_before_the_tokens_of_the_one_before_are_waited_for(endless):
+    run([request(0, 5, 3)], Limits(4, 100, 2), 100, decoder := PagedFake())
+    assert decoder.calls == ["forward", "forward", "wait", "forward", "wait", "wait"]
+
+
+def test_a_long_prompt_is_cut_into_chunks_that_fill_steps_beside_the_decodes(endless):
+    requests = [request(key, 2, 30) for key in range(4)] + [request(4, 100, 1)]
+    run(requests, Limits(8, 24, 2), 200, decoder := PagedFake(), window=4)
+    assert decoder.tried[:7] == [8, 24, 24, 24, 24, 24, 4]
+
+
+def test_the_budget_counts_only_computed_tokens_and_groups_keep_their_rectangle():
+    requests = [Prepared(key, [100] * 400 + [200 + key] * 10, 1) for key in range(64)]
+    _, events = run(requests, Limits(64, 1640, 2), 2000, decoder := PagedFake(), sliding_pages=1000)
+    assert decoder.tried == [400, 640]
+    assert {(event["batch_size"], event["input_width"]) for event in events} == {(4, 410)}
+
+
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_one_oom_in_a_mixed_step_costs_one_split_and_no_step_passes_the_budget(endless, recurrent):
+    def fault(stage, contexts):
+        if stage == "decode" and len(contexts) > 40 and not failed:
+            failed.append(len(decoder.steps))
+            raise torch.OutOfMemoryError("injected")
+
+    failed, decoder = [], PagedFake(fault, recurrent)
+    _, events = run([request(key, 20, 30) for key in range(64)], Limits(64, 160, 2), 2000, decoder, sliding_pages=500)
+    assert [event["stage"] for event in events.named("oom_split")] == ["prefill"]
+    assert max(rows for rows, _, _ in decoder.steps[failed[0] :]) == 64
+
+
+def test_a_prompt_that_runs_out_of_memory_alone_goes_in_shorter_chunks(monkeypatch):
+    def fault(stage, contexts):
+        if decoder.tried[-1] > 30:
+            raise torch.OutOfMemoryError("injected")
+
+    monkeypatch.setattr(continuous, "MIN_CHUNK_TOKENS", 10)
+    decoder = PagedFake(fault)
+    (completion,), _ = run([asked := request(0, 100, 3)], Limits(4, 200, 2), 100, decoder)
+    assert completion.tokens == alone(asked) and decoder.tried[:6] == [100, 50, 25, 25, 25, 25]
+
+
+def test_rows_are_admitted_by_free_memory_so_none_is_prefilled_twice(endless):
+    run([request(key, 8, 33) for key in range(30)], Limits(64, 1000, 2), 100, decoder := PagedFake())
+    assert max(rows for rows, _, _ in decoder.steps) == 10 and sum(decoder.tried) == 30 * 40
+
+
+def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
+    monkeypatch.setattr(sizing, "MIN_ROWS", 8)
+    monkeypatch.setattr(sizing, "HISTORY_ROWS", 40)
+    decoder = PagedFake(recurrent=False)
+    requests = [request(key, 4 if key < 40 else 56, 4) for key in range(80)]
+    _, events = run(requests, Limits(40, 1000, 2), 100, decoder, 40, 20, memory=CacheMemory(decoder, 122, 40, 99))
+    resized = [(event["batch_size"], event["cache_tokens"] // PAGE) for event in events.named("cache_resized")]
+    assert resized == [(30, 60), (6, 100)] and max(rows for rows, _, _ in decoder.steps) == 30

@@ -46,12 +46,13 @@ def say(way, monkeypatch):
         )
         model.generation_config.eos_token_id = None
 
-        def scripted(answers, drafts, logits):
-            places = [
-                len(own.tokens) + n for own, draft in zip(answers, drafts, strict=True) for n in range(len(draft) + 1)
-            ]
+        def scripted(kernels, outputs, drafts, logits):
+            pairs = zip(outputs, drafts or [()] * len(outputs), strict=True)
+            places = [len(output.tokens) + n for output, draft in pairs for n in range(len(draft) + 1)]
             wanted = torch.tensor([(tokens + [258] * 999)[place] for place in places])
-            return sampling.choose(answers, drafts, logits + 99 * torch.nn.functional.one_hot(wanted, logits.shape[1]))
+            return sampling.choose(
+                kernels, outputs, drafts, logits + 99 * torch.nn.functional.one_hot(wanted, logits.shape[1])
+            )
 
         for module in (build, padded):
             monkeypatch.setattr(module, "choose", scripted)

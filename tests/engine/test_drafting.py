@@ -19,17 +19,21 @@ SAMPLED = {"temperature": 0.9, "top_k": 40, "repetition_penalty": 1.2}
 @pytest.fixture
 def accepted(monkeypatch):
     """Has every guess sent, and notes for each step how much of each row's draft was accepted."""
-    steps, record = [], ContinuousEngine._record
+    steps, learn = [], ContinuousEngine._learn
 
-    def noting(self, rows, runs):
-        lengths = [(len(row.draft), len(run) - 1) for row, run in zip(rows, runs, strict=True) if row.draft]
+    def noting(self, step, runs, seconds):
+        lengths = [(len(draft), len(run) - 1) for draft, run in zip(step.drafts, runs, strict=False) if draft]
         steps.append({"all" if got == sent else "some" if got else "none" for sent, got in lengths})
-        record(self, rows, runs)
+        learn(self, step, runs, seconds)
 
     monkeypatch.setattr(StepCost, "best_count", lambda self, rows, chances, *_: len(chances))
     monkeypatch.setattr(StepCost, "least_chance", lambda *_: 0)
-    monkeypatch.setattr(ContinuousEngine, "_record", noting)
+    monkeypatch.setattr(ContinuousEngine, "_learn", noting)
     return steps
+
+
+def finished(tokens, prompt_length):
+    return SimpleNamespace(tokens=lambda start: tokens[start:], prompt=tokens[:prompt_length])
 
 
 def requests_for(processor):
@@ -49,7 +53,7 @@ def test_ngram_changes_no_token(make, settings, accepted):
     generator = Generator(model, processor, drafter="ngram", batch_size=4, **settings)
     for result in expected:  # as if the job had given nearly the same answers before
         tokens = [token ^ (place % (11 + result.id) == 10) for place, token in enumerate(result.token_ids)]
-        generator._inference._engine.drafter.retire(SimpleNamespace(tokens=tokens, prompt_length=1))
+        generator._inference._engine.drafter.retire(finished(tokens, 1))
     assert generator.generate(requests) == expected
     assert set().union(*accepted) == {"none", "some", "all"} and max(map(len, accepted)) > 1
 
@@ -64,13 +68,13 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
     generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
     engine = generator._inference._engine
 
-    def partly_right(spans, depth):
+    def partly_right(decodes, depth):
         """A random assistant is never right, so the start of each draft is put right."""
         rows = {own.slot: row for row, own in engine.scheduler.running.items()}
-        drafts = engine.decoder.draft(spans, depth)
-        for span, own in zip(spans, drafts, strict=True):
-            row = rows[span.slot]
-            right = expected[row.key].token_ids[len(row.answer.tokens) :][: rng.randint(0, depth)]
+        drafts = engine.decoder.draft(decodes, depth)
+        for slot, own in zip(decodes.slots, drafts, strict=True):
+            row = rows[slot]
+            right = expected[row.key].token_ids[len(row.output.tokens) :][: rng.randint(0, depth)]
             own[: len(right)] = right
         return drafts
 
@@ -132,8 +136,8 @@ def test_drafts_shrink_to_none_as_the_batch_grows():
 
 
 def test_the_memory_of_earlier_answers_is_bounded(monkeypatch):
-    monkeypatch.setattr(ngram, "MOST_CONTEXTS", 100)
+    monkeypatch.setattr(ngram, "MAX_CONTEXTS", 100)
     drafter, rng = ngram.NgramDrafter(4, StepCost(16)), random.Random(0)
     for _ in range(50):
-        drafter.retire(SimpleNamespace(tokens=rng.choices(range(250_000), k=300), prompt_length=9))
+        drafter.retire(finished(rng.choices(range(250_000), k=300), 9))
     assert 100 <= len(drafter._recent) + len(drafter._older) <= 202

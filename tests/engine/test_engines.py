@@ -8,7 +8,7 @@ import transformers
 
 from shardgen import Generator, Request
 from shardgen.models.paged import PagedDecoder
-from shardgen.models.vision import PATCHES_AT_ONCE
+from shardgen.models.vision.base import PATCHES_AT_ONCE
 from support import tiny
 from support.families import FAMILIES
 from support.jobs import prompts, write_shard
@@ -123,18 +123,20 @@ def inject(monkeypatch):
     """Has `fault` see the rows of tokens that either engine gives the model."""
 
     def install(fault):
-        forward, step = transformers.LlamaModel.forward, PagedDecoder.step
+        forward, step = transformers.LlamaModel.forward, PagedDecoder.forward
 
         def padded(self, input_ids, **inputs):
             fault(input_ids.tolist())
             return forward(self, input_ids, **inputs)
 
-        def continuous(self, spans, *arguments):
-            fault([span.tokens for span in spans])
-            return step(self, spans, *arguments)
+        def continuous(self, inputs):
+            fault(
+                [chunk.tokens for chunk in inputs.chunks] + [[]] * (len(inputs.decodes.slots) if inputs.decodes else 0)
+            )
+            return step(self, inputs)
 
         monkeypatch.setattr(transformers.LlamaModel, "forward", padded)
-        monkeypatch.setattr(PagedDecoder, "step", continuous)
+        monkeypatch.setattr(PagedDecoder, "forward", continuous)
 
     return install
 

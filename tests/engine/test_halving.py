@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardgen.engine.halving import Halver
+from shardgen.engine.halving import BatchSplitter
 from shardgen.errors import JobError
 from shardgen.records import Failure
 from support.jobs import Events
@@ -14,7 +14,7 @@ from support.jobs import Events
 
 def make_halver(batch_size=64, recover=lambda: None):
     events = Events()
-    return Halver("decode", batch_size, events, recover), events
+    return BatchSplitter("decode", batch_size, events, recover), events
 
 
 class Wall:

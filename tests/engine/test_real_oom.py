@@ -32,5 +32,9 @@ def test_a_real_failed_allocation_is_halved(engine):
     done = subprocess.run([sys.executable, "-c", SCRIPT, engine], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert report["same"] and report["status"] == "oom" and "can't allocate memory" in report["error"]
-    assert "oom_split {'batch_size': 8" in done.stderr
+    assert report["same"]
+    if engine == "padded":
+        assert report["status"] == "oom" and "can't allocate memory" in report["error"]
+    else:  # it goes in chunks
+        assert report["status"] in ("ok", "truncated") and "oom_split {'batch_size': 1" in done.stderr
+    assert f"oom_split {{'batch_size': {8 if engine == 'padded' else 9}" in done.stderr

@@ -1,10 +1,14 @@
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from shardgen import Generator, Request
-from shardgen.engine.answers import Answer, Rules, Sampling
-from shardgen.engine.sampling import choose, draw, filtered
+from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.sampling import choose
+from shardgen.kernels.cpu.native import native_kernels
+from shardgen.kernels.portable import Kernels
+from shardgen.kernels.sampling import Filters, draw, filtered
 from shardgen.records import Prepared
 from support import tiny
 from support.jobs import prompts, write_shard
@@ -45,7 +49,7 @@ def their_filter(logits, settings):
 @pytest.mark.parametrize("temperature", [0.5, 1.7])
 def test_filters_are_transformers_own(settings, temperature):
     logits, settings = random_logits(6, 2000), settings | {"temperature": temperature}
-    ours, theirs = filtered(logits, Sampling(**settings)), their_filter(logits, settings)
+    ours, theirs = filtered(logits, Filters(**settings)), their_filter(logits, settings)
     assert torch.equal(ours.isfinite(), theirs.isfinite())
     torch.testing.assert_close(ours.softmax(-1), theirs.softmax(-1))
 
@@ -55,11 +59,13 @@ def test_frequencies_match_the_filtered_distribution(varied):
     settings, count = {"temperature": 1.3, "top_k": 60, "top_p": 0.9}, 20_000
     logits = random_logits(1, 700)
     if varied == "row":
-        rules = Rules(frozenset(), Sampling(**settings))
-        answers = [Answer(Prepared(0, [1], 1, identity=str(number)), rules) for number in range(count)]
-        tokens = torch.tensor(choose(answers, [()] * count, logits.expand(count, -1)))
+        params = SamplingParams(frozenset(), **settings)
+        outputs = [SequenceOutput(Prepared(0, [1], 1, identity=str(number)), params) for number in range(count)]
+        tokens = choose(native_kernels() or Kernels(), outputs, (), logits.expand(count, -1))
     else:
-        tokens = draw(filtered(logits, Sampling(**settings)).expand(count, -1), [(7, place) for place in range(count)])
+        tokens = draw(
+            filtered(logits, Filters(**settings)).expand(count, -1), np.array([[7] * count, range(count)], np.uint64)
+        )
     expected, seen = count * their_filter(logits, settings).softmax(-1)[0], tokens.bincount(minlength=700)
     kept = expected > 0
     chi_squared, freedom = ((seen - expected)[kept] ** 2 / expected[kept]).sum(), kept.sum() - 1

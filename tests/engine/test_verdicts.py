@@ -1,7 +1,7 @@
 import pytest
 
-from shardgen.engine.answers import Rules
-from shardgen.engine.verdicts import Judge
+from shardgen.engine.output import SamplingParams
+from shardgen.engine.verdicts import OutputProcessor
 from shardgen.records import Completion, Failure
 from support.tiny import byte_tokenizer
 
@@ -22,7 +22,9 @@ from support.tiny import byte_tokenizer
 def test_verdicts(output, failure, status, reason, text):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<end>"])  # an end marker that is not flagged as special
-    judge = Judge(tokenizer, Rules(frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"]))))
+    judge = OutputProcessor(
+        tokenizer, SamplingParams(frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])))
+    )
     tokens = tokenizer.encode(output, add_special_tokens=False)
     result = judge(Completion(0, 9, tokens, failure, "eos" if output.endswith(">") else "length"))
     assert (result.status, result.finish_reason, result.generated_text) == (status, reason, text)

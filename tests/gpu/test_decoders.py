@@ -1,5 +1,6 @@
 """Whole decoders on the Triton kernels, decoding through graphs, against transformers' own logits."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,9 +9,11 @@ pytest.importorskip("triton")
 from shardgen.engine.canary import TOLERANCE, logit_errors
 from shardgen.kernels.gpu import paged
 from shardgen.kernels.gpu.fused import FusedKernels
+from shardgen.kernels.sampling import Filters
+from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
 from shardgen.models.blocks import Backend
+from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
-from shardgen.records import Span
 from support import tiny
 from support.families import (
     FAMILIES,
@@ -38,7 +41,7 @@ def test_logits_match(family, monkeypatch):
     if not ON_GPU:  # the interpreter takes a second a step
         monkeypatch.setattr(paged, "PROGRAMS", 1)
         rows = [(inputs, 2 + number % 2) for number, (inputs, _) in enumerate([*rows[:4], *rows[6:7]])]
-    answers = run_engine(decoder, rows, batch_size=4, after_allocating=lambda: decoder.capture_graphs(capture()))
+    answers = run_engine(decoder, rows, 40, 4, lambda: decoder.capture_graphs(capture()), budget=60)
     assert decoder.kernel_names["decode"] == "graphs"
     if ON_GPU:  # the median, as rounding can send a token to another of a tiny model's four experts
         assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
@@ -55,16 +58,22 @@ def test_logits_match_with_shared_prefixes_and_drafts(family):
     assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
 
 
+def first_step(decoder):
+    tables = [TableWrite(pool, 0, 0, [0]) for pool in range(len(decoder.spec.windows))]
+    return Step([Chunk([5, 6, 7], 0, 0)], None, CacheUpdate(tables))
+
+
 def test_the_assistant_drafts_in_a_graph_as_it_does_without(monkeypatch):
     monkeypatch.setattr(paged, "PROGRAMS", 1)
     model, _ = FAMILIES["gemma4 E4B"]()
     assistant = tiny.gemma4_assistant(model, centroids=True).to(DEVICE, DTYPE)
     decoder = build_decoder(model.to(DEVICE, DTYPE), Backend(FusedKernels(delta_rule=False), pack=False), assistant)
-    decoder.allocate([1, 1], 1)
+    decoder.allocate(CacheSize(1, (1, 1)))
     drafts = []
     for _ in range(2):
-        ((token,),) = decoder.step([Span([5, 6, 7], 0, [[0], [0]], 0)], lambda logits: logits.argmax(-1).tolist())
-        drafts.append(decoder.draft([Span([token], 3, [[0], [0]], 0)], 3))
+        forward = decoder.forward(first_step(decoder))
+        decoder.commit(forward, decoder.kernels.greedy(forward.logits))
+        drafts.append(decoder.draft(Decodes.of([0], [3]), 3))
         if len(drafts) == 1:
             decoder.capture_graphs(capture())
     assert drafts[0] == drafts[1] and len(drafts[0][0]) == 3
@@ -74,16 +83,16 @@ def test_the_assistant_drafts_in_a_graph_as_it_does_without(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "qwen3.5 moe", "gemma4 E2B"])
 def test_a_step_does_not_wait_for_the_device_before_it_reads_its_tokens(family):
     _, _, decoder = fused_decoder(family)
-    decoder.allocate([4] * len(decoder.spec.windows), 2)
+    decoder.allocate(CacheSize(2, (4,) * len(decoder.spec.windows)))
     decoder.capture_graphs(capture())
-    tables = [[0]] * len(decoder.spec.windows)
-    steps = [[Span([5, 6, 7], 0, tables, 0)], [Span([8], 3, tables, 0)]]
-    expected = [decoder.logits(spans).argmax(-1).tolist() for spans in steps]
+    places, sampled = np.zeros((2, 1), np.uint64), []
     # The torch stand-in for fla's prefill solves a system, and that checks its result on the host.
-    decoder.logits(steps[0])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        logits = decoder.logits(steps[1])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert logits.max(-1).indices.tolist() == expected[1]
+    for step, mode in ((first_step(decoder), "default"), (Step([], Decodes.of([0], [3])), "error")):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            forward = decoder.forward(step)
+            sampled.append(decoder.commit(forward, decoder.kernels.sample(forward.logits, Filters(1, 1, 0.9), places)))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    ((token,),) = sampled[1].wait()
+    assert forward.logits[0, token] == forward.logits.max()

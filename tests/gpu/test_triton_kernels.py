@@ -40,6 +40,22 @@ def test_attention_in_float16(programs, monkeypatch):
     compare(cases.attention, (2, 1, 64, 64, 40, True), torch.float16)
 
 
+@pytest.mark.parametrize("model", cases.TOWERS)
+def test_a_vision_towers_rotation_and_attention(model):
+    compare(cases.tower, with_fewer_heads(*cases.TOWERS[model]))
+
+
+@pytest.mark.parametrize("model", cases.EXPERTS if ON_GPU else ["uneven"])
+def test_experts(model):
+    compare(cases.experts, cases.EXPERTS[model])
+
+
+@pytest.mark.parametrize("vocabulary", [272, 248320 if ON_GPU else 4500])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sampling_draws_what_torch_draws(vocabulary, dtype):
+    compare(cases.sampling, vocabulary, dtype)
+
+
 @pytest.mark.parametrize("model", cases.DELTA if ON_GPU else ["Qwen3.5-27B", "uneven"])
 def test_the_recurrent_step_changes_its_own_slots_only(model):
     compare(cases.delta_step, cases.DELTA[model])

@@ -10,9 +10,23 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from shardgen.kernels import gate
 
+
+def packed(kernel):
+    """transformers' versions take one prompt, with as many key heads as value heads."""
+
+    def run(q, k, v, g, beta, cu_seqlens, chunk_indices=None, initial_state=None, **options):
+        inputs = (
+            x.split(cu_seqlens.diff().tolist(), 1) for x in (*(x.repeat_interleave(2, 2) for x in (q, k)), v, g, beta)
+        )
+        runs = [kernel(*one[:3], g=one[3], beta=one[4], **options) for one in zip(*inputs, strict=True)]
+        return torch.cat([output for output, _ in runs], 1), torch.cat([state for _, state in runs])
+
+    return run
+
+
 KERNELS = {
-    "chunk_gated_delta_rule": unwrap(qwen.torch_chunk_gated_delta_rule),
-    "fused_recurrent_gated_delta_rule": unwrap(qwen.torch_recurrent_gated_delta_rule),
+    "chunk_gated_delta_rule": packed(unwrap(qwen.torch_chunk_gated_delta_rule)),
+    "fused_recurrent_gated_delta_rule": packed(unwrap(qwen.torch_recurrent_gated_delta_rule)),
     "causal_conv1d_fn": unwrap(qwen.causal_conv1d_fn),
     "causal_conv1d_update": unwrap(qwen.causal_conv1d_update),
 }

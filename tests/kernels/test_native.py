@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 
-from shardgen.kernels.batch import Packer
 from shardgen.kernels.cpu import library
 from shardgen.kernels.cpu.native import NativeKernels, native_kernels
 from shardgen.kernels.layers import KVLayer
+from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
-from shardgen.records import Span
+from shardgen.kernels.step import Decodes, TableWrite
 from support import kernel_cases as cases
 
 WHERE = torch.device("cpu"), torch.float32
@@ -27,6 +27,16 @@ def native(request):
 @pytest.mark.parametrize("shape", cases.ATTENTION.values(), ids=cases.ATTENTION)
 def test_rotation_and_attention(native, shape):
     cases.assert_same(cases.attention(native, shape, *WHERE), cases.attention(Kernels(), shape, *WHERE), WHERE[1])
+
+
+@pytest.mark.parametrize("shape", cases.TOWERS.values(), ids=cases.TOWERS)
+def test_a_vision_towers_rotation_and_attention(native, shape):
+    cases.assert_same(cases.tower(native, shape, *WHERE), cases.tower(Kernels(), shape, *WHERE), WHERE[1])
+
+
+@pytest.mark.parametrize("size", [7, 272, 49155])
+def test_sampling_draws_what_torch_draws(native, size):
+    cases.assert_same(cases.sampling(native, size, *WHERE), cases.sampling(Kernels(), size, *WHERE), WHERE[1])
 
 
 @pytest.mark.parametrize("width", [*cases.WIDTHS, 20])
@@ -64,23 +74,24 @@ def test_weights_from_bfloat16_are_stored_in_halves_and_change_no_bit(native, ro
 @pytest.mark.parametrize("window", [None, 70, 300])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 16), (9, 3, 64), (14, 2, 80)])
 def test_neighbours_read_a_tree_of_shared_pages_together(native, window, heads, kv_heads, size):
-    rng, fresh, spans = random.Random(size), itertools.count(), [Span([0], 700, [[*range(900, 922)]], 0)]
+    rng, fresh, rows = random.Random(size), itertools.count(), [(700, [], [*range(900, 922)])]
     for _ in range(40):  # each row leaves an earlier one at some page border, and may have a draft
-        parent = rng.choice(spans[-2:])
-        shared = parent.pages[0][: rng.randint(0, parent.start // 32)]
-        start, tokens = 32 * len(shared) + rng.choice([1, 5, 31, 300]), [0] * rng.choice([1, 1, 4])
-        own = itertools.islice(fresh, (start + len(tokens) - 1) // 32 + 1 - len(shared))
-        spans.append(Span(tokens, start, [[*shared, *own]], 0))
+        parent_start, _, parent_pages = rng.choice(rows[-2:])
+        shared = parent_pages[: rng.randint(0, parent_start // 32)]
+        start, draft = 32 * len(shared) + rng.choice([1, 5, 31, 300]), [0] * rng.choice([0, 0, 3])
+        rows.append((start, draft, [*shared, *itertools.islice(fresh, (start + len(draft)) // 32 + 1 - len(shared))]))
     torch.manual_seed(0)
-    kv, batch = KVLayer(kv_heads, size, window), Packer({window: 922}, 1, WHERE[0]).pack(spans)
+    (starts, drafts, tables), packer = zip(*rows, strict=True), Packer({window: 922}, 41, 41, 9999, WHERE[0])
+    packer.write_tables([TableWrite(0, slot, 0, table) for slot, table in enumerate(tables)])
+    kv, decodes = KVLayer(kv_heads, size, window), packer.pack([], Decodes.of(range(41), starts, drafts)).decodes
     kv.allocate(922, torch.empty(1), transposed_keys=True)
     kv.keys[:] = kv.values[:] = torch.nan
-    for span in spans:
-        places = torch.arange(span.start + len(span.tokens))
+    for start, draft, table in rows:
+        places = torch.arange(start + 1 + len(draft))
         for cache in (kv.keys, kv.values):
-            cache[torch.tensor(span.pages[0])[places // 32], :, places % 32] = torch.randn(len(places), kv_heads, size)
-    q = torch.randn(len(batch.tokens), heads, size)
-    cases.assert_same(*([own.attend_newest(q, kv, batch, 0.3)] for own in (native, Kernels())), WHERE[1])
+            cache[torch.tensor(table)[places // 32], :, places % 32] = torch.randn(len(places), kv_heads, size)
+    q = torch.randn(len(decodes.places), heads, size)
+    cases.assert_same(*([own.attend_pages(q, kv, decodes, 0.3)] for own in (native, Kernels())), WHERE[1])
 
 
 def test_a_tensor_of_another_dtype_is_refused(native):

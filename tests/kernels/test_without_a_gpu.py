@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,24 @@ pytest.importorskip("triton")
 TESTS = Path(__file__).parents[1]
 KERNEL_PACKAGES = TESTS.parent / ".venv/kernel-packages"
 HOPPER_SHARED_MEMORY = 227 * 1024
+# Launches, and gigabytes read and written apart from the caches. support/run_on_fake_cuda.py has the sizes.
+BUDGETS = {
+    ("Qwen3.5-9B", "vision"): (280, 32),
+    ("Qwen3.5-9B", "decode"): (435, 24),
+    ("Qwen3.5-9B", "sampled"): (440, 25),
+    ("Qwen3.5-9B", "mixed"): (1250, 81),
+    ("Qwen3.5-9B", "drafted"): (1470, 110),
+    ("Qwen3.5-35B-A3B", "vision"): (280, 32),
+    ("Qwen3.5-35B-A3B", "decode"): (1240, 79),
+    ("Qwen3.5-35B-A3B", "sampled"): (1250, 80),
+    ("Qwen3.5-35B-A3B", "mixed"): (2250, 140),
+    ("Qwen3.5-35B-A3B", "drafted"): (2540, 182),
+    ("Gemma-4-31B", "vision"): (530, 37),
+    ("Gemma-4-31B", "decode"): (1000, 90),
+    ("Gemma-4-31B", "sampled"): (1010, 91),
+    ("Gemma-4-31B", "mixed"): (1390, 140),
+    ("Gemma-4-31B", "drafted"): (990, 165),
+}
 
 
 def reports_of(module, *paths, **variables):
@@ -23,22 +42,27 @@ def reports_of(module, *paths, **variables):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_every_kernel_compiles_for_hopper_and_fits_its_shared_memory():
+def test_every_kernel_compiles_for_hopper_without_spills_and_with_wgmma_for_large_tiles():
     reports = reports_of("support.compile_for_hopper", TRITON_INTERPRET="0")
-    names = {
-        "_norm",
-        "_rotate",
-        "_gate",
-        "_store",
-        "_attend_split",
-        "_merge_splits",
-        "_attend",
-        "_attend_shared",
-        "_step",
-    }
-    assert {report["kernel"] for report in reports} == names
+    source = "".join(path.read_text() for path in (TESTS.parent / "pipeline/shardgen/kernels/gpu").glob("*.py"))
+    assert {report["kernel"] for report in reports} == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
     assert {report["size"] for report in reports if report["kernel"] == "_attend"} >= {64, 128, 256, 512}
-    assert all(report["binary_bytes"] and report["shared"] <= HOPPER_SHARED_MEMORY for report in reports)
+    for report in reports:
+        assert report["shared"] <= HOPPER_SHARED_MEMORY and report["spilled_bytes"] <= 32, report
+        assert report["wgmma"] == ((report["tile_rows"] or 0) >= 64), report
+        assert report["wgmma"] or report["kernel"] not in ("_attend", "_attend_picture"), report
+
+
+@pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test` fetches fla and causal-conv1d for this")
+def test_no_pass_of_a_true_size_model_waits_for_the_device_and_each_keeps_to_its_budget():
+    refused, *counts = reports_of("support.run_on_fake_cuda", TESTS.parent / "benchmarks", TRITON_INTERPRET="0")
+    assert refused == dict.fromkeys(refused, True) and len(refused) == 9
+    assert {(count["model"], count["pass"]) for count in counts} == BUDGETS.keys()
+    for count in counts:
+        launches, gigabytes = BUDGETS[count["model"], count["pass"]]
+        # A figure far under its budget means that the budget is due to be lowered, or that the count is broken.
+        assert 0.8 * launches <= count["launches"] <= launches, count
+        assert 0.8 * gigabytes <= count["gigabytes"] <= gigabytes, count
 
 
 @pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test` fetches fla and causal-conv1d for this")

@@ -8,6 +8,7 @@ from transformers.generation.candidate_generator import SinglePositionMultiToken
 from shardgen.models.families import build_decoder
 from support import tiny
 from support.families import Oracle, run_engine
+from support.gpu import call_again
 
 DEPTH = 3
 
@@ -46,11 +47,11 @@ def test_draft_logits_match_step_by_step(size, centroids, captured):
     class Checking(Oracle):
         """Before each step, so also after drafts of which any part was accepted."""
 
-        def propose(self, rows, span_of):
+        def propose(self, rows, decodes_of):
             seen.clear()
-            drafts = decoder.draft(list(map(span_of, rows)), DEPTH)
+            drafts = decoder.draft(decodes_of(rows), DEPTH)
             for number, row in enumerate(rows):
-                expected, logits = their_drafts(model, assistant, row.tokens)
+                expected, logits = their_drafts(model, assistant, list(row.tokens(0)))
                 for theirs, (ours, tokens) in zip(logits, seen, strict=True):
                     assert (tokens is not None) == centroids
                     torch.testing.assert_close(
@@ -58,10 +59,10 @@ def test_draft_logits_match_step_by_step(size, centroids, captured):
                     )
                 assert drafts[number] == expected
                 checked.append(row.length)
-            return super().propose(rows, span_of)
+            return super().propose(rows, decodes_of)
 
     def capture():
-        decoder.capture_graphs(lambda work: lambda: work.args[0].memo.clear() or work())
+        decoder.capture_graphs(call_again)
 
     torch.manual_seed(0)
     rows = [({"input_ids": torch.randint(256, (1, length))}, 14) for length in (2, 35, 66, 72)]

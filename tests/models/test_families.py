@@ -10,12 +10,14 @@ import pytest
 import torch
 
 from shardgen.engine import prefixes
-from shardgen.kernels.batch import Packer
+from shardgen.kernels import packer
+from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.models.blocks import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
-from shardgen.models.vision import Gemma4Vision, Qwen35Vision
+from shardgen.models.vision.gemma4 import Gemma4Vision
+from shardgen.models.vision.qwen3_5 import Qwen35Vision
 from support import families, tiny
 from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine, sharing_rows
 
@@ -35,6 +37,31 @@ def test_logits_match(family):
     assert difference(family) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "mistral"])
+@pytest.mark.parametrize("budget", [23, 90])
+def test_logits_match_when_prompts_are_cut_into_chunks(family, budget):
+    assert difference(family, budget=budget) < TOLERANCE
+
+
+def test_a_two_way_picture_is_never_cut_and_passes_the_budget_only_alone():
+    model, processor = FAMILIES["gemma4 31B"]()
+    decoder, steps = build_decoder(model), []
+    forward = decoder.forward
+    decoder.forward = lambda step: steps.append(step) or forward(step)
+    run_engine(decoder, mixed_rows(processor), budget=23)
+    large = [step for step in steps if sum(len(chunk.tokens) for chunk in step.chunks) > 23]
+    assert large and all(
+        not step.decodes and len(set(step.chunks[0].tokens)) == len(step.chunks) == 1 for step in large
+    )
+
+
+def test_a_padded_tile_keeps_its_mask():
+    model, processor = tiny.smolvlm()
+    inputs = mixed_rows(processor)[6][0]
+    inputs["pixel_attention_mask"][0, 1, 16:] = False
+    assert largest_difference(model, [(inputs, 2)], run_engine(build_decoder(model), [(inputs, 2)])) < TOLERANCE
+
+
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_logits_match_on_the_path_for_any_device_with_filler(family):
     backend = Backend(Kernels(), pack=False)
@@ -42,12 +69,12 @@ def test_logits_match_on_the_path_for_any_device_with_filler(family):
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_logits_match_when_rows_are_put_out_for_lack_of_pages(family, monkeypatch):
-    monkeypatch.setattr(prefixes, "LEAST_TOKENS", 9999)
+def test_logits_match_when_rows_are_preempted_for_lack_of_pages(family, monkeypatch):
+    monkeypatch.setattr(prefixes, "MIN_TOKENS", 9999)
     model, processor = FAMILIES[family]()
     rows, decoder, prompts = [(inputs, 70) for inputs, _ in mixed_rows(processor)[6:8] * 2], build_decoder(model), []
-    step = decoder.step
-    decoder.step = lambda spans, *more: (prompts.extend(s for s in spans if not s.start), step(spans, *more))[1]
+    forward = decoder.forward
+    decoder.forward = lambda step: prompts.extend(chunk for chunk in step.chunks if not chunk.start) or forward(step)
     pages = sum(sorted(inputs["input_ids"].shape[1] // 32 + 2 for inputs, _ in rows)[-2:])
     assert largest_difference(model, rows, run_engine(decoder, rows, pages=pages)) < TOLERANCE
     assert len(prompts) > len(rows)
@@ -65,27 +92,28 @@ def test_rejected_drafts_leave_no_trace_in_later_logits(family):
     [(False, False), (False, True), (True, False)],
     ids=["roomy", "no compiler", "evicting, halving and drafting"],
 )
-def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, hard, in_torch):
+def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, hard, in_torch, monkeypatch):
+    monkeypatch.setattr(packer, "MIN_SAVED_PAGES", 4)
     model, processor = FAMILIES[family]()
     backend = Backend(Kernels(in_place_attention=True), pack=True) if in_torch else None
-    rows, decoder, spans = sharing_rows(processor), build_decoder(model, backend), []
-    hidden = decoder.stack.hidden
+    rows, decoder, batches = sharing_rows(processor), build_decoder(model, backend), []
+    hidden = decoder.text_model.hidden
 
     def watched(batch):
-        spans.append(batch)
+        batches.append(batch)
         output = hidden(batch)
-        if hard and len(batch.slots) > 1 and len(spans) % 5 == 0:
+        if hard and len(batch.newest.slots) > 1 and len(batches) % 5 == 0:
             raise torch.OutOfMemoryError("injected")
         return output
 
-    decoder.stack.hidden = watched
+    decoder.text_model.hidden = watched
     longest = max(inputs["input_ids"].shape[1] for inputs, _ in rows)
     settings = {"pages": longest // 32 + 6, "drafter": Oracle()} if hard else {"pages": 150}
     assert largest_difference(model, rows, run_engine(decoder, rows, batch_size=6, **settings)) < TOLERANCE
-    assert any(any(batch.past_lengths) for batch in spans)
+    assert any(any(batch.prompts.past_lengths) for batch in batches if batch.prompts)
     if not hard:
-        assert any(batch.parts for batch in spans) or len(rows) == 6
-        assert any(batch.shared.any() for batch in spans) or family == "mistral"
+        assert any(batch.prompts and batch.decodes for batch in batches) or len(rows) == 6
+        assert any(batch.newest.shared.any() for batch in batches) or family == "mistral"
 
 
 def test_the_comparison_sees_pictures_that_are_taken_for_one(monkeypatch):
@@ -107,7 +135,7 @@ def test_a_step_that_fails_halfway_does_not_advance_recurrent_state_twice():
     calls = []
 
     def sabotage(decoder):
-        last = decoder.stack.layers[-1]
+        last = decoder.text_model.layers[-1]
 
         def mlp(x):
             calls.append(len(x))
@@ -115,7 +143,7 @@ def test_a_step_that_fails_halfway_does_not_advance_recurrent_state_twice():
                 raise torch.OutOfMemoryError("injected")
             return last.mlp(x)
 
-        decoder.stack.layers[-1] = last._replace(mlp=mlp)
+        decoder.text_model.layers[-1] = last._replace(mlp=mlp)
 
     assert difference("qwen3.5", sabotage=sabotage) < TOLERANCE and max(calls[6::7]) > 1
 
@@ -126,7 +154,8 @@ def spoil_batches(monkeypatch, spoil):
 
 
 def test_the_comparison_sees_rows_sharing_a_slot(monkeypatch):
-    spoil_batches(monkeypatch, lambda batch: replace(batch, slots=batch.slots * 0))
+    step = Kernels.delta_step
+    monkeypatch.setattr(Kernels, "delta_step", lambda *some: step(*some[:5], replace(some[5], slots=some[5].slots * 0)))
     assert difference("qwen3.5") > 0.1
 
 
@@ -135,13 +164,7 @@ def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
 
     def as_one(self, channels, a, b, layer, batch):
         separately(self, channels, a, b, layer, batch)
-        joined = replace(
-            batch,
-            prompt_lengths=[len(channels)],
-            slots=torch.tensor([-1]),
-            pasts=batch.pasts[:1],
-            past_slots=batch.past_slots[:1],
-        )
+        joined = replace(batch, lengths=[len(channels)], slots=torch.tensor([-1]), pasts=batch.pasts[:1] * 0)
         return separately(self, channels, a, b, layer, joined)
 
     monkeypatch.setattr(Kernels, "delta_prompts", as_one)
@@ -151,13 +174,10 @@ def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_the_comparison_sees_a_row_reading_anothers_pages(family, monkeypatch):
     def spoil(batch):
-        longest = batch.newest.argmax()
-        return replace(
-            batch,
-            table_starts={window: starts[longest].repeat(len(starts)) for window, starts in batch.table_starts.items()},
-        )
+        batch.decodes.table_starts.fill_(batch.decodes.table_starts[batch.decodes.places.argmax()])
+        return batch
 
-    spoil_batches(monkeypatch, lambda batch: batch if batch.prompt_lengths else spoil(batch))
+    spoil_batches(monkeypatch, lambda batch: batch if batch.prompts else spoil(batch))
     assert difference(family) > 0.1
 
 
@@ -172,7 +192,8 @@ def test_a_vision_pass_keeps_to_its_budget_also_within_one_video():
     requests = [prepared(inputs) for inputs, _ in mixed_rows(processor)[8:9]] * 3
     decoder, passes = build_decoder(model), []
     whole = decoder.embed_media(requests)
-    model.model.visual.register_forward_pre_hook(lambda _, arguments: passes.append(len(arguments[0])))
+    encode = decoder.vision.encode
+    decoder.vision.encode = lambda inputs: passes.append(sum(one.patches for one in inputs)) or encode(inputs)
     decoder.vision.budget = 72
     split = decoder.embed_media(requests)
     assert passes == [72, 72]  # each video has two steps of 24 patches

@@ -6,7 +6,7 @@ from PIL import Image
 
 import shardgen
 from shardgen import Generator, Request
-from shardgen.engine.verdicts import Judge
+from shardgen.engine.verdicts import OutputProcessor
 from shardgen.records import Prepared
 from shardgen.runner.feed import Feed, Item
 from support import tiny
@@ -67,7 +67,7 @@ def test_an_interrupted_call_leaves_nothing_behind(engine, monkeypatch):
     generator = Generator(*tiny.text_model(), engine=engine, batch_size=2, max_new_tokens=9)
     expected = generator.generate([Request("a")])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Judge, "__call__", interrupt)
+        patch.setattr(OutputProcessor, "__call__", interrupt)
         generator.generate(map(Request, prompts(900)))
     assert generator.generate([Request("a")]) == expected
     assert not [thread for thread in threading.enumerate() if thread.name.startswith(("feed", "prepare"))]

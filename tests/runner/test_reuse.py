@@ -7,8 +7,8 @@ from PIL import Image
 
 from shardgen import Generator, Request
 from shardgen.caches import Cache
-from shardgen.engine.answers import Rules
-from shardgen.models import vision
+from shardgen.engine.output import SamplingParams
+from shardgen.models.vision import base, smolvlm
 from shardgen.prepare import decoded, visuals
 from shardgen.prepare.images import load_image
 from shardgen.runner import inference, ordering
@@ -39,10 +39,10 @@ def test_media_is_decoded_and_encoded_once_however_far_apart_its_rows_are(
     # Neither a window nor a cache reaches from one question about a picture to the next.
     monkeypatch.setattr(inference, "MIN_WINDOW_ROWS", 8)
     monkeypatch.setattr(decoded, "KEPT_BYTES", 5 * (48 * 40 * 4 + decoded.ENTRY_BYTES))
-    monkeypatch.setitem(vision.ENCODED_BYTES, "cpu", 5 * 4 * 64 * 4)
+    monkeypatch.setitem(base.ENCODED_BYTES, "cpu", 5 * 4 * 64 * 4)
     decodings, encodings = (
         counted(monkeypatch, visuals, f"load_{kind}"),
-        counted(monkeypatch, vision.SmolVLMVision, "encode"),
+        counted(monkeypatch, smolvlm.SmolVLMVision, "encode"),
     )
     outcome = job(**settings)
     assert outcome.table == expected and outcome.end["reused_images"] == 24 and outcome.end["reused_prompt_tokens"] >= 0
@@ -105,7 +105,7 @@ def test_repeats_of_a_running_row_do_not_read_the_input_far_ahead(monkeypatch):
     read, results = [], []
     items = (read.append(n) or Item(n, Request("same")) for n in range(400))
     generator = Generator(*tiny.smolvlm(), batch_size=1, max_new_tokens=150)
-    generator._inference._engine.rules = Rules(end_tokens=frozenset())
+    generator._inference._engine.params = SamplingParams(end_tokens=frozenset())
     generator._inference.answer(items, lambda _, result: results.append((len(read), result.token_ids)))
     assert len(results) == 400 and len(results[0][1]) == 150 and results[0][0] < 200
     assert results[0][1] is not results[1][1]

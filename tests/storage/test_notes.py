@@ -39,14 +39,14 @@ def test_evidence_lapses_when_the_input_or_the_settings_change():
 
 def test_a_row_that_breaks_the_device_stops_the_worker_only_so_often(job, tmp_path, monkeypatch):
     write_shard(tmp_path / "in/a.parquet", prompt=["one", "~~~", "two"])
-    step = PagedDecoder.step
+    step = PagedDecoder.forward
 
-    def breaking(self, spans, *more):
-        if any(list(span.tokens).count(93) == 3 for span in spans):
+    def breaking(self, inputs):
+        if any(chunk.tokens.count(93) == 3 for chunk in inputs.chunks):
             raise BrokenDeviceError(RuntimeError("device-side assert triggered"))
-        return step(self, spans, *more)
+        return step(self, inputs)
 
-    monkeypatch.setattr(PagedDecoder, "step", breaking)
+    monkeypatch.setattr(PagedDecoder, "forward", breaking)
     outcomes = [job() for _ in range(4)]
     assert [outcome.code for outcome in outcomes] == [1, 1, 1, 0]
     assert [status == "error" for status in outcomes[-1].column("status")] == [False, True, False]

@@ -27,6 +27,7 @@ def compiled_update(x, state, weight, bias, out, silu, lengths, slots):
 def main():
     sys.modules["causal_conv1d_cuda"] = SimpleNamespace(causal_conv1d_update=compiled_update)
     import fla.ops.gated_delta_rule as rule
+    from fla.ops.utils import prepare_chunk_indices
     from triton.runtime.autotuner import Autotuner
 
     from shardgen.kernels.gpu.fused import FusedKernels
@@ -37,7 +38,7 @@ def main():
     def chunk(*arguments, **named):
         bound = signature.bind(*arguments, **named).arguments
         assert "kwargs" not in bound, "fla would take an unknown name in silence"
-        assert bound["cu_seqlens"].dtype == torch.long and torch.equal(bound.pop("cu_seqlens_cpu"), bound["cu_seqlens"])
+        assert torch.equal(bound.pop("chunk_indices"), prepare_chunk_indices(bound["cu_seqlens"], 64))
         return rule.fused_recurrent_gated_delta_rule(**bound)
 
     rule.chunk_gated_delta_rule = chunk

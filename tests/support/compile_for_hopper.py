@@ -1,6 +1,9 @@
 """Compiles each kernel launch of the real-shape cases for sm_90 in bfloat16, with no GPU. Prints one line a kernel."""
 
 import json
+import re
+import subprocess
+import tempfile
 
 import torch
 import triton
@@ -10,7 +13,8 @@ from triton.compiler import ASTSource
 from shardgen.kernels.gpu.fused import FusedKernels
 from support import kernel_cases as cases
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+seen = set()
 
 
 def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
@@ -27,10 +31,21 @@ def compile_instead_of_running(kernel, *arguments, grid, warmup, **named):
             signature[parameter.name] = POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
             if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0 and not parameter.do_not_specialize:
                 hints[index,] = [["tt.divisibility", 16]]  # as a launch would, which decides pipelining
-    source = ASTSource(kernel, signature, constants, hints)
-    built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-    report = {"kernel": kernel.__name__, "size": constants.get("SIZE"), "shared": built.metadata.shared}
-    print(json.dumps(report | {"binary_bytes": len(built.asm["cubin"])}))
+    if (key := repr((kernel.__name__, signature, constants, hints))) not in seen:
+        seen.add(key)
+        source = ASTSource(kernel, signature, constants, hints)
+        built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+        report = {"kernel": kernel.__name__, "size": constants.get("SIZE"), "shared": built.metadata.shared}
+        print(json.dumps(report | {"tile_rows": constants.get("BLOCK_M") or constants.get("BLOCK_Q")} | inspect(built)))
+
+
+def inspect(built):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    return {"registers": registers, "spilled_bytes": stack, "wgmma": "wgmma.mma_async" in built.asm["ptx"]}
 
 
 if __name__ == "__main__":
@@ -39,7 +54,10 @@ if __name__ == "__main__":
         cases.pointwise: cases.WIDTHS,
         cases.attention: cases.ATTENTION.values(),
         cases.delta_step: cases.DELTA.values(),
+        cases.tower: cases.TOWERS.values(),
+        cases.experts: [shape for name, shape in cases.EXPERTS.items() if name != "uneven"],
+        cases.sampling: [248320],
     }
-    for case, own in shapes.items():
-        for shape in own:
+    for case, real_shapes in shapes.items():
+        for shape in real_shapes:
             list(case(FusedKernels(delta_rule=False), shape, torch.device("cpu"), torch.bfloat16))

@@ -8,10 +8,12 @@ from functools import partial
 import torch
 import transformers
 
-from shardgen.engine.answers import Rules
 from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.output import SamplingParams
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
+from shardgen.engine.sizing import CacheSizer
+from shardgen.models.decoder import CacheSize
 from shardgen.records import Prepared
 from support import tiny
 from support.media import picture
@@ -101,49 +103,54 @@ class Oracle:
     def __init__(self, truth=lambda row, place: drawn(row.key, place), most=4):
         self.cost, self.accepted, self._truth, self._most, self._rng = StepCost(1), set(), truth, most, random.Random(0)
 
-    def propose(self, rows, span_of):
+    def propose(self, rows, decodes_of):
         places = [
-            range(len(row.answer.tokens), len(row.answer.tokens) + self._rng.randint(0, self._most)) for row in rows
+            range(len(row.output.tokens), len(row.output.tokens) + self._rng.randint(0, self._most)) for row in rows
         ]
         return [
             [self._truth(row, n) ^ (self._rng.random() < 0.25) for n in own]
             for row, own in zip(rows, places, strict=True)
         ]
 
-    def learn(self, row, run):
-        if row.draft and run:
-            self.accepted.add("none" if len(run) == 1 else "all" if len(run) > len(row.draft) else "some")
+    def learn(self, row, draft, run):
+        if draft and run:
+            self.accepted.add("none" if len(run) == 1 else "all" if len(run) > len(draft) else "some")
 
     def retire(self, row):
         pass
 
 
-def run_engine(decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, drafter=None, **limits):
+def run_engine(
+    decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, drafter=None, budget=1000, **limits
+):
     """Each row's tokens and logits. The tokens are drawn at random, as a random model would repeat itself."""
-    decoder.allocate([pages] * len(decoder.spec.windows), batch_size)
-    for kv in decoder.stack.kv_layers:
+    decoder.allocate(size := CacheSize(batch_size, (pages,) * len(decoder.spec.windows)))
+    for kv in decoder.text_model.kv_layers:
         kv.keys[:-1] = kv.values[:-1] = torch.nan
-    for layer in decoder.stack.delta_layers:
+    for layer in decoder.text_model.delta_layers:
         layer.recent[:-1] = layer.state[:-1] = torch.nan
     after_allocating()
     logits = [{} for _ in rows]  # by place in the output; those after a wrong guess are replaced later
 
-    def sampler(answers, drafts, lines):
+    def sampler(outputs, drafts, lines):
         places = [
-            (answer.completion().key, len(answer.tokens) + ahead)
-            for answer, draft in zip(answers, drafts, strict=True)
+            (output.key, len(output.tokens) + ahead)
+            for output, draft in zip(outputs, drafts or [()] * len(outputs), strict=True)
             for ahead in range(len(draft) + 1)
         ]
         for (key, place), line in zip(places, lines, strict=True):
             logits[key][place] = line
-        return [drawn(*place) for place in places]
+        return torch.tensor([drawn(*place) for place in places], dtype=torch.int32, device=lines.device)
 
-    bounds, pools = Limits(batch_size, 1000, 1000, **limits), [pages] * len(decoder.spec.windows)
+    bounds, sizer = Limits(batch_size, budget, 1000, **limits), CacheSizer(decoder.spec, size)
     engine = ContinuousEngine(
-        decoder, pools, Rules(frozenset()), bounds, lambda *_, **__: None, lambda: None, sampler, drafter
+        decoder, sizer, SamplingParams(frozenset()), bounds, lambda *_, **__: None, lambda: None, sampler, drafter
     )
+    sizer.note_output, sizer._mean_output = lambda tokens: None, 0  # so that pages do run out
     requests = [prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)]
-    engine.add([replace(own, marks=engine.marks(own, digest_of)) if own.media else own for own in requests])
+    engine.add(
+        [replace(own, placeholders=engine.placeholders(own, digest_of)) if own.media else own for own in requests]
+    )
     tokens = {}
     while engine.busy:
         for completion in engine.step():

@@ -5,9 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from shardgen.kernels.batch import Packer
-from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, KVLayer, Norm, Rotation
-from shardgen.records import SCRATCH, EmbeddedMedia, Past, Span
+from shardgen.kernels.batch import Pictures
+from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, Experts, KVLayer, Norm, Rotation
+from shardgen.kernels.packer import Packer
+from shardgen.kernels.sampling import Filters
+from shardgen.kernels.step import SCRATCH, Chunk, Decodes, TableWrite
+from shardgen.records import EmbeddedMedia
 
 # Query heads, KV heads, head size, rotary size, window, whether heads are normalised.
 ATTENTION = {
@@ -23,6 +26,22 @@ ATTENTION = {
 }
 # Key heads, key size, value heads, value size.
 DELTA = {"Qwen3.5-9B": (16, 128, 32, 128), "Qwen3.5-27B": (16, 128, 48, 128), "uneven": (2, 24, 6, 40)}
+# Heads, KV heads, head size, rotary sections.
+TOWERS = {"SmolVLM": (12, 12, 64, 1), "Qwen3.5": (16, 16, 72, 1), "Gemma 4": (16, 16, 72, 2), "tiny": (4, 2, 8, 2)}
+# Experts, those chosen for a token, hidden size, an expert's width, activation, token counts.
+EXPERTS = {
+    "Qwen3.5-35B": (256, 8, 2048, 512, "silu", [3, 512, 4096]),
+    "Gemma 4 26B": (128, 8, 2816, 704, "gelu_tanh", [3, 512, 2048]),
+    "uneven": (6, 2, 200, 72, "gelu_tanh", [1, 70, 300]),
+}
+FILTERS = [
+    Filters(1.0),
+    Filters(0.7, top_p=0.9),
+    Filters(1.5, top_k=40),
+    Filters(2.0, min_p=0.05),
+    Filters(1.3, top_k=300, top_p=0.6, min_p=0.001),
+    Filters(1e-40, top_k=10**10, top_p=1e-9),
+]
 WIDTHS = [576, 2560, 5376]
 PROMPTS = [1, 33, 140]
 PAGES = 5  # a row
@@ -44,6 +63,7 @@ def pointwise(kernels, width, device, dtype):
     yield kernels.norm(random(3, 5, 24) * 1e-3, Norm(None, 1e-6))
     yield kernels.add_norm(x, random(3, width), norm, 0.5)
     yield x
+    yield kernels.add_norm(x, 2 + random(3, width), norm._replace(bias=random(width, dtype=torch.float32)))
     for activation in ("silu", "gelu_tanh"):
         yield kernels.gate(3 * random(3, width), random(3, width), activation)
     yield kernels.gate(random(3, 10, 256)[:, 1::2], random(3, 5, 256), "sigmoid")
@@ -63,25 +83,62 @@ def attention(kernels, shape, device, dtype):
         tables[2][:behind] = [SCRATCH] * behind
     # Two pictures, of which the second is longer than the window and crosses a block of queries.
     pictures = EmbeddedMedia(np.r_[3:20, 70:135], torch.zeros(82, 1), two_way=True)
-    prompts = [
-        Span([0] * n, 0, [table], 0, pictures if n > 135 else None) for n, table in zip(PROMPTS, tables, strict=True)
-    ]
-    # A fourth row goes on from the third's first 135 tokens, and then decodes beside it, with a draft.
-    forked = Span([0] * 9, 135, [[*tables[2][:4], spare[0]]], 0, past=Past(135, [tables[2]], 0))
-    decoding = [Span([0], len(own.tokens), own.pages, 0) for own in prompts] + [Span([0] * 4, 144, forked.pages, 0)]
-    decoding[2:] = [span._replace(shared_pages=4) for span in decoding[2:]]
-    for spans in (prompts, [forked], decoding):
-        batch = Packer({window: pages}, 1, device).pack(spans)
+    prompts = [Chunk([0] * n, 0, slot, pictures if n > 135 else None) for slot, n in enumerate(PROMPTS)]
+    # A fourth sequence goes on from the third's first 135 tokens, and then decodes beside it, with a draft.
+    packer, forked = Packer({window: pages}, 4, 4, PAGES * PAGE_SIZE, device), Chunk([0] * 9, 135, 3)
+    tables.append([*tables[2][:4], spare[0]])
+    packer.write_tables([TableWrite(0, slot, 0, table) for slot, table in enumerate(tables)])
+    decodes = Decodes.of(range(4), [*PROMPTS, 144])._replace(shared_pages=np.array([0, 0, 4, 4]))
+    drafted = decodes._replace(drafts=[[], [0], [], [0] * 8])
+    for chunks, decoding in ((prompts, None), ([forked], None), ([], decodes), ([], drafted)):
+        batch = packer.pack(chunks, decoding)
         tokens = len(batch.tokens)
         rotation = Rotation(random(tokens, rotary).cos(), random(tokens, rotary).sin())
         q, k, v = random(tokens, heads, size), random(tokens, kv_heads, size), random(tokens, kv_heads, size)
         yield kernels.rotate(k, norm, rotation)
-        kv.copy_pages(*batch.page_copies[window].long())
-        kernels.store(k, v, kv, batch)
-        if batch.prompt_lengths:
-            yield kernels.attend_prompts(q, k, v, kv, batch, 2 * size**-0.5)
-        yield kernels.attend_newest(batch.at_newest(q), kv, batch, 2 * size**-0.5)
+        if chunks == [forked]:
+            kv.copy_pages(tables[2][4], spare[0])
+        kernels.store(k, v, kv, batch.cells[window])
+        if batch.prompts:
+            yield kernels.attend_prompts(q, k, v, kv, batch.prompts, 2 * size**-0.5)
+        yield kernels.attend_pages(batch.at_newest(q), kv, batch.newest, 2 * size**-0.5)
     yield from (cache[:-1].nan_to_num().contiguous() for cache in (kv.keys, kv.values))
+
+
+def tower(kernels, shape, device, dtype):
+    heads, kv_heads, size, sections = shape
+    random, lengths = randoms(device, dtype), [4, 140, 64]
+    q, k, v = (
+        random(sum(lengths), (heads + 2 * kv_heads) * size)
+        .unflatten(1, (-1, size))
+        .split([heads, kv_heads, kv_heads], 1)
+    )
+    angles = random(len(q), size, dtype=torch.float32)
+    yield kernels.rotate(q, None, Rotation(angles.cos(), angles.sin(), sections))
+    bounds = torch.tensor([0, 4, 144, 208], dtype=torch.int32, device=device)
+    yield kernels.attend_pictures(q, k, v, Pictures(lengths, bounds), 2 * size**-0.5)
+
+
+def experts(kernels, shape, device, dtype):
+    count, top_k, hidden, width, activation, token_counts = shape
+    random = randoms(device, dtype)
+    # Each expert has the same matrices turned by its number, which is far quicker to make than random ones.
+    matrices = [random(*size) * size[1] ** -0.5 for size in ((2 * width, hidden), (hidden, width))]
+    mixture = Experts(*(torch.stack([matrix.roll(n, 0) for n in range(count)]) for matrix in matrices), activation)
+    for tokens in token_counts:
+        scores = random(tokens, count, dtype=torch.float32)
+        scores[:, 0], scores[:, 2] = 9, -9  # one expert gets every token, and one none
+        yield kernels.mix_experts(random(tokens, hidden), mixture, scores.topk(top_k).indices, random(tokens, top_k))
+
+
+def sampling(kernels, vocabulary, device, dtype):
+    logits, rng = 3 * randoms(device, dtype)(8, vocabulary), np.random.default_rng(0)
+    logits[1, 5:], logits[2] = -torch.inf, logits[2].round()  # as a grammar leaves them; many ties
+    logits[3, -1], logits[4, 3], logits[5] = torch.nan, torch.inf, -torch.inf
+    yield kernels.greedy(logits[[0, 1, 3, 4, 5]])[:, None]
+    for filters in FILTERS:
+        places = np.stack([rng.integers(2**64, size=8, dtype=np.uint64), rng.integers(2**24, size=8, dtype=np.uint64)])
+        yield kernels.sample(logits, filters, places)[:, None]
 
 
 def delta_setup(shape, device, dtype):
@@ -92,24 +149,26 @@ def delta_setup(shape, device, dtype):
     layer.allocate(4)
     layer.recent.copy_(random(*layer.recent.shape)), layer.state.copy_(0.1 * random(*layer.state.shape))
 
-    def inputs(lengths, start, past=None):
-        spans = [
-            Span([0] * length, start, [], slot, past=past) for length, slot in zip(lengths, [3, 0, 2], strict=False)
-        ]
+    def inputs(lengths, start, decoding=False):
+        packer, slots = Packer({}, 4, 4, 0, device), [3, 0, 2][: len(lengths)]
+        if decoding:
+            batch = packer.pack([], Decodes.of(slots, [start] * len(slots), [[0] * (n - 1) for n in lengths])).decodes
+        else:
+            batch = packer.pack(
+                [Chunk([0] * n, start, slot) for n, slot in zip(lengths, slots, strict=True)], None
+            ).prompts
         a, b = (3 * random(sum(lengths), value_heads) for _ in range(2))
-        return SimpleNamespace(
-            channels=random(sum(lengths), channels), a=a, b=b, batch=Packer({}, 4, device).pack(spans)
-        )
+        return SimpleNamespace(channels=random(sum(lengths), channels), a=a, b=b, batch=batch)
 
     return layer, inputs
 
 
 def delta_step(kernels, shape, device, dtype):
     layer, inputs = delta_setup(shape, device, dtype)
-    step = inputs([1, 1], start=5)
+    step = inputs([1, 1], start=5, decoding=True)
     yield kernels.delta_step(step.channels, step.a, step.b, layer, step.batch)
     yield layer.state.clone()
-    drafts = inputs([3, 1], start=6)
+    drafts = inputs([3, 1], start=6, decoding=True)
     for kept in (None, torch.tensor([2, 1], dtype=torch.int32, device=device)):
         output = kernels.delta_runs(drafts.channels, drafts.a, drafts.b, layer, drafts.batch, kept)
         yield output if kept is None else layer.state
@@ -118,13 +177,13 @@ def delta_step(kernels, shape, device, dtype):
 def delta_layer(kernels, shape, device, dtype):
     """A packed prefill and then a step, each with its convolution."""
     layer, inputs = delta_setup(shape, device, dtype)
-    prefill, step = inputs([2, 70, 9], start=0), inputs([1, 1, 1], start=70)
+    prefill, step = inputs([2, 70, 9], start=0), inputs([1, 1, 1], start=70, decoding=True)
     yield kernels.delta_prompts(prefill.channels, prefill.a, prefill.b, layer, prefill.batch)
     yield kernels.delta_step(
         kernels.convolution_step(step.channels, layer, step.batch), step.a, step.b, layer, step.batch
     )
-    forks = inputs([5, 3], start=71, past=Past(71, [], 2))
-    yield kernels.delta_prompts(forks.channels, forks.a, forks.b, layer, forks.batch)
+    chunks = inputs([5, 3], start=71)
+    yield kernels.delta_prompts(chunks.channels, chunks.a, chunks.b, layer, chunks.batch)
     yield from (layer.recent, layer.state)
 
 
@@ -133,6 +192,7 @@ def assert_same(ours, reference, dtype):
     tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     for number, (got, expected) in enumerate(zip(ours, reference, strict=True)):
         assert got.shape == expected.shape and got.dtype == expected.dtype, number
+        assert got.is_floating_point() or torch.equal(got, expected), number
         got, expected = got.float().flatten(1), expected.float().flatten(1)
         error = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
         assert error.max() <= tolerance, f"output {number}, row {int(error.argmax())}: {float(error.max())}"

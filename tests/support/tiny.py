@@ -188,6 +188,7 @@ def gemma4(size="E4B", **changes):
             "num_key_value_heads": 2,
             "pooling_kernel_size": 2,
             "position_embedding_size": 64,
+            **dict.fromkeys(("standardize", "use_clipped_linears"), size in ("31B", "E2B")),
             "initializer_range": 0.2,
         },
         audio_config=None,
@@ -198,6 +199,11 @@ def gemma4(size="E4B", **changes):
     model = randomised(transformers.AutoModelForImageTextToText, config)
     # It starts as all ones, which would drown the pixels and hide their order.
     model.model.vision_tower.patch_embedder.position_embedding_table.data.normal_(std=0.2)
+    for name, buffer in model.model.vision_tower.named_buffers():
+        if name.startswith("std_"):
+            buffer.normal_()
+        elif name.endswith(("_min", "_max")):
+            buffer.fill_(2 if name.endswith("_max") else -2)
     for index, layer in enumerate(model.model.language_model.layers):
         layer.layer_scalar.fill_(0.7 + 0.2 * index)
         layer.self_attn.q_norm.weight.data *= 0.3  # attention is not scaled, so trained norms are small

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from shardgen.engine.answers import Answer, Rules
+from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.planner import Shape
 from shardgen.models.decoder import Digest
-from shardgen.records import Completion, Emit, Mark, Prepared
+from shardgen.records import Completion, Emit, MediaPlaceholder, Prepared
 
 
 class Observer(NamedTuple):
@@ -16,7 +16,7 @@ class Observer(NamedTuple):
     starting: Callable[[Sequence[int]], None] = lambda keys: None  # the model is about to work on these rows
     finished: Callable[[Completion], None] = lambda completion: None  # ahead of its group; `step` still returns it
     may_stop: Callable[[], None] = lambda: None  # raises to end a long step
-    grew: Callable[[Answer], None] = lambda answer: None
+    grew: Callable[[SequenceOutput], None] | None = None
 
 
 class Engine(Protocol):
@@ -24,7 +24,7 @@ class Engine(Protocol):
 
     counts: Counter[str]  # `generated_tokens`, and those that events have of drafts and reuse
     observer: Observer
-    rules: Rules  # for the requests that are added from now on; change them only while it is idle
+    params: SamplingParams  # for the requests that are added from now on; change them only while it is idle
 
     @property
     def has_waiting(self) -> bool:
@@ -34,7 +34,7 @@ class Engine(Protocol):
     def busy(self) -> bool:
         """Whether some requests have not come back."""
 
-    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
         """What lets rows share its media; none if they cannot. Safe on any thread."""
 
     def add(self, window: Sequence[Prepared]) -> None: ...

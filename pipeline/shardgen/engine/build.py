@@ -1,25 +1,28 @@
 """Choosing an engine for a model, sizing it from the memory that is free, and proving it before use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardgen.engine import ngram
-from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.base import Engine
-from shardgen.engine.canary import CanaryError, check_decoder
+from shardgen.engine.canary import Canary, CanaryError
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.drafting import AssistantDrafter, Drafter
+from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pacing import FREE_TOKENS, StepCost
 from shardgen.engine.padded import PaddedEngine
 from shardgen.engine.planner import Limits
 from shardgen.engine.sampling import choose
-from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheSize, size_cache
+from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
+from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheMemory, CacheSizer
 from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
 from shardgen.kernels.device import free_memory, measure_peak, recover
+from shardgen.kernels.step import SCRATCH, Chunk, Decodes, Step
 from shardgen.models import assistant
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder
@@ -32,27 +35,32 @@ from shardgen.records import Emit, Prepared
 # process that asks for too much.
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.7}
 PREFILL_SHARE = 0.2
-# Of what a GPU has left beside the measured peak. The rest is for graphs, and for rows longer than the budget.
-MEASURED_CACHE_SHARE = 0.9
-# Past these, matrix products run no faster a row.
-MOST_ROWS = {"cpu": 128, "cuda": 512}
+# Of what a GPU has left beside the measured peak. The rest is for graphs, and for the allocator's waste.
+MEASURED_CACHE_SHARE = 0.94
+# Past these, a larger batch runs no faster a row.
+MAX_ROWS = {"cpu": 128, "cuda": 1024}
+MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
 # About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
 OPENING_PRODUCTS_A_CORE = 6 * 10**11
 
 
 @dataclass(frozen=True)
-class Wishes:
+class EngineConfig:
     """What the user asked for."""
 
     engine: str
     batch_size: int | None  # None to have it chosen; either way it replaces the one in `limits`
     limits: Limits
     require_fast_kernels: bool = False
-    rules: Rules | None = None  # by default greedy, up to an end token
+    params: SamplingParams | None = None  # by default greedy, up to an end token
     drafter: Any = None  # "ngram", or a loaded assistant
     draft_tokens: int | None = None
     neighbours: int = 1  # the workers that share the device's memory
     early_answers: bool = False  # whether anyone sees a result before all are done
+
+    def max_rows(self, device_type: str) -> int:
+        """For the continuous engine, where memory allows."""
+        return self.batch_size or max(MAX_ROWS[device_type], self.limits.fixed_batch_size or 1)
 
 
 @dataclass(frozen=True)
@@ -66,18 +74,20 @@ def is_on_gpu(loaded: LoadedModel) -> bool:
     return bool(loaded.model.device.type == "cuda")
 
 
-def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
+def build_engine(loaded: LoadedModel, config: EngineConfig, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
     """`samples` are a few short requests of unequal length, for measuring memory and for the canary."""
-    wishes = replace(wishes, rules=wishes.rules or Rules(loaded.end_tokens))
-    if wishes.engine == "padded":
-        return _build_padded(loaded, wishes, emit)
+    config = replace(config, params=config.params or SamplingParams(loaded.end_tokens))
+    if config.engine == "padded":
+        return _build_padded(loaded, config, emit)
     try:
-        return _build_continuous(loaded, wishes, samples, emit)
+        return _build_continuous(loaded, config, samples, emit)
     except UnsupportedModelError as error:
         reason = str(error)
-        if wishes.engine == "continuous":
+        if config.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {reason}; use padded") from None
-    except BadJobError:
+        if config.require_fast_kernels:
+            raise UnfitMachineError(f"the fast kernels are required, and cannot run this model: {reason}") from None
+    except (BadJobError, UnfitMachineError):
         raise
     except Exception as error:
         if is_out_of_memory(error):
@@ -88,87 +98,95 @@ def build_engine(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared
             raise
         # Triton has many ways to say that a kernel does not build.
         reason = f"the canary failed: {error if isinstance(error, CanaryError) else describe(error)}"
-        if wishes.engine == "continuous" or wishes.require_fast_kernels:
+        if config.engine == "continuous" or config.require_fast_kernels:
             raise UnfitMachineError(f"the continuous engine does not work on this machine; {reason}") from error
     recover(loaded.model.device)  # out here, where the failed decoder's caches can be freed
-    message = f"using the slower padded engine{', which does not draft' * (wishes.drafter is not None)}: {reason}"
+    message = f"using the slower padded engine{', which does not draft' * (config.drafter is not None)}: {reason}"
     emit("engine_fallback", level="warning", engine="padded", reason=reason, message=message)
-    return _build_padded(loaded, wishes, emit)
+    return _build_padded(loaded, config, emit)
 
 
-def _build_padded(loaded: LoadedModel, wishes: Wishes, emit: Emit) -> BuiltEngine:
-    assert wishes.rules
+def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> BuiltEngine:
+    assert config.params
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
-    limits = padded_limits(loaded, wishes, kind, min(map(free_memory, devices)) // wishes.neighbours, len(devices))
+    limits = padded_limits(loaded, config, kind, min(map(free_memory, devices)) // config.neighbours, len(devices))
     kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
     return BuiltEngine(
-        PaddedEngine(loaded, wishes.rules, limits, emit),
+        PaddedEngine(loaded, config.params, limits, emit),
         limits,
         _facts("padded", limits, limits.cache_tokens or 0, kernels),
     )
 
 
-def padded_limits(loaded: LoadedModel, wishes: Wishes, kind: str, free: int, devices: int) -> Limits:
+def padded_limits(loaded: LoadedModel, config: EngineConfig, kind: str, free: int, devices: int) -> Limits:
     """`free` is the memory of the tightest of the devices."""
     # Half, as `generate` copies its cache to grow it. A spread model spreads its cache too.
     cache_tokens = int(free * devices * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_a_token)
-    rows = wishes.batch_size or max(
-        wishes.limits.fixed_batch_size or 1, min(MOST_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)
+    rows = config.batch_size or max(
+        config.limits.fixed_batch_size or 1, min(MAX_PADDED_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)
     )
-    budget = estimate_budget(loaded, wishes, free)
-    return replace(wishes.limits, batch_size=rows, max_padded_tokens=budget, cache_tokens=cache_tokens)
+    budget = estimate_budget(loaded, config, free)
+    return replace(config.limits, batch_size=rows, max_padded_tokens=budget, cache_tokens=cache_tokens)
 
 
-def _build_continuous(loaded: LoadedModel, wishes: Wishes, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
+def _build_continuous(
+    loaded: LoadedModel, config: EngineConfig, samples: Sequence[Prepared], emit: Emit
+) -> BuiltEngine:
     model, on_gpu = loaded.model, is_on_gpu(loaded)
-    assert wishes.rules
-    decoder = build_decoder(model, assistant=None if wishes.drafter == "ngram" else wishes.drafter)
-    drafter, draft_tokens = _drafter(loaded, decoder, wishes)
-    most_rows = max(MOST_ROWS["cuda" if on_gpu else "cpu"], wishes.limits.fixed_batch_size or 1)
+    assert config.params
+    decoder = build_decoder(model, assistant=None if config.drafter == "ngram" else config.drafter)
+    drafter, draft_tokens = _drafter(loaded, decoder, config)
+    max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
     if on_gpu:
-        budget, peak = _measure_budget(loaded, decoder, wishes, wishes.batch_size or most_rows, samples)
+        budget, peak = _measure_budget(loaded, decoder, config, max_rows, samples)
         if decoder.vision:
             decoder.vision.encoded.most_bytes = min(decoder.vision.encoded.most_bytes, free_memory(model.device) // 32)
             peak += decoder.vision.encoded.most_bytes
         memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
-        free = free_memory(model.device) // wishes.neighbours
-        budget, memory = estimate_budget(loaded, wishes, free), int(free * CACHE_SHARE["cpu"])
-    size = _allocate(decoder, memory, wishes.batch_size, most_rows, loaded.context_length or 2**24)
+        free = free_memory(model.device) // config.neighbours
+        budget, memory = estimate_budget(loaded, config, free), int(free * CACHE_SHARE["cpu"])
+    cache = CacheMemory(decoder, memory, min(max_rows, budget), loaded.context_length or 2**24)
+    size = cache.allocate(np.array([TYPICAL_ROW_TOKENS]), 0)
 
-    canary_error = None
+    def report_slow(kernel: str, message: str) -> None:
+        if config.require_fast_kernels:
+            raise UnfitMachineError(f"the fast kernels are required, but {message}")
+        emit("slow_kernels", level="warning", kernel=kernel, message=message)
+
     if on_gpu:
-        _capture_graphs(loaded, decoder, draft_tokens, emit)
-        canary_error = round(check_decoder(decoder, size, model, samples), 5)
+        canary = Canary(decoder, model, samples, draft_tokens, budget)
+        canary.check_operations()
+        cache.after_allocating = partial(_capture_graphs, decoder, draft_tokens, report_slow)
+        cache.after_allocating()
+        canary_error = round(canary.check_logits(), 5)
         if decoder.kernel_names.get("delta_prefill") == "torch":
             message = "prefill is slow: flash-linear-attention needs to be installed, and a 16-bit dtype"
-            emit("slow_kernels", level="warning", kernel="delta_prefill", message=message)
+            report_slow("delta_prefill", message)
 
-    limits = replace(wishes.limits, batch_size=size.rows, max_padded_tokens=budget)
-    if wishes.early_answers and not on_gpu and not limits.pads_shapes:
+    # The most that can ever be in flight: as many of the shortest sequences as fit.
+    limits = replace(config.limits, batch_size=cache.best_size(np.array([1]), 0).rows, max_padded_tokens=budget)
+    if config.early_answers and not on_gpu and not limits.pads_shapes:
         products = OPENING_PRODUCTS_A_CORE * torch.get_num_threads()
-        limits = replace(limits, opening_tokens=max(1, products // decoder.stack.weights))
+        limits = replace(limits, opening_tokens=max(1, products // decoder.text_model.weights))
+    sizer, sampler = CacheSizer(decoder.spec, size, cache), partial(choose, decoder.kernels)
     engine = ContinuousEngine(
-        decoder, size.pages, wishes.rules, limits, emit, partial(recover, model.device), choose, drafter
+        decoder, sizer, config.params, limits, emit, partial(recover, model.device), sampler, drafter
     )
-    cache_tokens = size.pages[-1] * decoder.spec.page_size if size.pages else 0
-    facts = _facts("continuous", limits, cache_tokens, decoder.kernel_names) | {
-        "canary_error": canary_error,
-        "draft_tokens": draft_tokens,
-    }
-    return BuiltEngine(engine, limits, facts)
+    facts = _facts("continuous", limits, decoder.spec.tokens_in(size), decoder.kernel_names)
+    return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens})
 
 
-def _drafter(loaded: LoadedModel, decoder: PagedDecoder, wishes: Wishes) -> tuple[Drafter | None, int]:
+def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -> tuple[Drafter | None, int]:
     """With the most tokens that it drafts."""
     cost = StepCost(FREE_TOKENS["cuda" if is_on_gpu(loaded) else "cpu"])
-    if wishes.drafter is None:
+    if config.drafter is None:
         return None, 0
-    if wishes.drafter == "ngram":
-        most = wishes.draft_tokens or ngram.DEFAULT_TOKENS
+    if config.drafter == "ngram":
+        most = config.draft_tokens or ngram.DEFAULT_TOKENS
         return ngram.NgramDrafter(most, cost), most
-    most = wishes.draft_tokens or wishes.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
+    most = config.draft_tokens or config.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
     return AssistantDrafter(decoder.draft, most, cost), most
 
 
@@ -177,56 +195,51 @@ def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, st
     return {"engine": engine, **sizes, "cache_tokens": cache_tokens, "kernels": kernels, "draft_tokens": 0}
 
 
-def estimate_budget(loaded: LoadedModel, wishes: Wishes, free: int) -> int:
-    return min(wishes.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_a_token)))
+def estimate_budget(loaded: LoadedModel, config: EngineConfig, free: int) -> int:
+    return min(config.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_a_token)))
 
 
 def _measure_budget(
-    loaded: LoadedModel, decoder: PagedDecoder, wishes: Wishes, rows: int, samples: Sequence[Prepared]
+    loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig, rows: int, samples: Sequence[Prepared]
 ) -> tuple[int, int]:
     """A token budget whose peak leaves at least half of the free memory for the cache, and that peak."""
-    device, budget = loaded.model.device, wishes.limits.max_padded_tokens
-    assert wishes.rules
-    answer = Answer(samples[0], wishes.rules)
+    device, budget = loaded.model.device, config.limits.max_padded_tokens
+    assert config.params
+    output = SequenceOutput(samples[0], config.params)
+
+    def sample(logits: torch.Tensor) -> None:  # a penalty or a grammar takes copies of the logits
+        choose(decoder.kernels, [output] * len(logits), (), logits)
+
     while True:
         try:
-            sample = partial(choose, [answer] * rows, [()] * rows)  # filters hold several copies of the logits
-            peak = measure_peak(device, partial(decoder.rehearse, rows, budget, samples, sample))
+            step = _largest_step(min(rows, budget), budget, loaded.context_length or budget)
+            peak = measure_peak(device, partial(decoder.profile_run, step, samples, sample))
             if 2 * peak <= free_memory(device) or budget == 1:
                 return budget, peak
         except RuntimeError as error:
             if not is_out_of_memory(error) or budget == 1:
                 raise
         recover(device)
-        budget, rows = budget // 2, max(1, rows // 2)
+        budget //= 2
         if decoder.vision:
             decoder.vision.budget //= 2
 
 
-def _allocate(decoder: PagedDecoder, memory: int, batch_size: int | None, most_rows: int, context: int) -> CacheSize:
-    """Another process may have taken memory since it was measured, so settle for less if need be."""
-    while memory > 0:
-        size = size_cache(decoder.spec, memory, batch_size, most_rows, context)
-        if not all(size.pages):
-            break
-        try:
-            decoder.allocate(size.pages, size.rows)
-            return size
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        decoder.release()
-        memory //= 2
-    raise MemoryError("there is no room for a cache")
+def _largest_step(rows: int, budget: int, context_length: int) -> Step:
+    """Filler for a mixed step with as many sequences, chunks and tokens as there can be."""
+    chunks = min(rows, MAX_CHUNKS_WITH_STATE)
+    decodes = Decodes.of([SCRATCH] * (rows - chunks), [0] * (rows - chunks)) if rows > chunks else None
+    length = min(-(-(budget - rows + chunks) // chunks), context_length)
+    return Step([Chunk([0] * length, 0, SCRATCH)] * chunks, decodes)
 
 
-def _capture_graphs(loaded: LoadedModel, decoder: PagedDecoder, draft_tokens: int, emit: Emit) -> None:
+def _capture_graphs(decoder: PagedDecoder, draft_tokens: int, report_slow: Callable[[str, str], None]) -> None:
     """Graphs only save time, so a model that cannot be captured runs without them."""
     reason = "they need a 16-bit dtype"
-    if decoder.stack.backend.kernels.graph_safe:
+    if decoder.kernels.graph_safe:
         try:
-            return decoder.capture_graphs(cuda_capture(loaded.model.device), draft_tokens)
+            return decoder.capture_graphs(cuda_capture(decoder.device), draft_tokens)
         except RuntimeError as error:
             reason = describe(error)
-        recover(loaded.model.device)
-    return emit("slow_kernels", level="warning", kernel="decode", message=f"decoding without CUDA graphs: {reason}")
+        recover(decoder.device)
+    return report_slow("decode", f"decoding runs without CUDA graphs: {reason}")

@@ -1,51 +1,183 @@
-"""Before any row trusts the GPU's kernels, their logits are held against the model's own forward pass."""
+"""Before any row trusts the GPU's kernels, the engine answers a few requests whose logits are known.
 
-from collections.abc import Sequence
+It does so twice: eagerly, with each operation held against torch's, and then through the graphs, with the logits held
+against the model's own forward pass.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardgen.engine.pages import Allocator
-from shardgen.engine.sizing import CacheSize
-from shardgen.kernels.device import inputs_for
+from shardgen.engine import sequence
+from shardgen.engine.continuous import ContinuousEngine
+from shardgen.engine.drafting import DecodesOf
+from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.pacing import StepCost
+from shardgen.engine.planner import Limits
+from shardgen.engine.sizing import CacheSizer
+from shardgen.kernels.checking import OperationCheck
+from shardgen.kernels.device import inputs_for, on_device
+from shardgen.kernels.layers import PAGE_SIZE
+from shardgen.kernels.packer import MIN_SAVED_PAGES
 from shardgen.models.paged import PagedDecoder
-from shardgen.records import Past, Prepared, Span
+from shardgen.records import Prepared
 
-DECODE_STEPS = 4
-DRAFT_TOKENS = 12  # enough queries for shared pages to get their own pass
-# For the mean of `logit_errors`. docs/gpu.md has the rounding noise and the faults that this lies between.
+OUTPUT_TOKENS = 8
+# Small enough that the long request is cut into chunks, which share steps with the others' decodes.
+STEP_TOKENS = 256
+# The long request ends this far past the sliding window, unless that is wider than the next.
+TOKENS_PAST_WINDOW = 70
+MAX_WINDOW = 8192
+# For the median of a request's `logit_errors`. docs/gpu.md has the rounding noise and the faults that this lies between.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
+# Some models make more of rounding than that. They get this many times what it does to their own forward pass.
+NOISE_FACTOR = 3
 
 
 class CanaryError(Exception):
     """The decoder does not compute the model."""
 
 
-def check_decoder(decoder: PagedDecoder, size: CacheSize, model: Any, samples: Sequence[Prepared]) -> float:
-    """Returns the worst sample's error."""
-    trials: list[tuple[Prepared, tuple[list[int], Tensor]]] = []
-    for first in range(0, len(samples), size.rows):
-        together = samples[first : first + size.rows]
-        trials += zip(together, _decode(decoder, size, together), strict=True)
-    longest = max(samples, key=lambda sample: sample.length * (not sample.media))
-    trials += [(longest, outcome) for outcome in _from_a_prefix(decoder, size, longest)]
-    worst = 0.0
-    for sample, (tokens, logits) in trials:
-        error = float(logit_errors(logits, own_logits(model, sample, tokens)).mean())
-        if not error <= TOLERANCE[model.dtype]:
-            raise CanaryError(
-                f"its logits for a trial of {sample.length} tokens{' with a picture' if sample.media else ''} "
-                f"differ from the model's own by {error:.2g}, where rounding explains {TOLERANCE[model.dtype]}"
-            )
-        worst = max(worst, error)
-    return worst
+class Canary:
+    def __init__(
+        self, decoder: PagedDecoder, model: Any, samples: Sequence[Prepared], draft_tokens: int, budget: int
+    ) -> None:
+        """`samples` are short requests, and one is text alone. The decoder's caches are overwritten."""
+        self._decoder, self._model, self._draft_tokens, self._budget = decoder, model, draft_tokens, budget
+        text = max((sample for sample in samples if not sample.media), key=lambda sample: sample.length).tokens
+        window = max([window for window in decoder.spec.windows if window and window <= MAX_WINDOW], default=0)
+        long = list(islice(cycle(text), max(window, MIN_SAVED_PAGES * PAGE_SIZE) + TOKENS_PAST_WINDOW))
+        # The long ones share all but their ends.
+        self._short = self._fitting(samples)
+        self._long = self._fitting([Prepared(0, long + text[start : start + 3], 0) for start in range(3)])
+        self._tiny = [Prepared(0, (text * 6)[start : start + 3], 3) for start in range(3)]
+        if not self._short:
+            raise MemoryError("the cache cannot hold a few short requests")
+
+    def check_operations(self) -> float:
+        """Before graphs are captured. Returns the worst operation's error."""
+        check = OperationCheck(self._decoder.kernels, self._model.dtype)
+
+        @contextmanager
+        def checked_step() -> Iterator[None]:
+            with check.watching():
+                yield
+            if check.fault:
+                raise CanaryError(f"the first operation to go wrong: {check.fault}")
+
+        with torch.inference_mode(), on_device(self._decoder.device):
+            check.check_sampling(len(self._model.get_input_embeddings().weight), self._decoder.device)
+        self._answer([self._short, self._long], STEP_TOKENS, lambda *_: None, checked_step)
+        return check.worst
+
+    def check_logits(self) -> float:
+        """Returns the worst request's error. The second run fills the batch, and so takes the largest graph."""
+        full_batch = list(islice(cycle(self._tiny), self._decoder.size.rows))
+        return max(self._compare([self._short, self._long], STEP_TOKENS), self._compare([full_batch], self._budget))
+
+    def _compare(self, waves: list[list[Prepared]], budget: int) -> float:
+        requests = [request for wave in waves for request in wave]
+        distinct = {id(request): request for request in requests}
+        expected = {key: own_logits(self._model, one, _forced(one)[:-1]) for key, one in distinct.items()}
+        errors: list[dict[int, float]] = [{} for _ in requests]  # by place; one after a wrong guess is replaced later
+
+        def note(places: list[tuple[int, int]], logits: Tensor) -> None:
+            theirs = torch.stack([expected[id(requests[key])][place] for key, place in places])
+            for (key, place), error in zip(places, logit_errors(logits, theirs).tolist(), strict=True):
+                errors[key][place] = error
+
+        self._answer(waves, budget, note)
+        # The median, as rounding now and then sends a token to other experts.
+        medians, limits = [statistics.median(by_place.values()) for by_place in errors], dict[int, float]()
+        for request, error in zip(requests, medians, strict=True):
+            if error > (limit := TOLERANCE[self._model.dtype]) and id(request) not in limits:
+                limits[id(request)] = max(limit, NOISE_FACTOR * rounding_noise(self._model, request))
+            if error > (limit := limits.get(id(request), limit)):
+                raise CanaryError(
+                    f"each operation is right alone, but the logits for {request.length} tokens"
+                    f"{' with a picture' * bool(request.media)}, among {len(requests)} requests, differ from the "
+                    f"model's own by {error:.2g}, where rounding explains {limit:.2g}"
+                )
+        return max(medians)
+
+    def _answer(
+        self,
+        waves: list[list[Prepared]],
+        budget: int,
+        note: Callable[[list[tuple[int, int]], Tensor], None],
+        around_step: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """Each wave joins a step after the one before. `note` gets each line's request and place, and the logits."""
+        decoder, forced = self._decoder, [_forced(request) for wave in waves for request in wave]
+
+        def sampler(outputs: Sequence[SequenceOutput], drafts: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+            places = [
+                (output.key, len(output.tokens) + ahead)
+                for output, draft in zip(outputs, drafts or [()] * len(outputs), strict=True)
+                for ahead in range(len(draft) + 1)
+            ]
+            note(places, logits)
+            return torch.tensor([forced[key][place] for key, place in places], dtype=torch.int32, device=logits.device)
+
+        def refuse_split(event: str, level: str = "info", **fields: Any) -> None:
+            if event.endswith("_split"):
+                raise CanaryError(fields["error"]) if "error" in fields else MemoryError("in the canary")
+
+        # With so wide a rectangle all requests are admitted at once, and the step's budget alone cuts them.
+        limits = Limits(decoder.size.rows, 2**31, 2**31, step_tokens=min(budget, self._budget))
+        drafter = ScriptedDrafter(decoder, forced, self._draft_tokens) if self._draft_tokens else None
+        sizer, params = CacheSizer(decoder.spec, decoder.size), SamplingParams(frozenset())
+        engine = ContinuousEngine(decoder, sizer, params, limits, refuse_split, lambda: None, sampler, drafter)
+        engine.scheduler.allocator.take_highest_first()  # where an offset would overflow
+        keys = iter(range(len(forced)))
+        while waves or engine.busy:
+            engine.add([replace(request, key=next(keys)) for request in (waves[0] if waves else ())])
+            waves = waves[1:]
+            with around_step():
+                failure = next((done.failure for done in engine.step() if done.failure), None)
+            if failure:
+                raise (MemoryError if failure.status == "oom" else CanaryError)(failure.cause)
+
+    def _fitting(self, requests: Sequence[Prepared]) -> list[Prepared]:
+        decoder, context = self._decoder, self._model.config.get_text_config().max_position_embeddings
+        return [
+            replace(request, max_new_tokens=OUTPUT_TOKENS)
+            for request in requests
+            if (length := request.length + OUTPUT_TOKENS) <= context and decoder.spec.holds(decoder.size, length)
+        ]
+
+
+class ScriptedDrafter:
+    """On every other step it drafts two right tokens and a wrong one. An assistant runs too, for its kernels' sake."""
+
+    def __init__(self, decoder: PagedDecoder, forced: list[list[int]], draft_tokens: int) -> None:
+        self.cost, self._decoder, self._forced, self._length = StepCost(1), decoder, forced, min(3, draft_tokens)
+        self._drafts_now = cycle([True, False])
+
+    def propose(self, rows: list[sequence.Sequence], decodes_of: DecodesOf) -> list[list[int]]:
+        if not next(self._drafts_now):
+            return [[] for _ in rows]
+        if self._decoder.assistant:
+            self._decoder.draft(decodes_of(rows), 1)
+        return [[*self._forced[row.key][len(row.output.tokens) :][:2], 0][: self._length] for row in rows]
+
+    def learn(self, row: sequence.Sequence, draft: list[int], run: list[int]) -> None:
+        pass
+
+    def retire(self, row: sequence.Sequence) -> None:
+        pass
 
 
 def logit_errors(ours: Tensor, theirs: Tensor) -> Tensor:
     """For each position, the difference as a share of the logits' spread. A common offset changes no choice."""
-    return (ours.float() - theirs.float()).std(-1) / theirs.float().std(-1)
+    return ((ours.float() - theirs.float()).std(-1) / theirs.float().std(-1)).nan_to_num(torch.inf, torch.inf)
 
 
 @torch.inference_mode()
@@ -58,40 +190,23 @@ def own_logits(model: Any, request: Prepared, generated: Sequence[int]) -> Tenso
     return logits
 
 
-def _decode(decoder: PagedDecoder, size: CacheSize, samples: Sequence[Prepared]) -> list[tuple[list[int], Tensor]]:
-    """Runs the samples as one group, the way the engine would. Gives each one's new tokens and its logits."""
-    allocator = Allocator(decoder.spec, size.pages, size.rows)
-    holdings = [holding for sample in samples if (holding := allocator.take(sample.length))]
-    media = [decoder.embed_media([sample])[0] if sample.media else None for sample in samples]
-    rows, steps = [list(sample.tokens) for sample in samples], []
-    for step in range(1 + DECODE_STEPS):
-        if len(holdings) < len(rows) or not all(map(allocator.extend, holdings, map(len, rows))):
-            raise MemoryError("the cache cannot hold a few short requests")
-        starts = [len(row) - 1 if step else 0 for row in rows]
-        spans = [
-            Span(row[start:], start, holding.tables, holding.slot, own)
-            for row, start, holding, own in zip(rows, starts, holdings, media, strict=True)
-        ]
-        steps.append(decoder.logits(spans))
-        # The prompt's ending again: the model's own choice could be a media placeholder, which its forward refuses.
-        for row, sample in zip(rows, samples, strict=True):
-            row.append(sample.tokens[max(-DECODE_STEPS + step, -sample.length)])
-    logits = torch.stack(steps, dim=1)
-    return [(row[sample.length : -1], own) for row, sample, own in zip(rows, samples, logits, strict=True)]
+def rounding_noise(model: Any, request: Prepared) -> float:
+    """How far the model's own logits move when each linear layer's output is rounded another way."""
+    generated, generator = _forced(request)[:-1], torch.Generator(model.device).manual_seed(0)
+
+    def jitter(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        noise = torch.empty_like(output, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+        return (output * (1 + noise * torch.finfo(output.dtype).eps)).to(output.dtype)
+
+    hooks = [module.register_forward_hook(jitter) for module in model.modules() if isinstance(module, nn.Linear)]
+    try:
+        jittered = own_logits(model, request, generated)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return float(logit_errors(jittered, own_logits(model, request, generated)).median().nan_to_num(0, 0))
 
 
-def _from_a_prefix(decoder: PagedDecoder, size: CacheSize, sample: Prepared) -> list[tuple[list[int], Tensor]]:
-    """The same for rows that go on from the sample's start, and then check a draft. None if there is no room."""
-    allocator = Allocator(decoder.spec, size.pages, size.rows)
-    cut, draft = sample.length - 3, sample.tokens[-DRAFT_TOKENS:]
-    if sample.media or cut < 1 or not (prefix := allocator.take(cut, for_prefix=True)):
-        return []
-    past = Past(cut, prefix.tables, prefix.slot)
-    rows = [own for _ in range(2) if (own := allocator.take(sample.length, past=past))]
-    if not rows or not all(allocator.extend(own, sample.length, len(draft)) for own in rows):
-        return []
-    decoder.logits([Span(sample.tokens[:cut], 0, prefix.tables, prefix.slot)])
-    firsts = decoder.logits([Span(sample.tokens[cut:], cut, own.tables, own.slot, past=past) for own in rows])
-    shared = cut // decoder.spec.page_size
-    rest = decoder.logits([Span(draft, sample.length, own.tables, own.slot, shared_pages=shared) for own in rows])
-    return [(draft, torch.cat(pair)) for pair in zip(firsts.split(1), rest.split(len(draft)), strict=True)]
+def _forced(request: Prepared) -> list[int]:
+    """The output that a request is given: its own last tokens, as the model's choice could be a media placeholder."""
+    return list(islice(cycle(request.tokens[-4:]), request.max_new_tokens))

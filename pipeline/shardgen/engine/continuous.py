@@ -1,68 +1,72 @@
-"""The continuous engine: groups are prefilled packed, join the rows that are decoding, and leave one by one."""
+"""The continuous engine: sequences join and leave a running batch, and the host works one step ahead of the device."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, abc
+from collections.abc import Callable
 from functools import partial
-from operator import eq
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardgen.engine.answers import Answer, Rules
-from shardgen.engine.base import Observer, report_group
+from shardgen.engine.base import Observer
 from shardgen.engine.drafting import Drafter
-from shardgen.engine.halving import Halver
+from shardgen.engine.groups import GroupLog
+from shardgen.engine.halving import BatchSplitter, Ceiling, guarded, report_split
 from shardgen.engine.opening import opening_rows
+from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pages import Allocator
-from shardgen.engine.planner import Limits, Shape, bare_shape, padded_shape
-from shardgen.engine.prefixes import Prefix
-from shardgen.engine.scheduler import Row, Scheduler
-from shardgen.errors import is_out_of_memory
-from shardgen.models.decoder import Decoder, Digest
-from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, Mark, Prepared, Span
+from shardgen.engine.planner import Limits
+from shardgen.engine.prefixes import find_prefixes
+from shardgen.engine.scheduler import ScheduledStep, Scheduler
+from shardgen.engine.sequence import Sequence
+from shardgen.engine.sizing import CacheSizer
+from shardgen.errors import BrokenDeviceError
+from shardgen.models.decoder import Decoder, Digest, SampledTokens
+from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, MediaPlaceholder, Prepared
 
-Sampler = Callable[[Sequence[Answer], Sequence[Sequence[int]], Any], list[int]]  # as `sampling.choose`
+# As `sampling.choose`: the outputs, their drafts and the logits give the tokens, which stay on the device.
+Sampler = Callable[[abc.Sequence[SequenceOutput], abc.Sequence[abc.Sequence[int]], Any], Any]
+
+# A chunk that runs out of memory alone is halved, while it is longer than this.
+MIN_CHUNK_TOKENS = 256
+# Drafting needs the last step's tokens, so it stops the overlap. After fruitless tries it pauses a step for so many rows.
+ROWS_A_PAUSED_STEP = 32
 
 
-@dataclass
-class GroupLog:
-    """Rows that were first prefilled together, kept until the last of them leaves."""
-
-    shape: Shape
-    output_limit: int
-    started: float
-    generated: dict[int, int]  # by row key
-    unfinished: int
+class LaunchedStep(NamedTuple):
+    scheduled: ScheduledStep
+    tokens: SampledTokens
+    drafting_started: float | None  # None unless the drafter was asked
 
 
 class ContinuousEngine:
     def __init__(
         self,
         decoder: Decoder,
-        pages: Sequence[int],
-        rules: Rules,
+        sizer: CacheSizer,
+        params: SamplingParams,
         limits: Limits,
         emit: Emit,
         recover: Callable[[], None],
         sampler: Sampler,
         drafter: Drafter | None = None,
     ) -> None:
-        self.counts, self.observer, self.rules = Counter[str](), Observer(), rules
+        self.counts, self.observer, self.params = Counter[str](), Observer(), params
         self.decoder, self.drafter = decoder, drafter
-        self._pages, self._limits, self._sampler = pages, limits, sampler
+        self._sizer, self._limits, self._sampler = sizer, limits, sampler
         self._emit, self._recover = emit, recover
-        self._vision, self._prefill, self._decode = (
-            Halver(stage, limits.batch_size, emit, recover) for stage in ("vision", "prefill", "decode")
-        )
+        self._vision = BatchSplitter("vision", limits.batch_size, emit, recover)
+        self._ceilings = {stage: Ceiling(limits.batch_size) for stage in ("prefill", "decode")}
+        self._ceilings_before_fault: dict[str, int | None] = {}
         self.clear()
 
     def clear(self) -> None:
-        allocator = Allocator(self.decoder.spec, self._pages, self._limits.batch_size)
-        self.scheduler = Scheduler(allocator, self._limits)
-        self._logs: dict[int, GroupLog] = {}  # by row key
+        self.scheduler = Scheduler(Allocator(self.decoder.spec, self._sizer.size), self._limits)
+        self._groups = GroupLog(self._emit)
+        self._launched: LaunchedStep | None = None
         self._finished: list[Completion] = []
         self._is_new = True
-        self._opening_rows: int | None = None  # the batch size until a row has ended
+        self._opening_rows: int | None = None  # the batch size until a sequence has ended
+        self._fruitless_drafts = self._drafting_pause = 0
+        self._sizer.clear()
         self.decoder.forget_media()
 
     @property
@@ -71,13 +75,16 @@ class ContinuousEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._launched)
 
-    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
-        return self.decoder.marks(request, digest)
+    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+        return self.decoder.placeholders(request, digest)
 
-    def add(self, window: Sequence[Prepared]) -> None:
-        self.scheduler.add(window, self.rules)
+    def add(self, window: abc.Sequence[Prepared]) -> None:
+        pairs = zip(window, find_prefixes(window), strict=True)
+        sequences = [Sequence.of(request, self.params, prefix) for request, prefix in pairs]
+        self.scheduler.add(sequences)
+        self._sizer.add(sequences, self.scheduler.waiting)
         if self._is_new and window and (tokens := self._limits.opening_tokens):
             # The queue's end has the lowest limits and the shortest prompts.
             self._is_new, waiting = False, self.scheduler.waiting
@@ -85,158 +92,168 @@ class ContinuousEngine:
             waiting.rotate(self._opening_rows or 0)
 
     def step(self) -> list[Completion]:
-        scheduler = self.scheduler
-        while row := scheduler.take_oversized():
-            cause = f"the KV cache cannot hold the row's {row.length} tokens even alone; use more memory"
-            self._finish(row, Failure("oom", cause))
-        most_running = min(filter(None, (self._limits.batch_size, self._decode.ceiling.rows, self._opening_rows)))
-        group = scheduler.next_group(self._prefill.ceiling.rows, most_running)
-        if due := scheduler.keep_prefixes(group):
-            self._prefill_prefixes(due)
-        elif admitted := scheduler.admit(group):
-            self._start(admitted)
-        elif rows := scheduler.grow():
-            self._decode_step(rows)
+        """Launches a step, and returns the completions of the one before it. A CPU's own step is done by then too."""
+        if may_draft := self._may_draft():
+            self._collect()
+        self._admit()
+        scheduled = self.scheduler.schedule(self._ceilings["prefill"].rows, self._ceilings["decode"].rows)
+        if scheduled.prefills or scheduled.decodes:
+            self._launch(scheduled, may_draft and not scheduled.prefills)
+        else:
+            self._collect()
+        if self._launched and self._launched.tokens.is_ready():
+            self._collect()
         finished, self._finished = self._finished, []
         return finished
 
-    def _decode_step(self, rows: list[Row]) -> None:
-        # While memory is short, drafts would only take more.
-        drafter = self.drafter if self.rules.drafts and self._decode.ceiling.rows is None else None
-        if drafter:
-            self._draft(drafter, rows)
-        drafted, started = sum(len(row.draft) for row in rows), time.perf_counter()
-        outcomes = self._decode.run(rows, self._advance)
-        if drafter:
-            if sum(len(row.draft) for row in rows) == drafted and self._decode.ceiling.rows is None:
-                drafter.cost.note(len(rows), drafted, time.perf_counter() - started)
-            for row, outcome in zip(rows, outcomes, strict=True):
-                drafter.learn(row, () if isinstance(outcome, Failure) else outcome)
-        self._record(rows, outcomes)
+    def _admit(self) -> None:
+        scheduler = self.scheduler
+        if self._sizer.wants_resize:
+            if scheduler.running or self._launched:
+                return
+            started, spec = time.perf_counter(), self.decoder.spec
+            scheduler.use(Allocator(spec, size := self._sizer.resize()))
+            seconds = round(time.perf_counter() - started, 3)
+            self._emit("cache_resized", batch_size=size.rows, cache_tokens=spec.tokens_in(size), elapsed_s=seconds)
+        max_running = min(filter(None, (self._limits.batch_size, self._ceilings["decode"].rows, self._opening_rows)))
+        while True:
+            while sequence := scheduler.take_oversized():
+                cause = f"the KV cache cannot hold the row's {sequence.length} tokens even alone; use more memory"
+                self._finish(sequence, Failure("oom", cause))
+            group = scheduler.admit(max_running, self._ceilings["prefill"].rows, self._sizer.expected_output)
+            if not group:
+                return
+            self._groups.open(group)
+            self._embed_media([sequence for sequence in group if sequence.unembedded])
 
-    def _draft(self, drafter: Drafter, rows: list[Row]) -> None:
-        try:
-            for row, draft in zip(rows, drafter.propose(rows, self.scheduler.span), strict=True):
-                self.scheduler.offer(row, draft)
-            return
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        self._recover()
+    def _embed_media(self, sequences: list[Sequence]) -> None:
+        def embed(some: abc.Sequence[Sequence]) -> list[EmbeddedMedia]:
+            self._announce(some)
+            return self.decoder.embed_media([sequence.unembedded for sequence in some if sequence.unembedded])
 
-    def _prefill_prefixes(self, due: list[tuple[Prefix, Row, Span]]) -> None:
-        """Each with one of its rows' tokens and media. If that fails, its rows go without, and meet the fault alone."""
-
-        def prefill(some: Sequence[tuple[Prefix, Row, Span]]) -> list[list[int]]:
-            self.observer.starting([row.key for _, row, _ in some])
-            return self.decoder.step(
-                [span._replace(media=row.media) for _, row, span in some], lambda logits: [0] * len(some)
-            )
-
-        failures = self._embed_media([row for _, row, _ in due])
-        sound = [entry for entry in due if entry[1] not in failures]
-        outcomes = zip(sound, self._prefill.run(sound, prefill) if sound else (), strict=True)
-        done = {prefix: span for (prefix, _, span), outcome in outcomes if not isinstance(outcome, Failure)}
-        self.counts["reused_prompt_tokens"] -= sum(len(span.tokens) for span in done.values())
-        for prefix, _, _ in due:
-            if prefix not in done:
-                self.scheduler.drop(prefix)
-
-    def _start(self, group: list[Row]) -> None:
-        started = time.perf_counter()
-        for row, failure in self._embed_media(group).items():
-            group.remove(row)
-            self.scheduler.release(row)
-            self._finish(row, failure)
-        if not group:
-            return
-        # Rows that are decoding ride along, and so read the weights for nothing.
-        is_calm = not (self._limits.pads_shapes or self._prefill.ceiling.rows or self._decode.ceiling.rows)
-        riders = self.scheduler.with_room() if is_calm else []
-
-        def prefill(rows: Sequence[Row], shape: Shape | None = None, beside: Sequence[Row] = ()) -> list[list[int]]:
-            reused = sum(row.cached for row in rows if not row.answer.tokens)
-            runs = self._advance([*rows, *beside], shape.rows * shape.width if shape else 0)
-            self.counts["reused_prompt_tokens"] += reused
-            # A row that was put out for lack of pages still belongs to its first group.
-            if new := {row.key: 0 for row in rows if row.key not in self._logs}:
-                limit = max(row.output_limit for row in rows)
-                log = GroupLog(shape or bare_shape(rows), limit, started, new, len(new))
-                self._logs |= dict.fromkeys(new, log)
-            return runs
-
-        # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
-        shape = padded_shape(group, self._limits) if self._limits.pads_shapes else None
-        enlarged = partial(prefill, shape=shape, beside=riders) if shape or riders else None
-        outcomes = self._prefill.run(group, prefill, enlarged, shape.rows if shape else 0)
-        self._record([*group, *riders][: len(outcomes)], outcomes)
-
-    def _embed_media(self, rows: Sequence[Row]) -> dict[Row, Failure]:
-        def embed(some: Sequence[Row]) -> list[EmbeddedMedia]:
-            self.observer.starting([row.key for row in some])
-            return self.decoder.embed_media([row.unembedded for row in some if row.unembedded])
-
-        failures, rows = {}, [row for row in rows if row.unembedded]
-        for row, outcome in zip(rows, self._vision.run(rows, embed) if rows else (), strict=True):
+        for sequence, outcome in zip(sequences, self._vision.run(sequences, embed) if sequences else (), strict=True):
             if isinstance(outcome, Failure):
-                failures[row] = outcome
-            elif row.unembedded:
-                self.counts["reused_images"] += int(row.unembedded.visuals * outcome.reused)
-                row.media, row.unembedded = outcome, None
-        return failures
+                self._groups.remove(sequence)
+                self._finish(sequence, outcome)
+            elif sequence.unembedded:
+                self.counts["reused_images"] += int(sequence.unembedded.visuals * outcome.reused)
+                sequence.media, sequence.unembedded = outcome, None
 
-    def _advance(self, rows: Sequence[Row], pad_to: int = 0) -> list[list[int]]:
-        """One run of tokens a row, in their order."""
-        ordered = sorted(rows, key=lambda row: row.is_decoding)
-        if not ordered[0].is_decoding:
-            _drop_drafts(rows)
-        self.observer.starting([row.key for row in rows])
-        choose = partial(self._sampler, [row.answer for row in ordered], [row.draft for row in ordered])
+    def _launch(self, scheduled: ScheduledStep, with_drafts: bool) -> None:
+        sequences, stage = scheduled.sequences, "prefill" if scheduled.prefills else "decode"
+        self._announce(sequences)
+        if with_drafts:
+            self._draft(scheduled)
+        inputs, started = self.scheduler.inputs(scheduled), time.perf_counter()
+        outcome: Any = guarded(stage, partial(self.decoder.forward, inputs))
+        # The device now has this step to work on. Sampling it needs the tokens of the step before.
+        self._collect()
+        if not isinstance(outcome, Failure):
+            outcome = guarded(stage, partial(self._sample, sequences, scheduled.drafts, outcome))
+        if isinstance(outcome, Failure):
+            self._retry(scheduled, stage, outcome)
+            return
+        self._ceilings[stage].note_success()
+        if scheduled.padded_shape:
+            self._groups.note_padding(scheduled.prefills, scheduled.padded_shape)
+        for sequence in scheduled.prefills.keys() - scheduled.unfinished:
+            self.counts["reused_prompt_tokens"] += 0 if sequence.output.tokens else sequence.reused_tokens
+        self.scheduler.advance(scheduled, inputs.decodes)
+        self._launched = LaunchedStep(scheduled, outcome, started if with_drafts else None)
+
+    def _sample(self, sequences: list[Sequence], drafts: list[list[int]], forward: Any) -> SampledTokens:
+        outputs = [sequence.output for sequence in sequences]
+        return self.decoder.commit(forward, self._sampler(outputs, drafts, forward.logits))
+
+    def _announce(self, sequences: abc.Sequence[Sequence]) -> None:
+        """The step that is on the device counts too: its faults show only later."""
+        at_work = dict.fromkeys([*self._launched.scheduled.sequences, *sequences]) if self._launched else sequences
+        self.observer.starting([sequence.key for sequence in at_work])
+
+    def _collect(self) -> None:
+        """Waits for the launched step's tokens, and records them."""
+        if not (launched := self._launched):
+            return
+        self._announce(())
         try:
-            runs = self.decoder.step([self.scheduler.span(row) for row in ordered], choose, pad_to)
-        except Exception:
-            had_drafts = _drop_drafts(rows)  # so that no row is blamed for its draft
-            for row in rows if self.decoder.spec.slot_bytes else ():
-                if row.is_decoding:  # some layers' state has moved on, and cannot be moved back
-                    row.start_over()
-            if had_drafts and len(rows) == 1:
-                return self._advance(rows, pad_to)
-            raise
-        return list(map(dict(zip(ordered, runs, strict=True)).__getitem__, rows))
+            runs = launched.tokens.wait()
+        except RuntimeError as error:
+            raise BrokenDeviceError(error) from error
+        scheduled, grew, generated, self._launched = launched.scheduled, self.observer.grew, 0, None
+        if launched.drafting_started is not None:
+            self._learn(scheduled, runs, time.perf_counter() - launched.drafting_started)
+        for sequence, run in zip(scheduled.sequences, runs, strict=True):
+            output = sequence.output
+            # An end is seen one step late, and the token of that step is dropped.
+            if output.has_ended or sequence in scheduled.unfinished:
+                continue
+            for token in run:
+                generated += 1
+                if output.add(token):
+                    self._finish(sequence)
+                    break
+            if grew:
+                grew(output)
+        self.counts["generated_tokens"] += generated
 
-    def _record(self, rows: Sequence[Row], outcomes: Sequence[list[int] | Failure]) -> None:
-        for row, run in zip(rows, outcomes, strict=True):
-            answer, before = row.answer, len(row.answer.tokens)
-            ended = isinstance(run, Failure) or any(map(answer.add, run))  # nothing after a row's end is taken
-            new = answer.tokens[before:]
-            row.tokens += new
-            self.counts["generated_tokens"] += len(new)
-            if row.draft:
-                self.counts.update(drafted_tokens=len(row.draft), accepted_tokens=sum(map(eq, row.draft, new)))
-            row.cached, row.past, row.draft = row.length - 1, None, []
-            self.observer.grew(answer)
-            if ended:
-                self.scheduler.release(row)
-                self._finish(row, run if isinstance(run, Failure) else None)
-
-    def _finish(self, row: Row, failure: Failure | None) -> None:
-        output = row.answer.tokens
+    def _finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
+        self.scheduler.finish(sequence)
+        self._groups.finish(sequence)
+        self._finished.append(sequence.output.completion(failure))
         if not failure:
             self._opening_rows = None
-        self._finished.append(row.answer.completion(failure))
-        if self.drafter and self.rules.drafts and output:
-            self.drafter.retire(row)
-        if log := self._logs.pop(row.key, None):
-            log.generated[row.key] = len(output)
-            log.unfinished -= 1
-            if not log.unfinished:
-                elapsed = time.perf_counter() - log.started
-                report_group(self._emit, log.shape, log.output_limit, list(log.generated.values()), elapsed)
+            self._sizer.note_output(len(sequence.output.tokens))
+        if self.drafter and self.params.drafts and sequence.output.tokens:
+            self.drafter.retire(sequence)
 
+    def _retry(self, scheduled: ScheduledStep, stage: str, failure: Failure) -> None:
+        """Has a failed step tried again in halves. Only a sequence that fails with nothing beside it is given up."""
+        self._recover()
+        scheduler, blamed, is_oom = self.scheduler, [*scheduled.prefills] or scheduled.decodes, failure.status == "oom"
+        if not scheduler.retries:
+            self._ceilings_before_fault = {name: ceiling.rows for name, ceiling in self._ceilings.items()}
+        half, is_alone = (len(blamed) + 1) // 2, len(scheduled.sequences) == 1
+        for sequence in scheduler.prefilling:
+            self._groups.remove(sequence)
+        scheduler.undo(scheduled, {sequence: half for sequence in blamed if not sequence.output.has_ended})
+        if not is_alone or scheduled.drafts or scheduled.padded_shape:
+            if is_oom:
+                self._ceilings[stage].lower(max(half, (scheduled.padded_shape or [0])[0] // 2))
+            report_split(self._emit, stage, len(blamed), failure)
+            return
+        (sequence,), chunk = blamed, scheduled.prefills.get(blamed[0])
+        if is_oom:  # the sequence was too large, not the steps before
+            self._ceilings[stage].rows = self._ceilings_before_fault[stage]
+        if is_oom and chunk and MIN_CHUNK_TOKENS < len(chunk.tokens) <= (sequence.max_chunk or len(chunk.tokens)):
+            sequence.max_chunk = len(chunk.tokens) // 2
+            report_split(self._emit, stage, 1, failure)
+        elif not sequence.output.has_ended:
+            self._finish(sequence, failure)
 
-def _drop_drafts(rows: Sequence[Row]) -> bool:
-    """Returns whether there were any."""
-    drafted = [row for row in rows if row.draft]
-    for row in drafted:
-        row.draft = []
-    return bool(drafted)
+    def _may_draft(self) -> bool:
+        """Not while memory is short or a fault is being traced, and not beside prefills."""
+        scheduler, self._drafting_pause = self.scheduler, max(0, self._drafting_pause - 1)
+        is_calm = not (self._ceilings["decode"].rows or scheduler.retries or self._drafting_pause)
+        return bool(self.drafter and self.params.drafts and is_calm and not scheduler.prefilling)
+
+    def _draft(self, scheduled: ScheduledStep) -> None:
+        assert self.drafter
+        drafts = guarded("decode", partial(self.drafter.propose, scheduled.decodes, self.scheduler.decodes_of))
+        if not isinstance(drafts, Failure):
+            self.scheduler.add_drafts(scheduled, drafts)
+        elif drafts.status == "oom":
+            self._recover()
+        else:
+            raise RuntimeError(f"the drafter's {drafts.cause}")
+        self._fruitless_drafts = 0 if scheduled.drafts else self._fruitless_drafts + 1
+        if self._fruitless_drafts > 1:
+            self._drafting_pause = len(scheduled.decodes) // ROWS_A_PAUSED_STEP
+
+    def _learn(self, scheduled: ScheduledStep, runs: list[list[int]], seconds: float) -> None:
+        assert self.drafter
+        drafted = sum(map(len, scheduled.drafts))
+        self.drafter.cost.note(len(runs), drafted, seconds)
+        self.counts.update(drafted_tokens=drafted, accepted_tokens=sum(map(len, runs)) - len(runs))
+        for sequence, draft, run in zip(scheduled.decodes, scheduled.drafts or [[]] * len(runs), runs, strict=True):
+            self.drafter.learn(sequence, draft, run)
+            self.scheduler.accept(sequence, len(run) - 1)

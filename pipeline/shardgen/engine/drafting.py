@@ -1,56 +1,58 @@
 """What a drafter does, and the one that asks Gemma 4's assistant. A wrong draft costs time, and changes nothing."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from operator import mul
 from typing import Protocol
 
-from shardgen.engine.pacing import Odds, StepCost
-from shardgen.engine.scheduler import Row
-from shardgen.records import Span
+from shardgen.engine.pacing import AcceptanceRate, StepCost
+from shardgen.engine.sequence import Sequence
+from shardgen.kernels.step import Decodes
 
-ASSUMED_ODDS = 0.7
+ASSUMED_ACCEPTANCE = 0.7
 # A batch's first step, and one in so many, drafts a token deeper than seems to pay, to learn whether that has changed.
 PROBE_STEPS = 64
+
+DecodesOf = Callable[[list[Sequence]], Decodes]
 
 
 class Drafter(Protocol):
     cost: StepCost
 
-    def propose(self, rows: Sequence[Row], span_of: Callable[[Row], Span]) -> list[list[int]]:
+    def propose(self, rows: list[Sequence], decodes_of: DecodesOf) -> list[list[int]]:
         """Tokens that may follow each row's newest."""
 
-    def learn(self, row: Row, run: Sequence[int]) -> None:
+    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
         """`run` is what was accepted of the row's draft, and one token more."""
 
-    def retire(self, row: Row) -> None: ...
+    def retire(self, row: Sequence) -> None: ...
 
 
 class AssistantDrafter:
-    def __init__(self, draft: Callable[[Sequence[Span], int], list[list[int]]], most: int, cost: StepCost) -> None:
+    def __init__(self, draft: Callable[[Decodes, int], list[list[int]]], most: int, cost: StepCost) -> None:
         self._draft, self._most, self.cost = draft, most, cost
-        self._odds, self._steps, self._seconds_a_token = Odds(), 0, 0.0
+        self._acceptance, self._steps, self._seconds_a_token = AcceptanceRate(), 0, 0.0
 
-    def propose(self, rows: Sequence[Row], span_of: Callable[[Row], Span]) -> list[list[int]]:
-        able = [row for row in rows if row.cached > 1 and row.max_new_tokens > 1]
+    def propose(self, rows: list[Sequence], decodes_of: DecodesOf) -> list[list[int]]:
+        able = [row for row in rows if row.length > 2 and row.max_new_tokens > 1]
         most = min(self._most, max((row.max_new_tokens - 1 for row in able), default=0))
-        chances = list(accumulate((self._odds.of(depth, ASSUMED_ODDS) for depth in range(most)), mul))
+        chances = list(accumulate((self._acceptance.of(depth, ASSUMED_ACCEPTANCE) for depth in range(most)), mul))
         depth = self.cost.best_count(len(rows), chances, len(able), self._seconds_a_token)
-        is_probe = self._steps % PROBE_STEPS == 0 or all(len(row.answer.tokens) == 1 for row in rows)
+        is_probe = self._steps % PROBE_STEPS == 0 or all(len(row.output.tokens) == 1 for row in rows)
         depth, self._steps = min(most, depth + is_probe), self._steps + 1
         if not depth:
             return [[] for _ in rows]
         started = time.perf_counter()
-        drafts = dict(zip(able, self._draft(list(map(span_of, able)), depth), strict=True))
+        drafts = dict(zip(able, self._draft(decodes_of(able), depth), strict=True))
         seconds = (time.perf_counter() - started) / depth
         # Quick to fall, as a first call may have compiled a kernel.
         self._seconds_a_token = min(seconds, 0.8 * (self._seconds_a_token or seconds) + 0.2 * seconds)
         return [drafts.get(row, []) for row in rows]
 
-    def learn(self, row: Row, run: Sequence[int]) -> None:
-        for depth, (guess, token) in enumerate(zip(row.draft, run, strict=False)):
-            self._odds.note(depth, guess == token)
+    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
+        for depth, (guess, token) in enumerate(zip(draft, run, strict=False)):
+            self._acceptance.note(depth, guess == token)
 
-    def retire(self, row: Row) -> None:
+    def retire(self, row: Sequence) -> None:
         pass

@@ -1,8 +1,11 @@
 """What a model will need on a GPU that is not here, from its shapes alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardgen.engine.build import CACHE_SHARE, MEASURED_CACHE_SHARE, MOST_ROWS, Wishes, estimate_budget, padded_limits
+import numpy as np
+
+from shardgen.engine.build import CACHE_SHARE, MEASURED_CACHE_SHARE, EngineConfig, estimate_budget, padded_limits
 from shardgen.engine.planner import Limits
 from shardgen.engine.sizing import size_cache
 from shardgen.errors import BadJobError
@@ -30,29 +33,35 @@ class Forecast:
         return self.spec.slot_bytes + sum(n * size for n, size in zip(pages, self.spec.page_bytes, strict=True))
 
 
-def forecast(outline: LoadedModel, wishes: Wishes, gpu_bytes: int) -> Forecast:
-    """Sized by the rules of a run, but with an estimate where a run measures its peak."""
-    weights = sum(parameter.nbytes for parameter in outline.model.parameters())
+def estimate_peak(model: LoadedModel, budget: int, rows: int) -> int:
+    return budget * model.prefill_bytes_a_token + 4 * rows * model.vocabulary_size
+
+
+def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, lengths: Sequence[int] = ()) -> Forecast:
+    """Sized as in a run, for sequences of these `lengths`, but with an estimate where a run measures its peak."""
+    weights = sum(parameter.nbytes for parameter in meta_model.model.parameters())
     free = max(0, gpu_bytes - CUDA_CONTEXT_BYTES - weights)
-    budget = estimate_budget(outline, wishes, free or gpu_bytes)
-    most_rows = max(MOST_ROWS["cuda"], wishes.limits.fixed_batch_size or 1)
-    peak = budget * outline.prefill_bytes_a_token + 4 * (wishes.batch_size or most_rows) * outline.vocabulary_size
+    budget = estimate_budget(meta_model, config, free or gpu_bytes)
+    max_rows = min(config.max_rows("cuda"), budget)
+    peak = estimate_peak(meta_model, budget, max_rows)
     working = CUDA_CONTEXT_BYTES + peak
-    if spec := _cache_spec(outline, wishes):
-        room = max(0, int((free - peak) * MEASURED_CACHE_SHARE))
-        size = size_cache(spec, room, wishes.batch_size, most_rows, outline.context_length or 2**24)
-        taken = size.rows * spec.slot_bytes + sum(n * own for n, own in zip(size.pages, spec.page_bytes, strict=True))
-        limits = replace(wishes.limits, batch_size=size.rows, max_padded_tokens=budget)
+    if spec := _cache_spec(meta_model, config):
+        room, context = max(0, int((free - peak) * MEASURED_CACHE_SHARE)), meta_model.context_length or 2**24
+        size = size_cache(spec, room, max_rows, context, np.array(lengths or [1]), max(lengths, default=0))
+        taken = size.rows * spec.slot_bytes + int(np.dot(size.pages, spec.page_bytes))
+        limits = replace(config.limits, batch_size=size.rows, max_padded_tokens=budget)
         return Forecast("continuous", limits, spec, weights, working, taken if all(size.pages) else 0)
-    spec = CacheSpec(1, (None,), (2 * outline.cache_bytes_a_token,))
-    limits = replace(padded_limits(outline, wishes, "cuda", free, 1), max_padded_tokens=budget)
+    spec = CacheSpec(1, (None,), (2 * meta_model.cache_bytes_a_token,))
+    limits = replace(padded_limits(meta_model, config, "cuda", free, 1), max_padded_tokens=budget)
     return Forecast("padded", limits, spec, weights, working, int(free * CACHE_SHARE["cuda"]))
 
 
-def _cache_spec(outline: LoadedModel, wishes: Wishes) -> CacheSpec | None:
+def _cache_spec(meta_model: LoadedModel, config: EngineConfig) -> CacheSpec | None:
     try:
-        return None if wishes.engine == "padded" else build_decoder(outline.model, Backend(Kernels(), pack=False)).spec
+        return (
+            None if config.engine == "padded" else build_decoder(meta_model.model, Backend(Kernels(), pack=False)).spec
+        )
     except UnsupportedModelError as error:
-        if wishes.engine == "continuous":
+        if config.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {error}; use padded") from None
         return None

@@ -1,6 +1,7 @@
 """Running a group so that one row's failure, or a lack of memory, costs no other row its result."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from shardgen.errors import BrokenDeviceError, describe, is_out_of_memory
@@ -49,7 +50,7 @@ class Ceiling:
             self.rows = 2 * self.rows if 2 * self.rows < self._batch_size else None
 
 
-class Halver:
+class BatchSplitter:
     """Halves what fails, for one stage of an engine. Each stage meets its own wall, so each has a ceiling."""
 
     def __init__(self, stage: str, batch_size: int, emit: Emit, recover: Callable[[], None]) -> None:
@@ -65,8 +66,7 @@ class Halver:
     ) -> list[Output | Failure]:
         """One output or failure a row, in order.
 
-        `enlarged` adds filler to the step, or other rows, whose outputs then follow. It goes first, unless memory has
-        lately been short.
+        `enlarged` adds filler to the group. It goes first, unless memory has lately been short.
         """
         before = self.ceiling.rows
         outputs = self._run(rows, attempt, enlarged, padded_rows) if before is None else self._run(rows, attempt)
@@ -84,34 +84,40 @@ class Halver:
         if self.ceiling.rows is not None and len(rows) > self.ceiling.rows:
             middle = self.ceiling.rows
         else:
-            outcome = self._try(rows, enlarged or attempt)
+            outcome = guarded(self._stage, partial(enlarged or attempt, rows))
             if not isinstance(outcome, Failure):
                 self.ceiling.note_success()
-                return outcome
+                return list(outcome)
             # The exception is gone by now, and with it the tensors that its traceback held.
             self._recover()
             if len(rows) == 1 and enlarged is None:
                 return [outcome]
             middle = (len(rows) + 1) // 2
-            fields = {"batch_size": len(rows), "stage": self._stage}
             if outcome.status == "oom":
                 self.ceiling.lower(max(middle, padded_rows // 2))
-                self._emit("oom_split", level="warning", **fields)
-            else:
-                self._emit("error_split", level="warning", error=outcome.cause, **fields)
+            report_split(self._emit, self._stage, len(rows), outcome)
         outputs = self._run(rows[:middle], attempt)
         # Pieces under the ceiling are taken in a loop: recursing on the rest would go as deep as the batch.
         while rest := rows[len(outputs) :]:
             outputs += self._run(rest[: self.ceiling.rows], attempt)
         return outputs
 
-    def _try(self, rows: Sequence[Row], attempt: Attempt[Row, Output]) -> list[Output | Failure] | Failure:
-        try:
-            return list(attempt(rows))
-        except Exception as error:
-            if any(sign in str(error).lower() for sign in STICKY_CUDA_ERRORS):
-                raise BrokenDeviceError(error) from error
-            if is_out_of_memory(error):
-                advice = "shorten it, shrink its media or use more memory"
-                return Failure("oom", f"out of memory in {self._stage} even alone; {advice} ({describe(error)})")
-            return Failure("error", f"{self._stage} failed: {describe(error)}")
+
+def guarded(stage: str, work: Callable[[], Output]) -> Output | Failure:
+    """The failure is worded for a row that meets it alone."""
+    try:
+        return work()
+    except Exception as error:
+        if any(sign in str(error).lower() for sign in STICKY_CUDA_ERRORS):
+            raise BrokenDeviceError(error) from error
+        if is_out_of_memory(error):
+            advice = "shorten it, shrink its media or use more memory"
+            return Failure("oom", f"out of memory in {stage} even alone; {advice} ({describe(error)})")
+        return Failure("error", f"{stage} failed: {describe(error)}")
+
+
+def report_split(emit: Emit, stage: str, rows: int, failure: Failure) -> None:
+    if failure.status == "oom":
+        emit("oom_split", level="warning", batch_size=rows, stage=stage)
+    else:
+        emit("error_split", level="warning", error=failure.cause, batch_size=rows, stage=stage)

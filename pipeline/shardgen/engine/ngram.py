@@ -1,18 +1,18 @@
 """Drafts with no model: what followed the same tokens in the row's own text, or in the job's earlier answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardgen.engine.pacing import Odds, StepCost
-from shardgen.engine.scheduler import Row
-from shardgen.records import Span
+from shardgen.engine.drafting import DecodesOf
+from shardgen.engine.pacing import AcceptanceRate, StepCost
+from shardgen.engine.sequence import Sequence
 
 DEFAULT_TOKENS = 8
 OWN_LENGTHS, JOB_LENGTHS = (8, 4, 3, 2, 1), (6, 3)  # of the endings that are looked up
 # Two such generations are kept, which take about 50 MB.
-MOST_CONTEXTS = 150_000
+MAX_CONTEXTS = 150_000
 SEARCHED_TOKENS = 16384
-MOST_VOTES = 3
+MAX_VOTES = 3
 
 
 class Guess(NamedTuple):
@@ -25,39 +25,39 @@ class NgramDrafter:
     """Tokens are held as the characters of a string, which Python searches and hashes quickly."""
 
     def __init__(self, most: int, cost: StepCost) -> None:
-        self._most, self.cost, self._odds = most, cost, Odds()
-        self._texts: dict[Row, str] = {}
-        self._guesses: dict[Row, list[Guess]] = {}
+        self._most, self.cost, self._acceptance = most, cost, AcceptanceRate()
+        self._texts: dict[Sequence, str] = {}
+        self._guesses: dict[Sequence, list[Guess]] = {}
         # By context: the token that most often followed, and its lead.
         self._recent: dict[str, tuple[int, int]] = {}
         self._older: dict[str, tuple[int, int]] = {}
 
-    def propose(self, rows: Sequence[Row], span_of: Callable[[Row], Span]) -> list[list[int]]:
+    def propose(self, rows: list[Sequence], decodes_of: DecodesOf) -> list[list[int]]:
         least, known = self.cost.least_chance(len(rows)), self._texts
-        self._texts = {row: (text := known.get(row, "")) + _as_text(row.tokens[len(text) :]) for row in rows}
+        self._texts = {row: (text := known.get(row, "")) + _as_text(row.tokens(len(text))) for row in rows}
         self._guesses = {row: self._guess(row, least) for row in rows}
         chances = sorted((guess.chance for own in self._guesses.values() for guess in own), reverse=True)
         count = self.cost.best_count(len(rows), chances)
         least = chances[count - 1] if count else 2
         return [[guess.token for guess in self._guesses[row] if guess.chance >= least] for row in rows]
 
-    def learn(self, row: Row, run: Sequence[int]) -> None:
+    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
         # Also from the first guess that was not sent, so the odds stay fresh while nothing is drafted.
         for guess, token in zip(self._guesses.get(row, ()), run, strict=False):
-            self._odds.note(guess.kind, guess.token == token)
+            self._acceptance.note(guess.kind, guess.token == token)
 
-    def retire(self, row: Row) -> None:
-        text = _as_text(row.tokens[max(0, row.prompt_length - JOB_LENGTHS[0]) :])
-        for place in range(min(row.prompt_length, JOB_LENGTHS[0]), len(text)):
+    def retire(self, row: Sequence) -> None:
+        text = _as_text(row.tokens(max(0, len(row.prompt) - JOB_LENGTHS[0])))
+        for place in range(min(len(row.prompt), JOB_LENGTHS[0]), len(text)):
             for length in JOB_LENGTHS:
                 context, token = text[max(0, place - length) : place], ord(text[place])
                 leader, votes = self._after(context) or (token, 0)
-                votes = min(MOST_VOTES, votes + 1) if leader == token else votes - 1
+                votes = min(MAX_VOTES, votes + 1) if leader == token else votes - 1
                 self._recent[context] = (leader, votes) if votes else (token, 1)
-            if len(self._recent) >= MOST_CONTEXTS:
+            if len(self._recent) >= MAX_CONTEXTS:
                 self._older, self._recent = self._recent, {}
 
-    def _guess(self, row: Row, least: float) -> list[Guess]:
+    def _guess(self, row: Sequence, least: float) -> list[Guess]:
         text, guesses, chance = self._texts[row][-SEARCHED_TOKENS:], list[Guess](), 1.0
         while len(guesses) < min(self._most, row.max_new_tokens - 1) and chance >= least:
             options = []
@@ -69,7 +69,7 @@ class NgramDrafter:
                 if found := self._after(text[-length:]):
                     options.append((found[0], (length, found[1])))
                     break
-            scored = [(self._odds.of(kind, kind[0] / (kind[0] + 2)), token, kind) for token, kind in options]
+            scored = [(self._acceptance.of(kind, kind[0] / (kind[0] + 2)), token, kind) for token, kind in options]
             if not scored:
                 break
             best = max(scored)
@@ -81,5 +81,5 @@ class NgramDrafter:
         return self._recent.get(context) or self._older.get(context)
 
 
-def _as_text(tokens: Sequence[int]) -> str:
+def _as_text(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))

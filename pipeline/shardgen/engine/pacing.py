@@ -13,7 +13,7 @@ FREE_TOKENS = {"cpu": 16, "cuda": 200}
 PLAIN_STEPS = 32
 
 
-class Odds:
+class AcceptanceRate:
     """How often each kind of guess is right, when all before it in its draft were."""
 
     def __init__(self) -> None:

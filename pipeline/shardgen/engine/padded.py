@@ -12,23 +12,25 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from shardgen.engine.answers import Answer, Rules
 from shardgen.engine.base import Observer, report_group
-from shardgen.engine.halving import Halver
+from shardgen.engine.halving import BatchSplitter
+from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
 from shardgen.engine.sampling import choose
 from shardgen.kernels.device import inputs_for, recover
+from shardgen.kernels.portable import Kernels
 from shardgen.models.decoder import Digest
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Completion, Emit, Failure, Mark, Prepared
+from shardgen.records import Completion, Emit, Failure, MediaPlaceholder, Prepared
 
 
 class PaddedEngine:
-    def __init__(self, loaded: LoadedModel, rules: Rules, limits: Limits, emit: Emit) -> None:
-        self.counts, self.observer, self.rules = Counter[str](), Observer(), rules
+    def __init__(self, loaded: LoadedModel, params: SamplingParams, limits: Limits, emit: Emit) -> None:
+        self.counts, self.observer, self.params = Counter[str](), Observer(), params
         self._loaded, self._limits, self._emit = loaded, limits, emit
-        self._halver = Halver("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
+        self._splitter = BatchSplitter("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
         self._waiting: deque[Prepared] = deque()
+        self._kernels = Kernels()  # plain torch, as this engine has to work where the fast kernels do not
 
     @property
     def has_waiting(self) -> bool:
@@ -36,8 +38,8 @@ class PaddedEngine:
 
     busy = has_waiting  # a step finishes all that it starts
 
-    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
-        return [Mark(0, request.length, digest([*request.media.values(), *request.per_token.values()]))]
+    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+        return [MediaPlaceholder(0, request.length, digest([*request.media.values(), *request.per_token.values()]))]
 
     def add(self, window: Sequence[Prepared]) -> None:
         self._waiting.extend(in_plan_order(window))
@@ -46,7 +48,7 @@ class PaddedEngine:
         self._waiting.clear()
 
     def step(self) -> list[Completion]:
-        group = next_group(self._waiting, self._limits, self._halver.ceiling.rows)
+        group = next_group(self._waiting, self._limits, self._splitter.ceiling.rows)
         for _ in group:
             self._waiting.popleft()
         reports = []
@@ -60,7 +62,7 @@ class PaddedEngine:
 
         shape = padded_shape(group, self._limits)
         padded = partial(attempt, shape=shape) if shape != bare_shape(group) else None
-        outcomes = self._halver.run(group, attempt, padded, shape.rows)
+        outcomes = self._splitter.run(group, attempt, padded, shape.rows)
         for report in reports:  # outside the attempts, where a closed log would be blamed on a row
             report_group(self._emit, *report)
         return [
@@ -74,22 +76,22 @@ class PaddedEngine:
         # Filler repeats a real row, so that it suits any model's media inputs.
         filler = shape.rows - len(rows)
         inputs = inputs_for(model, _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token))
-        answers = [Answer(row, self.rules) for row in rows]
+        outputs = [SequenceOutput(row, self.params) for row in rows]
         active = list(range(len(rows)))
 
         def pick(_: Tensor, scores: Tensor) -> Tensor:
             """Leaves `generate` only our own choice. Each row is handed over as it ends, to be saved at once."""
             tokens = [loaded.pad_token] * len(scores)
-            own = scores if len(active) == len(scores) else scores[active]
-            for index, token in zip(
-                list(active), choose([answers[n] for n in active], [()] * len(active), own), strict=True
-            ):
-                ended = answers[index].add(token)
+            logits = scores if len(active) == len(scores) else scores[active]
+            chosen = choose(self._kernels, [outputs[index] for index in active], (), logits).tolist()
+            for index, token in zip(list(active), chosen, strict=True):
+                ended = outputs[index].add(token)
                 self.counts["generated_tokens"] += 1
-                self.observer.grew(answers[index])
+                if self.observer.grew:
+                    self.observer.grew(outputs[index])
                 if ended:
                     active.remove(index)
-                    self.observer.finished(answers[index].completion())
+                    self.observer.finished(outputs[index].completion())
                 else:
                     tokens[index] = token
             return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
@@ -101,7 +103,7 @@ class PaddedEngine:
         self.observer.starting([row.key for row in rows])
         with _greedy(loaded, max(row.max_new_tokens for row in rows)):
             model.generate(**inputs, logits_processor=[pick], stopping_criteria=[all_ended])
-        return [answer.completion() for answer in answers]
+        return [output.completion() for output in outputs]
 
 
 def _collate(rows: Sequence[Prepared], width: int, pad_token: int) -> dict[str, Tensor]:

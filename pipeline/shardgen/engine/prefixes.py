@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from shardgen.records import Prepared
 
 # A prefix costs a step of its own. So it must be this much longer than the one that it extends, and save this much.
-LEAST_TOKENS = 16
-LEAST_SAVED_TOKENS = 32
+MIN_TOKENS = 16
+MIN_SAVED_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -23,8 +23,6 @@ class Prefix:
     rows: int  # that start with it
     longest: int = 0  # of those for which it is the longest prefix
     parent: "Prefix | None" = None
-    # How often it failed, or was evicted unused. It is then given up, so that its rows get on.
-    setbacks: int = 0
 
     def chain(self) -> list["Prefix"]:
         """Itself and those that it extends, longest first."""
@@ -36,9 +34,9 @@ class Prefix:
 
 def identity(request: Prepared) -> NDArray[Any]:
     """Its tokens, with each picture's placeholders replaced by negative numbers made of its digest."""
-    tokens = np.array(request.tokens, np.int64)
-    for start, stop, digest in request.marks:
-        tokens[start:stop] = np.resize(np.frombuffer(digest, np.int64) | -(2**63), stop - start)
+    tokens = np.array(request.token_array, np.int32)
+    for start, stop, digest in request.placeholders:
+        tokens[start:stop] = np.resize(np.frombuffer(digest, np.int32) | -(2**31), stop - start)
     return tokens
 
 
@@ -54,7 +52,7 @@ def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
         first, stop, prefix = ranges.pop()
         known = prefix.length if prefix else 0
         length = min(common[first : stop - 1], default=0)
-        if length - known >= LEAST_TOKENS and (length - known) * (stop - first - 1) >= LEAST_SAVED_TOKENS:
+        if length - known >= MIN_TOKENS and (length - known) * (stop - first - 1) >= MIN_SAVED_TOKENS:
             key = hashlib.blake2b(identities[order[first]][:length].tobytes(), digest_size=16).digest()
             prefix, known = Prefix(key, length, stop - first, parent=prefix), length
         if stop - first == 1:
@@ -62,7 +60,7 @@ def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
             if prefix:
                 prefix.longest = max(prefix.longest, requests[order[first]].length)
             continue
-        floor = max(length, known + LEAST_TOKENS - 1)
+        floor = max(length, known + MIN_TOKENS - 1)
         cuts = [first, *(place + 1 for place in range(first, stop - 1) if common[place] <= floor), stop]
         ranges += [(low, high, prefix) for low, high in pairwise(cuts)]
     return found
@@ -70,9 +68,14 @@ def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
 
 def _shareable(request: Prepared) -> int:
     """A picture is never cut, as its tokens may see each other both ways. Unmarked media could be anything."""
-    if request.media and not request.marks:
+    if request.media and not request.placeholders:
         return 0
-    return min([request.length - 1, *(mark.start for mark in request.marks if mark.stop == request.length)])
+    return min(
+        [
+            request.length - 1,
+            *(placeholder.start for placeholder in request.placeholders if placeholder.stop == request.length),
+        ]
+    )
 
 
 def _common_length(a: NDArray[Any], b: NDArray[Any]) -> int:

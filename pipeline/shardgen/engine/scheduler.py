@@ -1,206 +1,276 @@
-"""Which rows the continuous engine runs next, and which pages they hold. No tensors are touched here."""
+"""Which tokens the continuous engine computes in its next step. It needs counts only, so it can run a step ahead."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from shardgen.engine.answers import Answer, Rules
-from shardgen.engine.pages import Allocator, Holding
-from shardgen.engine.planner import Limits, next_group
-from shardgen.engine.prefixes import Prefix, find_prefixes
-from shardgen.records import EmbeddedMedia, Past, Prepared, Span
+import numpy as np
 
-# A prefill is not replayed from a graph, so wait until this share of the batch is free.
+from shardgen.engine.pages import Allocator, BlockTable
+from shardgen.engine.planner import Limits, Shape, next_group, padded_shape
+from shardgen.engine.prefix_cache import PrefixCache
+from shardgen.engine.sequence import Sequence
+from shardgen.kernels.step import Chunk, Decodes, Step
+
+# A step with a prefill is not replayed from a graph, so wait until this share of the batch is free.
 ADMISSION_SHARE = 1 / 16
-MOST_SETBACKS = 2
-MOST_KEPT_PREFIXES = 64
-
-
-@dataclass(eq=False)
-class Row:
-    """A request on its way through the engine."""
-
-    key: int
-    kind: str
-    tokens: list[int]  # the prompt, then the output so far
-    prompt_length: int
-    output_limit: int
-    answer: Answer
-    unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
-    prefix: Prefix | None = None
-    media: EmbeddedMedia | None = None
-    cached: int = 0  # how many of the tokens the cache has taken in
-    past: Past | None = None  # where those are, until the rest of its prompt has been through
-    shared_pages: int = 0
-    draft: list[int] = field(default_factory=list)  # for the next step only
-
-    @classmethod
-    def of(cls, request: Prepared, rules: Rules, prefix: Prefix | None) -> "Row":
-        lengths, unembedded = (request.length, request.max_new_tokens), request if request.media else None
-        return cls(request.key, request.kind, [*request.tokens], *lengths, Answer(request, rules), unembedded, prefix)
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def max_new_tokens(self) -> int:
-        """How many are still allowed."""
-        return self.prompt_length + self.output_limit - len(self.tokens)
-
-    @property
-    def is_decoding(self) -> bool:
-        return bool(self.cached) and self.past is None
-
-    @property
-    def prefixes(self) -> list[Prefix]:
-        """Those that are still worth trying, longest first."""
-        return [prefix for prefix in self.prefix.chain() if prefix.setbacks < MOST_SETBACKS] if self.prefix else []
-
-    def start_over(self) -> None:
-        """It keeps its pages and tokens, and its next step reads all those tokens as a prompt."""
-        self.cached, self.past, self.draft = 0, None, []
+# Each chunk works on a copy of its recurrent state, which is far larger than a short prompt's activations.
+MAX_CHUNKS_WITH_STATE = 256
 
 
 @dataclass
-class Kept:
-    """A prefix that is in the cache, or is about to be."""
+class ScheduledStep:
+    """The sequences of one step, and what each computes."""
 
-    prefix: Prefix
-    holding: Holding
-    is_used: bool = False
+    prefills: dict[Sequence, Chunk] = field(default_factory=dict)
+    decodes: list[Sequence] = field(default_factory=list)
+    drafts: list[list[int]] = field(default_factory=list)  # one for each decode, or none at all
+    padded_shape: Shape | None = None
+    unfinished: set[Sequence] = field(default_factory=set)  # prefills whose chunk does not end their prompt
 
     @property
-    def past(self) -> Past:
-        return Past(self.prefix.length, self.holding.tables, self.holding.slot)
+    def sequences(self) -> list[Sequence]:
+        return [*self.prefills, *self.decodes]
 
 
 class Scheduler:
-    """Pages are taken as rows grow, not reserved for their limits. When they run out, kept prefixes go first. Then
-    the newest row gives its pages up and is prefilled again later, so the oldest row always gets on.
+    """A sequence waits, is admitted, is prefilled in chunks, and then decodes.
+
+    Each step has one token budget. Decodes come first, and chunks of prompts fill the rest. A sequence is admitted
+    when there are free pages for the length that it is expected to reach. If they run out all the same, cached
+    prefixes go first. Then the newest sequence is preempted and prefilled again later, so the oldest always gets on.
     """
 
     def __init__(self, allocator: Allocator, limits: Limits) -> None:
-        self.allocator, self._limits = allocator, limits
-        self.waiting: deque[Row] = deque()
-        self.running: dict[Row, Holding] = {}  # oldest first
-        self.kept: dict[bytes, Kept] = {}  # by key, least recently used first
+        self._limits, self._budget = limits, min(limits.max_padded_tokens, limits.step_tokens or 2**63)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, BlockTable] = {}  # oldest first
+        self.prefilling: dict[Sequence, None] = {}  # oldest first
+        self.decoding: dict[Sequence, int] = {}  # with its slot
+        # The sequences of a step that failed, each with the most sequences that its next try may have.
+        self.retries: dict[Sequence, int] = {}
+        self.use(allocator)
 
-    def span(self, row: Row) -> Span:
-        holding, tokens = self.running[row], row.tokens[row.cached :] + row.draft
-        return Span(tokens, row.cached, holding.tables, holding.slot, row.media, row.past, row.shared_pages)
+    def use(self, allocator: Allocator) -> None:
+        """Changes the cache, while nothing is running."""
+        self.allocator, self.prefix_cache = allocator, PrefixCache(allocator)
+        self._full_at = allocator.rows  # how many were running when memory last had no room for more
+        # By slot, for the sequences that are decoding.
+        self._starts, self._max_lengths, self._shifts, self._shared_pages = np.zeros((4, allocator.rows), int)
 
-    def add(self, window: Sequence[Prepared], rules: Rules) -> None:
+    def add(self, sequences: list[Sequence]) -> None:
         """Like with like; the highest limits and the longest first, so as not to finish alone; sharers together."""
 
-        def order(row: Row) -> tuple[str, int, int, bytes, int]:
-            family = (-row.prefix.longest, row.prefix.key) if row.prefix else (-row.length, b"")
-            return row.kind, -row.output_limit.bit_length(), *family, -row.length
+        def order(sequence: Sequence) -> tuple[str, int, int, bytes, int]:
+            prefixes, length = sequence.prefixes, sequence.length
+            family = (-prefixes[0].longest, prefixes[0].key) if prefixes else (-length, b"")
+            return sequence.kind, -sequence.output_limit.bit_length(), *family, -length
 
-        rows = (Row.of(request, rules, prefix) for request, prefix in zip(window, find_prefixes(window), strict=True))
-        self.waiting.extend(sorted(rows, key=order))
+        self.waiting.extend(sorted(sequences, key=order))
 
-    def take_oversized(self) -> Row | None:
-        """The next waiting row, if the whole cache could not hold it."""
+    def take_oversized(self) -> Sequence | None:
+        """The next waiting sequence, if the whole cache could not hold it."""
         if self.waiting and not self.allocator.could_hold(self.waiting[0].length):
             return self.waiting.popleft()
         return None
 
-    def next_group(self, max_group: int | None, batch_size: int) -> list[Row]:
-        """The waiting rows that would start next, if the batch has room."""
-        room = batch_size - len(self.running)
-        # With a fixed row count, a smaller group would be mostly filler.
-        enough = max(1, batch_size * ADMISSION_SHARE, min(self._limits.fixed_batch_size or 1, batch_size))
-        if not self.waiting or room < min(enough, len(self.waiting)):
+    def admit(self, max_running: int, max_group: int | None, expected_output: int) -> list[Sequence]:
+        """Starts the next group, or as much of it as there is room for. Nothing, if the next step is full already."""
+        max_running = min(max_running, self.allocator.rows, self._budget)
+        room, max_group = max_running - len(self.running), min(self.retries.values(), default=max_group)
+        if not self.waiting or not self._wants_group(max_running, one_at_a_time=max_group is not None):
             return []
-        return next_group(self.waiting, self._limits, min(room, max_group or room))
-
-    def keep_prefixes(self, group: Sequence[Row]) -> list[tuple[Prefix, Row, Span]]:
-        """Makes room for the next prefixes that the group lacks. The caller must prefill each, or `drop` it."""
-        needed, due = _keys_of(group), dict[bytes, tuple[Prefix, Row, Span]]()
-        for row in group:
-            chain = row.prefixes
-            missing = next((index for index, prefix in enumerate(chain) if prefix.key in self.kept), len(chain))
-            if missing and not any(prefix.key in due for prefix in chain):
-                prefix, past = chain[missing - 1], self.kept[chain[missing].key].past if chain[missing:] else None
-                is_full = len(self.kept) >= MOST_KEPT_PREFIXES and not self._evict(needed)
-                if is_full or not (holding := self._take(prefix.length, past, needed, for_prefix=True)):
-                    break
-                self.kept[prefix.key], start = Kept(prefix, holding), past.length if past else 0
-                span = Span(row.tokens[start : prefix.length], start, holding.tables, holding.slot, None, past)
-                due[prefix.key] = prefix, row, span
-        return list(due.values())
-
-    def drop(self, prefix: Prefix) -> None:
-        prefix.setbacks = MOST_SETBACKS
-        self.allocator.release(self.kept.pop(prefix.key).holding)
-
-    def admit(self, group: Sequence[Row]) -> list[Row]:
-        """Starts as many of the group as have room, with pages for their tokens."""
-        admitted, needed = list[Row](), _keys_of(group)
-        for row in group:
-            chain = row.prefixes
-            kept = next((self.kept[prefix.key] for prefix in chain if prefix.key in self.kept), None)
-            if admitted and chain and chain[0].key not in self.kept:  # its prefix can be made once these have gone on
+        admitted, self._full_at = list[Sequence](), self.allocator.rows
+        coming = {prefix.key for sequence in self.prefilling for prefix in sequence.prefixes}
+        for sequence in next_group(self.waiting, self._limits, min(room, max_group or room)):
+            if not self.allocator.could_hold(sequence.length):
                 break
-            holding = self._take(row.length, kept.past if kept else None, needed)
-            if not holding and not self.running:  # it fits the cache alone, with no prefix beside it
-                kept, holding = None, self._take(row.length, None, ())
-            if not holding:
+            if not (table := self._reserve(sequence, expected_output, coming)):
+                self._full_at = len(self.running)
                 break
-            self.running[self.waiting.popleft()] = holding
-            admitted.append(row)
-            if kept:
-                self.kept[kept.prefix.key], kept.is_used = self.kept.pop(kept.prefix.key), True
-                row.cached, row.past = kept.prefix.length, kept.past
-                # Decoding reads one of its prefixes together with the other rows: that which saves most.
-                own = (prefix for prefix in chain if prefix.length <= kept.prefix.length)
-                size = self.allocator.page_size
-                row.shared_pages = max(own, key=lambda one: one.length // size * (one.rows - 1)).length // size
+            self.running[sequence], self.prefilling[sequence] = table, None
+            coming.update(prefix.key for prefix in sequence.prefixes)
+            admitted.append(self.waiting.popleft())
         return admitted
 
-    def grow(self) -> list[Row]:
-        """The rows to decode, each with room for its newest token."""
-        for row in list(self.running):
-            while row in self.running and not self.allocator.extend(self.running[row], row.length):
-                if not self._evict(()):
-                    newest = next(reversed(self.running))
-                    self.release(newest)
-                    self.waiting.appendleft(newest)
-        return list(self.running)
+    def schedule(self, max_prefills: int | None = None, max_decodes: int | None = None) -> ScheduledStep:
+        """Takes the pages for the next step. While there is a maximum or a retry, steps are not mixed."""
+        self._grow()
+        step, retry_size = ScheduledStep(), min(self.retries.values(), default=None)
+        if retry_size and (suspects := [other for other in self.retries if other in self.decoding]):
+            suspects.sort(key=self.retries.__getitem__)
+            step.decodes = suspects[: min(self.retries[suspects[0]], max_decodes or len(suspects))]
+            return step
+        is_careful = bool(retry_size or max_prefills or max_decodes)
+        is_mixed = not (is_careful or self._limits.pads_shapes)
+        max_prefills = retry_size or max_prefills or self.allocator.rows
+        max_prefills = min(max_prefills, MAX_CHUNKS_WITH_STATE) if self.allocator.has_state else max_prefills
+        self._add_prefills(step, self._budget - len(self.decoding) * is_mixed, max_prefills)
+        if is_mixed or not step.prefills:
+            step.decodes = list(islice(self.decoding, max_decodes))
+        elif not is_careful and not step.unfinished:
+            # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
+            shape = padded_shape(list(step.prefills), self._limits)
+            step.padded_shape = shape if shape.rows * shape.width <= self._limits.max_padded_tokens else None
+        return step
 
-    def with_room(self) -> list[Row]:
-        """The rows that can decode without anything being put out."""
-        rows = self.running.items()
-        return [row for row, holding in rows if row.is_decoding and self.allocator.extend(holding, row.length)]
+    def add_drafts(self, step: ScheduledStep, drafts: list[list[int]]) -> None:
+        """A draft is cut to its sequence's limit and the step's budget, and dropped if there are no pages for it."""
+        budget, kept = self._budget - len(step.decodes), []
+        for sequence, draft in zip(step.decodes, drafts, strict=True):
+            draft, length = draft[: min(budget, sequence.max_new_tokens - 1)], sequence.length
+            has_pages = draft and self.allocator.extend(self.running[sequence], length - 1, length, len(draft))
+            kept.append(draft if has_pages else [])
+            budget -= len(kept[-1])
+        step.drafts = kept if any(kept) else []
 
-    def offer(self, row: Row, draft: list[int]) -> None:
-        """A draft is dropped if there are no pages for it."""
-        draft = draft[: row.max_new_tokens - 1]
-        row.draft = draft if draft and self.allocator.extend(self.running[row], row.length, len(draft)) else []
+    def decodes_of(self, sequences: list[Sequence]) -> Decodes:
+        slots = np.fromiter(map(self.decoding.__getitem__, sequences), int, len(sequences))
+        return Decodes(slots, self._starts[slots], self._shifts[slots], self._shared_pages[slots])
 
-    def release(self, row: Row) -> None:
-        self.allocator.release(self.running.pop(row))
-        row.start_over()
-        row.shared_pages = 0
+    def inputs(self, step: ScheduledStep) -> Step:
+        decodes = self.decodes_of(step.decodes)._replace(drafts=step.drafts) if step.decodes else None
+        pad_to = step.padded_shape.rows * step.padded_shape.width if step.padded_shape else 0
+        return Step(list(step.prefills.values()), decodes, self.allocator.take_update(), pad_to)
 
-    def _take(
-        self, tokens: int, past: Past | None, needed: Collection[bytes], for_prefix: bool = False
-    ) -> Holding | None:
-        # Leave a page for each running row to grow into, or the newcomer would be put out at once.
-        while not (holding := self.allocator.take(tokens, len(self.running), past, for_prefix)):
-            if not self._evict(needed):
-                break
-        return holding
+    def advance(self, step: ScheduledStep, decodes: Decodes | None) -> None:
+        """Counts a step as done once it is launched. Sequences that reach their limit in it give their pages up."""
+        if decodes:
+            self._starts[decodes.slots] += 1
+            for index in np.flatnonzero(decodes.starts + 2 >= self._max_lengths[decodes.slots]).tolist():
+                self.release(step.decodes[index])
+        for sequence, chunk in step.prefills.items():
+            sequence.prefilled = chunk.start + len(chunk.tokens)
+            self.prefix_cache.keep(sequence, self.running[sequence])
+            self.allocator.release_behind(self.running[sequence], sequence.prefilled)
+            if sequence not in step.unfinished:
+                self._start_decoding(sequence)
+        for sequence in step.sequences if self.retries else ():
+            if sequence not in step.unfinished:
+                self.retries.pop(sequence, None)
 
-    def _evict(self, needed: Collection[bytes]) -> bool:
-        if (key := next((key for key in self.kept if key not in needed), None)) is None:
+    def accept(self, sequence: Sequence, drafted_tokens: int) -> None:
+        if sequence in self.decoding:
+            self._starts[self.decoding[sequence]] += drafted_tokens
+
+    def undo(self, step: ScheduledStep, retries: dict[Sequence, int]) -> None:
+        """After a step that failed at an unknown point. Its pages may be written again, but not its recurrent state."""
+        spoilt = set(step.decodes if self.allocator.has_state else ()).union(self.prefilling)
+        for sequence in [sequence for sequence in reversed(self.running) if sequence in spoilt]:
+            self._preempt(sequence)
+        while self.prefix_cache.evict():
+            pass
+        for table in self.running.values():
+            self.allocator.resend(table)
+        self.retries |= retries
+        # Retries go first, so that a second failure spoils as little as can be.
+        self.waiting = deque(sorted(self.waiting, key=lambda sequence: sequence not in self.retries))
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages and slot, if it has any."""
+        if table := self.running.pop(sequence, None):
+            self.allocator.release(table)
+            self.prefix_cache.drop_claim(sequence)
+            self.prefilling.pop(sequence, None)
+            self.decoding.pop(sequence, None)
+
+    def finish(self, sequence: Sequence) -> None:
+        self.retries.pop(sequence, None)
+        if sequence in self.running:
+            self.release(sequence)
+        elif not sequence.prefilled and sequence in self.waiting:  # preempted while its last token was on the device
+            self.waiting.remove(sequence)
+
+    def _wants_group(self, max_running: int, one_at_a_time: bool) -> bool:
+        room, limits = max_running - len(self.running), self._limits
+        # With a fixed row count, a smaller group would be mostly filler.
+        if room < min(limits.fixed_batch_size or 1, max_running, len(self.waiting)):
             return False
-        kept = self.kept.pop(key)
-        kept.prefix.setbacks += not kept.is_used
-        self.allocator.release(kept.holding)
-        return True
+        if self.prefilling:
+            due = sum(other.length - max(other.prefilled, other.prefix_length) for other in self.prefilling)
+            return not (one_at_a_time or limits.pads_shapes) and due < self._budget - len(self.decoding)
+        full = min(max_running, self._full_at)
+        return full - len(self.running) >= min(full * ADMISSION_SHARE, len(self.waiting))
+
+    def _reserve(self, sequence: Sequence, expected_output: int, coming: set[bytes]) -> BlockTable | None:
+        """`coming` are the keys of the prefixes that other sequences will have computed first."""
+        cached = self.prefix_cache.tables
+        shared = next(
+            (prefix.length for prefix in sequence.prefixes if prefix.key in cached or prefix.key in coming), 0
+        )
+        expected = max(sequence.length, len(sequence.prompt) + min(sequence.output_limit - 1, expected_output))
+        while not (table := self.allocator.reserve(expected, shared)):
+            if not self.prefix_cache.evict(sparing=chain(self.prefilling, [sequence])):
+                break
+        return table
+
+    def _grow(self) -> None:
+        """Gives a new page to each decoding sequence that has filled its last one."""
+        sequences = list(self.decoding)
+        starts = self._starts[np.fromiter(self.decoding.values(), int, len(sequences))]
+        due = np.flatnonzero(starts % self.allocator.page_size == 0)
+        for index, start in zip(due.tolist(), starts[due].tolist(), strict=True):
+            while (table := self.running.get(sequences[index])) and not self.allocator.extend(table, start, start + 1):
+                self._free_pages()
+
+    def _free_pages(self) -> None:
+        if not self.prefix_cache.evict():
+            self._preempt(next(reversed(self.running)))
+            self._full_at = len(self.running)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        sequence.prefilled = sequence.shared_length = sequence.reused_tokens = 0
+        self.waiting.appendleft(sequence)
+
+    def _add_prefills(self, step: ScheduledStep, budget: int, max_prefills: int) -> None:
+        cache = self.prefix_cache
+        for sequence in list(self.prefilling):
+            if budget <= 0 or len(step.prefills) == max_prefills:
+                return
+            if sequence not in self.running or (not sequence.prefilled and cache.is_coming(sequence)):
+                continue
+            if sequence.prefixes and not cache.make_room(sequence, self.prefilling) and step.prefills:
+                continue  # the prefixes that are in the way will have been used by the next step
+            table = self.running[sequence]
+            if not sequence.prefilled:
+                cache.resume(sequence, table)
+            start, is_alone = sequence.prefilled, not (step.prefills or self.decoding)
+            stop = min(cache.claim(sequence) or sequence.length, start + min(budget, sequence.max_chunk or budget))
+            if (stop := _outside_pictures(sequence, start, stop, is_alone)) == start:
+                return
+            while not self.allocator.extend(table, start, stop):
+                if is_alone:
+                    self._free_pages()
+                if sequence not in self.running or not (is_alone or cache.evict(sparing=self.prefilling)):
+                    return
+            step.prefills[sequence] = Chunk(sequence.tokens(start, stop), start, table.slot, sequence.media)
+            step.unfinished |= {sequence} if stop < sequence.length else set()
+            budget -= stop - start
+
+    def _start_decoding(self, sequence: Sequence) -> None:
+        if sequence.max_new_tokens == 1:
+            return self.release(sequence)
+        del self.prefilling[sequence]
+        slot = self.decoding[sequence] = self.running[sequence].slot
+        self._starts[slot], self._max_lengths[slot] = sequence.prefilled, len(sequence.prompt) + sequence.output_limit
+        self._shifts[slot] = sequence.media.position_shift if sequence.media else 0
+        # Decoding reads one of its prefixes together with the other sequences: the one that saves most.
+        size = self.allocator.page_size
+        shared = [(one.length // size, one.rows) for one in sequence.prefixes if one.length <= sequence.shared_length]
+        self._shared_pages[slot] = max(shared, key=lambda pair: pair[0] * (pair[1] - 1), default=(0, 0))[0]
+        return None
 
 
-def _keys_of(group: Sequence[Row]) -> set[bytes]:
-    return {prefix.key for row in group for prefix in row.prefixes}
+def _outside_pictures(sequence: Sequence, start: int, stop: int, is_alone: bool) -> int:
+    """Moves a chunk's end back to the start of a picture whose tokens see each other both ways.
+
+    A picture at the chunk's start waits for a step with room. It goes whole when no step could have more room.
+    """
+    if not (sequence.media and sequence.media.two_way):
+        return stop
+    indices = sequence.media.indices
+    for picture in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1):
+        if picture[0] < stop <= picture[-1]:
+            return int(picture[-1]) + 1 if picture[0] == start and is_alone else int(picture[0])
+    return stop

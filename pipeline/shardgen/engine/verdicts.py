@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from shardgen.engine.answers import Markers, Rules
+from shardgen.engine.output import Markers, SamplingParams
 from shardgen.records import Completion, Result
 
 # Qwen's and Gemma's.
@@ -17,11 +17,13 @@ def thinking_markers(tokenizer: Any) -> Markers | None:
     return next((Markers(added[opening], added[closing], label) for opening, closing, label in known), None)
 
 
-class Judge:
-    def __init__(self, tokenizer: Any, rules: Rules, json_fault: Callable[[str], str | None] | None = None) -> None:
-        self._tokenizer, self._rules, self._json_fault = tokenizer, rules, json_fault
+class OutputProcessor:
+    def __init__(
+        self, tokenizer: Any, params: SamplingParams, json_fault: Callable[[str], str | None] | None = None
+    ) -> None:
+        self._tokenizer, self._params, self._json_fault = tokenizer, params, json_fault
         # Some tokenizers do not flag their end marker as special, and would print it.
-        self._unprinted = rules.end_tokens & set(tokenizer.added_tokens_decoder)
+        self._unprinted = params.end_tokens & set(tokenizer.added_tokens_decoder)
 
     def __call__(self, completion: Completion) -> Result:
         tokens, ending = completion.tokens, completion.ending
@@ -54,7 +56,7 @@ class Judge:
 
     def texts(self, completion: Completion) -> tuple[str, str, bool]:
         """The answer, the thinking, and whether that is still open."""
-        tokens, markers, thinking = completion.tokens, self._rules.markers, completion.began_thinking
+        tokens, markers, thinking = completion.tokens, self._params.markers, completion.began_thinking
         words, thoughts = tokens[:-1] if tokens and tokens[-1] in self._unprinted else tokens, list[int]()
         if markers:
             tokens, words = words, []
@@ -65,7 +67,7 @@ class Judge:
         text, reasoning = (self._tokenizer.decode(own, skip_special_tokens=True) for own in (words, thoughts))
         if completion.ending == "stop":
             text = text.lstrip() if thoughts or completion.began_thinking else text
-            text = text[: min((text.find(stop) for stop in self._rules.stop if stop in text), default=None)]
+            text = text[: min((text.find(stop) for stop in self._params.stop if stop in text), default=None)]
         if markers and not completion.began_thinking:
             reasoning = reasoning.removeprefix(markers.label)
         return text.strip(), reasoning.strip(), thinking

@@ -4,24 +4,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch
+from shardgen.kernels.batch import Pictures, Prompts, Queries
 from shardgen.kernels.layers import PAGE_SIZE, KVLayer
 
 
-def attend_prompts(q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+def attend_pictures(q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+    by_picture = zip(*(x.transpose(0, 1)[None].split(pictures.lengths, 2) for x in (q, k, v)), strict=True)
+    outputs = (F.scaled_dot_product_attention(*qkv, scale=scale, enable_gqa=True) for qkv in by_picture)
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def attend_prompts(q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, prompts: Prompts, scale: float) -> Tensor:
     window, outputs = kv.window, []
-    two_way = batch.two_way and window is not None
-    own = zip(*(tensor.split(batch.prompt_lengths) for tensor in (q, k, v, batch.reach)), strict=True)
-    for number, ((*qkv, reach), past) in enumerate(zip(own, batch.past_lengths, strict=True)):
+    two_way = prompts.two_way and window is not None
+    chunks = zip(*(tensor.split(prompts.lengths) for tensor in (q, k, v, prompts.reach)), strict=True)
+    for number, ((*qkv, reach), past) in enumerate(zip(chunks, prompts.past_lengths, strict=True)):
         queries, keys, values = (tensor.transpose(0, 1) for tensor in qkv)
-        seen, mask = min(past, window or past), None  # of its past's tokens
+        seen, mask = min(past, window - 1 if window else past), None  # of the tokens before the chunk
         if seen:
-            table = batch.tables[batch.past_starts[window][number] :][
-                (past - seen) // PAGE_SIZE : -(-past // PAGE_SIZE)
-            ]
-            first = (past - seen) % PAGE_SIZE
+            columns = torch.arange((past - seen) // PAGE_SIZE, -(-past // PAGE_SIZE), device=q.device)
+            table, first = prompts.tables[window][prompts.table_starts[number] + columns], (past - seen) % PAGE_SIZE
             keys, values = (
-                torch.cat([cache[table].transpose(0, 1).flatten(1, 2)[:, first : first + seen], new], 1)
+                torch.cat([cache[table].transpose(0, 1).flatten(1, 2)[:, first : first + seen].to(new.dtype), new], 1)
                 for cache, new in ((kv.keys, keys), (kv.values, values))
             )
         if seen or two_way or (window is not None and len(reach) > window):
@@ -39,27 +43,30 @@ def attend_prompts(q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, s
 # NaN, which a zero weight would not cancel. So those reads go to `last` instead.
 
 
-def _rows(batch: Batch, kv: KVLayer) -> tuple[Tensor, Tensor, Tensor]:
+def _rows(batch: Queries, kv: KVLayer) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's table start, first place and last place."""
-    last = batch.newest.long()
+    last = batch.places.long()
     first = torch.zeros_like(last) if kv.reach is None else (last - kv.reach + 1).clamp(min=0)
-    return batch.table_starts[kv.window].long(), first, last
+    return batch.table_starts.long(), first, last
 
 
 class GatheringReader:
     """Copies each row's keys and values out of their pages. Works on any device and dtype."""
 
-    def __init__(self, batch: Batch, kv: KVLayer, heads: int) -> None:
+    def __init__(self, batch: Queries, kv: KVLayer, heads: int) -> None:
         starts, first, last = _rows(batch, kv)
         places = first[:, None] + torch.arange(int((last - first).max()) + 1, device=last.device)
         self._visible = (places <= last[:, None])[:, None, None]
         places = places.minimum(last[:, None])
-        self._pages, self._offsets = batch.tables[starts[:, None] + places // PAGE_SIZE].long(), places % PAGE_SIZE
+        self._pages, self._offsets = (
+            batch.tables[kv.window][starts[:, None] + places // PAGE_SIZE].long(),
+            places % PAGE_SIZE,
+        )
         self._group = heads // kv.heads
 
     def __call__(self, q: Tensor, kv: KVLayer, scale: float) -> Tensor:
         # [rows, kv heads, places, head size]
-        k, v = (cache[self._pages, :, self._offsets].transpose(1, 2) for cache in (kv.keys, kv.values))
+        k, v = (cache[self._pages, :, self._offsets].transpose(1, 2).to(q.dtype) for cache in (kv.keys, kv.values))
         # The heads that share a KV head act as that many queries of it.
         queries = q.unflatten(1, (-1, self._group))
         return F.scaled_dot_product_attention(queries, k, v, self._visible, scale=scale).flatten(1, 2)
@@ -72,7 +79,7 @@ class InPlaceReader:
     `embedding_bag` computes. Work is laid out as tiles, one for each row, head and page, so nothing is padded.
     """
 
-    def __init__(self, batch: Batch, kv: KVLayer, heads: int) -> None:
+    def __init__(self, batch: Queries, kv: KVLayer, heads: int) -> None:
         starts, first, last = _rows(batch, kv)
         self._shared = [] if kv.window else _shared_reads(batch, kv, heads)
         first = first if kv.window else batch.shared.long() * PAGE_SIZE
@@ -83,7 +90,7 @@ class InPlaceReader:
         self._tiles_per_query = live.sum(1).repeat_interleave(heads)
         starts, first, last, kv_head = starts[row], first[row], last[row], head // (heads // kv.heads)
 
-        block = (batch.tables[starts + column] * kv.heads + kv_head).int()[:, None]
+        block = (batch.tables[kv.window][starts + column] * kv.heads + kv_head).int()[:, None]
         self._key_rows = (block * kv.head_size + torch.arange(kv.head_size, dtype=torch.int32)).flatten()
         self._key_bags = torch.arange(0, len(self._key_rows), kv.head_size, dtype=torch.int32)
 
@@ -91,7 +98,9 @@ class InPlaceReader:
         places = column[:, None] * PAGE_SIZE + offsets  # [tiles, page]
         hidden = (places < first[:, None]) | (places > last[:, None])
         self._hidden = hidden.flatten().nonzero()[:, 0]
-        newest = (batch.tables[starts + last // PAGE_SIZE] * kv.heads + kv_head) * PAGE_SIZE + last % PAGE_SIZE
+        newest = (
+            batch.tables[kv.window][starts + last // PAGE_SIZE] * kv.heads + kv_head
+        ) * PAGE_SIZE + last % PAGE_SIZE
         self._value_rows = torch.where(hidden, newest.int()[:, None], block * PAGE_SIZE + offsets).flatten()
         self._value_bags = ((self._tiles_per_query.cumsum(0) - self._tiles_per_query) * PAGE_SIZE).int()
 
@@ -120,12 +129,12 @@ class InPlaceReader:
         return torch.segment_reduce(per_tile, reduction, lengths=self._tiles_per_query, unsafe=True)
 
 
-def _shared_reads(batch: Batch, kv: KVLayer, heads: int) -> list[tuple[Tensor, Tensor]]:
+def _shared_reads(batch: Queries, kv: KVLayer, heads: int) -> list[tuple[Tensor, Tensor]]:
     """Queries that share their first pages meet them in one matrix product. Groups of like size go together."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for query, (start, count) in enumerate(zip(batch.table_starts[None].tolist(), batch.shared.tolist(), strict=True)):
+    for query, (start, count) in enumerate(zip(batch.table_starts.tolist(), batch.shared.tolist(), strict=True)):
         if count:
-            groups.setdefault(tuple(batch.tables[start : start + count].tolist()), []).append(query)
+            groups.setdefault(tuple(batch.tables[kv.window][start : start + count].tolist()), []).append(query)
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = {}
     for pages, members in groups.items():
         alike.setdefault((len(pages), len(members).bit_length()), []).append(pages)

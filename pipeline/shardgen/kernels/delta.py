@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+from shardgen.kernels.device import upload
+
+CHUNK = 64  # as in fla
 UNIT_EPSILON = 1e-6
 
 
@@ -47,6 +49,17 @@ def delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: 
     state *= g.exp()[..., None, None]
     state.addcmul_(k.mT, beta.float()[..., None, None] * (v.float()[..., None, :] - k @ state))
     return (q @ state)[..., 0, :]
+
+
+@torch.inference_mode(False)  # fla remembers what it derives from a tensor only if that is no inference tensor
+def fla_borders(lengths: list[int], device: torch.device) -> dict[str, Tensor]:
+    """The arguments that keep state from running on from one prompt into the next.
+
+    Without `chunk_indices` fla would work them out on the host, and wait for the device to take them in every layer.
+    """
+    chunks = [(prompt, chunk) for prompt, length in enumerate(lengths) for chunk in range(-(-length // CHUNK))]
+    on_host = {"cu_seqlens": torch.tensor([0, *lengths]).cumsum(0), "chunk_indices": torch.tensor(chunks)}
+    return {name: upload(tensor, device) for name, tensor in on_host.items()}
 
 
 def _unit_heads(q: Tensor, k: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:

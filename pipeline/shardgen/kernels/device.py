@@ -67,6 +67,25 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return staged(tensor, device).to(device, non_blocking=True)
 
 
+class Download:
+    """A copy of a tensor to the host, which waits only for the work that was launched before it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._done = tensor, None
+        if tensor.is_cuda:
+            self._tensor = tensor.to("cpu", non_blocking=True)  # into pinned memory
+            self._done = torch.cuda.Event(blocking=True)  # a spinning wait would take a core from preparation
+            self._done.record()
+
+    def is_ready(self) -> bool:
+        return self._done is None or bool(self._done.query())
+
+    def wait(self) -> list[Any]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._tensor.tolist()
+
+
 def pixels_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 

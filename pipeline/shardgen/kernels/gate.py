@@ -121,16 +121,21 @@ def _random(device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 def try_delta_rule(fla: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
-    heads = (2, 80, 2)  # 80 tokens cross a 64-token chunk
-    q, k, v, g, beta = _random(device, *[(*heads, 128)] * 3, heads, heads)
+    """At the sizes of most Qwen3.5 models, and packed as the engine packs. What fla tunes here then serves the job."""
+    lengths, tokens = [80, 16], 96  # the first prompt crosses a 64-token chunk
+    q, k, v, g, beta = _random(device, *[(1, tokens, 16, 128)] * 2, (1, tokens, 32, 128), *[(1, tokens, 32)] * 2)
     g, beta = -0.05 * g.float().abs(), beta.sigmoid()  # a slow decay, or a lost state would not show
-    expected, expected_state = map(torch.stack, zip(*map(delta.delta_rule, q, k, v, g, beta), strict=True))
-    for kernel in ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"):
+    outputs, states = zip(*map(delta.delta_rule, *(x[0].split(lengths) for x in (q, k, v, g, beta))), strict=True)
+    borders = delta.fla_borders(lengths, device)
+    for kernel, packing in (
+        ("chunk_gated_delta_rule", borders | {"initial_state": torch.zeros_like(torch.stack(states))}),
+        ("fused_recurrent_gated_delta_rule", {"cu_seqlens": borders["cu_seqlens"]}),
+    ):
         output, state = getattr(fla, kernel)(
-            q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True
+            q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True, **packing
         )
-        yield kernel, output, expected
-        yield kernel, state, expected_state
+        yield kernel, output[0], torch.cat(outputs)
+        yield kernel, state, torch.stack(states)
 
 
 def try_convolution(conv: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -1,5 +1,6 @@
 """The per-layer tensors that kernels work on. Each cache has one place more than was asked for: the scratch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -12,10 +13,11 @@ Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 class Norm(NamedTuple):
-    """RMS normalisation over the last dimension."""
+    """RMS normalisation over the last dimension. With a bias it is layer normalisation, which subtracts the mean."""
 
-    weight: Tensor | None  # float32
+    weight: Tensor | None  # float32, as is the bias
     epsilon: float
+    bias: Tensor | None = None
 
 
 class Rotation(NamedTuple):
@@ -23,6 +25,18 @@ class Rotation(NamedTuple):
 
     cos: Tensor  # [tokens, rotary size]
     sin: Tensor
+    sections: int = 1  # equal parts of the rotary size, each with two halves of its own
+
+    def select(self, pick: Callable[[Tensor], Tensor]) -> "Rotation":
+        return Rotation(pick(self.cos), pick(self.sin), self.sections)
+
+
+class Experts(NamedTuple):
+    """A layer's mixture of gated MLPs."""
+
+    gate_up: Tensor  # [experts, 2 * width, hidden]
+    down: Tensor  # [experts, hidden, width]
+    activation: Activation
 
 
 @dataclass(eq=False)
@@ -77,9 +91,12 @@ class DeltaLayer:
         self.state = self.decay_rate.new_empty(slots + 1, self.value_heads, self.key_size, self.value_size)
         self.recent[-1] = self.state[-1] = 0
 
+    def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
+        self.recent[targets], self.state[targets] = self.recent[sources], self.state[sources]
+
     def at_start(self, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """`recent` and `state` after pasts of those lengths: zeros where there is none."""
-        is_new, slots = (lengths == 0)[:, None, None], slots.long()
+        """The slots' `recent` and `state`, or zeros for a sequence that has computed no token yet."""
+        is_new = (lengths == 0)[:, None, None]
         return self.recent[slots].masked_fill_(is_new, 0), self.state[slots].masked_fill_(is_new[..., None], 0)
 
     def split(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels import attention, delta
-from shardgen.kernels.batch import Batch
-from shardgen.kernels.layers import PAGE_SIZE, Activation, DeltaLayer, KVLayer, Norm, Rotation
+from shardgen.kernels import attention, delta, sampling
+from shardgen.kernels.batch import Pictures, Prompts, Queries
+from shardgen.kernels.layers import PAGE_SIZE, Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
 
 # oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
 PACKED_FOR_ROWS = 64
@@ -31,7 +33,7 @@ class Kernels:
         self.names = {
             "attention": "in_place" if in_place_attention else "gathered",
             "linear": "onednn_packed",
-            **dict.fromkeys(("delta_prefill", "delta_step", "convolution_step"), "torch"),
+            **dict.fromkeys(("sampling", "experts", "delta_prefill", "delta_step", "convolution_step"), "torch"),
         }
 
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -40,6 +42,8 @@ class Kernels:
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.bias is not None:
+            return F.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.epsilon).to(x.dtype)
         return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
 
     def add_norm(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1) -> Tensor:
@@ -57,59 +61,79 @@ class Kernels:
         """Each head normalised, if there is a norm, and then rotated."""
         x = self.norm(x, norm) if norm else x
         size = rotation.cos.shape[-1]
-        turned = x[..., :size].roll(size // 2, -1)
-        turned[..., : size // 2].neg_()
-        turned.mul_(rotation.sin[:, None]).addcmul_(x[..., :size], rotation.cos[:, None])
+        low, high = x[..., :size].unflatten(-1, (rotation.sections, 2, -1)).unbind(-2)
+        partners = torch.stack([-high, low], -2).flatten(-3)
+        turned = (partners * rotation.sin[:, None]).addcmul_(x[..., :size], rotation.cos[:, None]).to(x.dtype)
         return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
 
-    def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
-        cells = batch.cells[kv.window].long()
+    def store(self, k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> None:
         pages, offsets = cells // PAGE_SIZE, cells % PAGE_SIZE
         kv.keys[pages, :, offsets], kv.values[pages, :, offsets] = k, v
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        """Each prompt to its past and itself, causally. Under a window, a two-way picture sees all of itself."""
-        return attention.attend_prompts(q, k, v, kv, batch, scale)
+    def attend_pictures(self, q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+        return attention.attend_pictures(q, k, v, pictures, scale)
 
-    def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        """Each of the batch's queries to its row's pages, up to its own key and value, which are already stored."""
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, prompts: Prompts, scale: float) -> Tensor:
+        """Each chunk to its past and itself, causally. Under a window, a two-way picture sees all of itself."""
+        return attention.attend_prompts(q, k, v, kv, prompts, scale)
+
+    def attend_pages(self, q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
+        """Each query to its sequence's pages, up to its own key and value, which are already stored."""
         shape = (kv.window, kv.reach, kv.heads, q.shape)
-        if shape not in batch.memo:
-            batch.memo[shape] = self._reader(batch, kv, q.shape[1])
-        output: Tensor = batch.memo[shape](q, kv, scale)
+        if shape not in queries.memo:
+            queries.memo[shape] = self._reader(queries, kv, q.shape[1])
+        output: Tensor = queries.memo[shape](q, kv, scale)
         return output
 
-    def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
-        """Convolution and delta rule for each prompt from its past's state, leaving its own in its slot."""
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        """For each token, the weighted sum of its chosen experts' outputs. chosen, weights: [tokens, top k]."""
+        output, order = torch.zeros_like(x, dtype=torch.float32), chosen.flatten().argsort()
+        for expert, pairs in enumerate(order.split(chosen.flatten().bincount().tolist())):
+            if len(tokens := pairs // chosen.shape[1]):
+                gate, up = F.linear(x[tokens], experts.gate_up[expert].to(x.dtype)).chunk(2, 1)
+                update = F.linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[expert].to(x.dtype))
+                output.index_add_(0, tokens, update.float() * weights.flatten()[pairs, None])
+        return output.to(x.dtype)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        """Each line's best token as int32, or NO_TOKEN where that logit is not finite."""
+        return sampling.greedy(logits)
+
+    def sample(self, logits: Tensor, filters: sampling.Filters, places: NDArray[Any]) -> Tensor:
+        """As `greedy`, but drawn. places: uint64 [2, lines], each line's seed and its position in the output."""
+        return sampling.sample(logits, filters, places)
+
+    def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, prompts: Prompts) -> Tensor:
+        """Convolution and delta rule for each chunk, from the state in its slot, which it advances."""
         outputs, width = [], layer.conv_weight.shape[1]
-        parts = (tensor.split(batch.prompt_lengths) for tensor in (channels, *layer.gates(a, b)))
-        for slot, recent, state, own, g, beta in zip(
-            batch.slots.long().split(1), *layer.at_start(batch.past_slots, batch.pasts), *parts, strict=True
+        parts = (tensor.split(prompts.lengths) for tensor in (channels, *layer.gates(a, b)))
+        for slot, recent, state, inputs, g, beta in zip(
+            prompts.slots.split(1), *layer.at_start(prompts.slots, prompts.pasts), *parts, strict=True
         ):
-            own = torch.cat([recent.T, own])
-            convolved = delta.convolve(own, layer.conv_weight)[width:]
+            inputs = torch.cat([recent.T, inputs])
+            convolved = delta.convolve(inputs, layer.conv_weight)[width:]
             output, layer.state[slot] = delta.delta_rule(*layer.split(convolved), g, beta, state)
-            layer.recent[slot] = own[-width:].T
+            layer.recent[slot] = inputs[-width:].T
             outputs.append(output)
         return torch.cat(outputs).to(channels.dtype)
 
-    def convolution_step(self, channels: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
-        slots = batch.slots.long()
+    def convolution_step(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
+        slots = decodes.slots.long()
         layer.recent[slots] = recent = torch.cat([layer.recent[slots][..., 1:], channels[..., None]], -1)
         return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype)
 
-    def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
-        slots = batch.slots.long()
+    def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
+        slots = decodes.slots.long()
         state = layer.state[slots]
         output = delta.delta_step(*layer.split(convolved), *layer.gates(a, b), state)
         layer.state[slots] = state
         return output.to(convolved.dtype)
 
-    def convolution_runs(self, channels: Tensor, layer: DeltaLayer, batch: Batch) -> tuple[Tensor, Tensor]:
+    def convolution_runs(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> tuple[Tensor, Tensor]:
         """Several tokens a row, leaving the slots alone. Also gives what `recent` would be after each token."""
         width, places = layer.conv_weight.shape[1], torch.arange(len(channels), device=channels.device)
-        owner = torch.bucketize(places, batch.bounds[1:], right=True)
-        offsets, slots = places - batch.bounds[owner], batch.slots[owner].long()
+        owner = torch.bucketize(places, decodes.bounds[1:], right=True)
+        offsets, slots = places - decodes.bounds[owner], decodes.slots[owner].long()
         taps = [
             torch.where(
                 (offsets >= lag)[:, None],
@@ -122,11 +146,11 @@ class Kernels:
         return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype), recent
 
     def delta_runs(
-        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch, kept: Tensor | None = None
+        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries, kept: Tensor | None = None
     ) -> Tensor:
         """Several tokens a row, leaving the slots alone. With `kept`, it advances each by so many instead."""
-        slots, starts = batch.slots.long(), batch.bounds[:-1].long()
-        counts = batch.bounds.diff() if kept is None else kept
+        slots, starts = decodes.slots.long(), decodes.bounds[:-1].long()
+        counts = decodes.bounds.diff() if kept is None else kept
         inputs, state = (*layer.split(convolved), *layer.gates(a, b)), layer.state[slots]
         output = convolved.new_zeros(len(convolved), layer.value_heads, layer.value_size)
         for offset in range(int(counts.max())):

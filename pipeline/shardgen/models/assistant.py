@@ -1,6 +1,5 @@
 """Gemma 4's assistant: a few layers that guess the next tokens from the target's last hidden state and its pages."""
 
-from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -10,10 +9,10 @@ from torch import Tensor
 from shardgen.errors import BadJobError
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.layers import KVLayer
-from shardgen.models.blocks import Stack
+from shardgen.kernels.step import Decodes
+from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import UnsupportedModelError
-from shardgen.models.gemma4 import Gemma4Stack
-from shardgen.records import Span
+from shardgen.models.gemma4 import Gemma4Model
 
 MODEL_TYPE = "gemma4_assistant"
 DEFAULT_TOKENS = 6
@@ -44,8 +43,8 @@ def check_assistant(name: str, config: Any, target_config: Any) -> None:
 
 
 class Assistant:
-    def __init__(self, model: Any, target: Stack) -> None:
-        assert isinstance(target, Gemma4Stack)
+    def __init__(self, model: Any, target: TextModel) -> None:
+        assert isinstance(target, Gemma4Model)
         self._model, self._target = model, target
         self._donors = {kind: copy(kv) for kind, kv in target.donors.items()}  # they read further back
         for layer in model.model.layers:
@@ -58,7 +57,7 @@ class Assistant:
                 kv.extra_reach = min(attention.sliding_window, kv.window) + 1 - kv.window
         self._clusters = model.masked_embedding if model.config.use_ordered_embeddings else None
         try:
-            self._stack = Gemma4Stack(model.model, model.lm_head, target.backend, donors=self._donors)
+            self._text_model = Gemma4Model(model.model, model.lm_head, target.backend, donors=self._donors)
         except UnsupportedModelError as error:
             raise BadJobError(f"the drafter cannot be run: {error}") from None
         self._project_in, self._project_out = map(target.backend.linear, (model.pre_projection, model.post_projection))
@@ -71,9 +70,9 @@ class Assistant:
             kv.keys, kv.values = donor.keys, donor.values
 
     @staticmethod
-    def spans_for(spans: Sequence[Span]) -> list[Span]:
+    def looking_back(decodes: Decodes) -> Decodes:
         """The newest token is not in the pages yet, so attention starts from the one before."""
-        return [span._replace(tokens=span.tokens[:1], start=span.start - 1) for span in spans]
+        return decodes._replace(starts=decodes.starts - 1)
 
     def advance(self, batch: Batch) -> Tensor:
         """One guess a row. It is left in the batch, and its hidden state in the slot, for the next call."""
@@ -83,12 +82,12 @@ class Assistant:
 
     def scores(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Logits, and the tokens that they are for unless those are all."""
-        slots = batch.slots.long()
+        slots = batch.newest.slots
         x = self._project_in(torch.cat([self._target.backbone.embed_tokens(batch.tokens), self.hidden[slots]], -1))
-        hidden = self._stack.through_layers(x, None, batch, batch.positions[:1] + 1)
+        hidden = self._text_model.through_layers(x, None, batch, batch.positions[:1] + 1)
         self.hidden[slots] = self._project_out(hidden)
         if self._clusters is None:
-            return self._stack.head(hidden), None
+            return self._text_model.head(hidden), None
         best = self._clusters.centroids(hidden).topk(self._clusters.centroid_intermediate_top_k).indices
         tokens = self._clusters.token_ordering.view(self._clusters.num_centroids, -1)[best].flatten(1).long()
         return (self._model.lm_head.weight[tokens] @ hidden[..., None])[..., 0], tokens

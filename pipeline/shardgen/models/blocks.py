@@ -1,17 +1,18 @@
 """The parts that the families' layer loops share. All read the weights that transformers loaded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardgen.kernels.batch import Batch
-from shardgen.kernels.layers import Activation, DeltaLayer, KVLayer, Norm, Rotation
-from shardgen.kernels.linear import FusedLinear
+from shardgen.kernels.batch import Batch, Prompts, Queries
+from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
+from shardgen.kernels.linear import joined
 from shardgen.kernels.portable import Kernels
 from shardgen.models.decoder import UnsupportedModelError
 
@@ -19,17 +20,26 @@ ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pyt
 # The others choose their frequencies by the longest row in the batch.
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
+Linear = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Backend:
     kernels: Kernels
     pack: bool  # whether to keep a second copy of the weights, laid out for the CPU
 
-    def linear(self, *layers: nn.Linear) -> FusedLinear:
-        return FusedLinear(layers, self.kernels.packed if self.pack else None)
+    def linear(self, *layers: nn.Linear) -> Linear:
+        """Several layers that read one input, as one matrix product."""
+        for layer in layers:
+            if type(layer) is not nn.Linear:  # an adapter or a quantized layer has a `weight` too, but is not just that
+                raise UnsupportedModelError(f"it has a {type(layer).__name__} in place of a plain linear layer")
+        return self.product(*joined(layers, as_views=not self.pack))
+
+    def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return self.kernels.packed(weight, bias) if self.pack else partial(F.linear, weight=weight, bias=bias)
 
 
-class Stack(ABC):
+class TextModel(ABC):
     """A family's text model, from packed tokens to logits."""
 
     def __init__(self, backbone: Any, head: nn.Linear, backend: Backend) -> None:
@@ -37,18 +47,16 @@ class Stack(ABC):
         self.backbone, self.backend = backbone, backend
         self.kv_layers: list[KVLayer] = []
         self.delta_layers: list[DeltaLayer] = []
-        self.weights: int = sum(
-            weight.numel() for weight in backbone.layers.parameters()
-        )  # that a prompt's token meets
+        self.weights: int = sum(weight.numel() for weight in backbone.layers.parameters())
         self._head_layer = head
 
     @cached_property
-    def head(self) -> FusedLinear:
+    def head(self) -> Linear:
         return self.backend.linear(self._head_layer)
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
-        """[queries, hidden]: the final hidden state at each of the batch's queries. Fills the caches on the way."""
+        """[queries, hidden]: the final hidden state at each of the batch's newest tokens. Fills the caches on the way."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
@@ -66,7 +74,14 @@ class Stack(ABC):
 
 def norm_of(module: Any, weight_offset: float = 0) -> Norm:
     weight = module.weight.detach().float() + weight_offset if hasattr(module, "weight") else None
-    return Norm(weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps)
+    bias = module.bias.detach().float() if isinstance(module, nn.LayerNorm) else None
+    return Norm(weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps, bias)
+
+
+def experts_of(module: Any, activation: str) -> Experts:
+    if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
+        raise UnsupportedModelError(f"its experts are a {type(module).__name__}, with other weights than plain ones")
+    return Experts(module.gate_up_proj.detach(), module.down_proj.detach(), ACTIVATIONS[activation])
 
 
 class GatedMLP:
@@ -100,31 +115,32 @@ class Attention:
         self.kv = donor or KVLayer(self._heads_of_each[1], self._size, window)
 
     def __call__(self, x: Tensor, batch: Batch, rotation: Rotation, newest_only: bool) -> Tensor:
-        """With `newest_only`, keys and values are stored for all tokens, but only each span's last has an output.
+        """With `newest_only`, keys and values are stored for all tokens, but only the batch's newest have an output.
 
         A layer with a donor always gets just those tokens.
         """
         kernels, gate = self._kernels, None
-        q, *own = self._project(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads_of_each, 1)
-        if own:
-            k = kernels.rotate(own[0], self._k_norm, rotation)
-            v = kernels.norm(own[-1], self._v_norm) if self._v_norm else own[-1]
-            kernels.store(k, v, self.kv, batch)
+        q, *new_kv = self._project(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads_of_each, 1)
+        if new_kv:
+            k = kernels.rotate(new_kv[0], self._k_norm, rotation)
+            v = kernels.norm(new_kv[-1], self._v_norm) if self._v_norm else new_kv[-1]
+            kernels.store(k, v, self.kv, batch.cells[self.kv.window])
             if newest_only:
-                q, rotation = batch.at_newest(q), Rotation(*map(batch.at_newest, rotation))
+                q, rotation = batch.at_newest(q), rotation.select(batch.at_newest)
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         q = kernels.rotate(q, self._q_norm, rotation)
-        if own and not newest_only:
-            mixed = batch.by_part(self._attend, q, k, v)
+        if new_kv and not newest_only:
+            mixed = batch.by_part(self._prefill, self._decode, q, k, v)
         else:
-            mixed = kernels.attend_newest(q, self.kv, batch, self._scale)
+            mixed = kernels.attend_pages(q, self.kv, batch.newest, self._scale)
         return self._out((mixed if gate is None else kernels.gate(gate, mixed, "sigmoid")).flatten(1))
 
-    def _attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if batch.prompt_lengths:
-            return self._kernels.attend_prompts(q, k, v, self.kv, batch, self._scale)
-        return self._kernels.attend_newest(q, self.kv, batch, self._scale)
+    def _prefill(self, prompts: Prompts, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self._kernels.attend_prompts(q, k, v, self.kv, prompts, self._scale)
+
+    def _decode(self, decodes: Queries, q: Tensor, *_: Tensor) -> Tensor:
+        return self._kernels.attend_pages(q, self.kv, decodes, self._scale)
 
 
 def require(config: Any, layer_types: tuple[str, ...], settings: Mapping[str, tuple[Any, tuple[Any, ...]]]) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from shardgen.records import EmbeddedMedia, Mark, Prepared, Span
+import numpy as np
+from numpy.typing import NDArray
 
-# Stands in for a token where the logits were NaN or infinite.
-NO_TOKEN = -1
+from shardgen.kernels.step import Step
+from shardgen.records import EmbeddedMedia, MediaPlaceholder, Prepared
 
-Choose = Callable[[Any], list[int]]  # a token for each line of logits
 Digest = Callable[[Sequence[Any]], bytes]  # of tensors
 
 
@@ -17,38 +17,77 @@ class UnsupportedModelError(Exception):
     """The model has a feature that no decoder implements. The message names it."""
 
 
+class CacheSize(NamedTuple):
+    rows: int  # slots for running sequences
+    pages: tuple[int, ...]  # one count a pool
+
+
 @dataclass(frozen=True)
 class CacheSpec:
-    """What rows cost a decoder. Layers with the same attention window share a pool of pages."""
+    """What sequences cost a decoder. Layers with the same attention window share a pool of pages."""
 
     page_size: int  # tokens
     windows: tuple[int | None, ...]  # one a pool; None, for full attention, comes last
     page_bytes: tuple[int, ...]  # one a pool
-    slot_bytes: int = 0  # a row's recurrent state
+    slot_bytes: int = 0  # a sequence's recurrent state
     lookback: int = 0  # tokens behind a window that are still read
 
     def prefix_slots(self, rows: int) -> int:
         """Beside those of so many rows: slots for the recurrent state at the end of shared prefixes."""
         return 2 + rows // 16 if self.slot_bytes else 0
 
+    def mean_pages(self, lengths: NDArray[Any]) -> NDArray[Any]:
+        """For each pool, the pages that a decoding sequence of these lengths holds on average."""
+        pages = -(-lengths // self.page_size)
+        return np.array([np.minimum(pages, self._window_pages(window)).mean() for window in self.windows])
+
+    def pages_alone(self, tokens: int) -> list[int]:
+        """For each pool, the most that one sequence needs. A chunk reads one window of pages, and writes another."""
+        return [min(-(-tokens // self.page_size), 2 * self._window_pages(window)) for window in self.windows]
+
+    def tokens_in(self, size: CacheSize) -> int:
+        """The room in the pool with the widest window."""
+        return size.pages[-1] * self.page_size if size.pages else 0
+
+    def holds(self, size: CacheSize, tokens: int) -> bool:
+        return all(needed <= pages for needed, pages in zip(self.pages_alone(tokens), size.pages, strict=True))
+
+    def _window_pages(self, window: int | None) -> int:
+        """One more than its length, as a window straddles page borders."""
+        return -(-(window + self.lookback) // self.page_size) + 1 if window else 2**31
+
+
+class SampledTokens(Protocol):
+    """A step's tokens on their way to the host."""
+
+    def is_ready(self) -> bool: ...
+
+    def wait(self) -> list[list[int]]:
+        """For each chunk and decode, its next token. With a draft: the tokens of it that were chosen, and one more."""
+
 
 class Decoder(Protocol):
     spec: CacheSpec
 
+    def allocate(self, size: CacheSize) -> None: ...
+
+    def release(self) -> None: ...
+
     def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]: ...
 
-    def marks(self, request: Prepared, digest: Digest) -> list[Mark]:
+    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
         """Safe on any thread."""
 
     def media_work(self, request: Prepared) -> int:
-        """The vision tower's, in tokens of the text model. The request has marks."""
+        """The vision tower's, in tokens of the text model. The request has placeholders."""
 
     def forget_media(self) -> None: ...
 
-    def step(self, spans: Sequence[Span], choose: Choose, pad_to: int = 0) -> list[list[int]]:
-        """Each span's next tokens: those of its draft that were chosen too, and one more. The rest leave no trace.
+    def forward(self, step: Step) -> Any:
+        """Launches a step without waiting for the device. What it returns has the `logits`, and goes to `commit`.
 
-        Prompts come first. Beside them, the rows that are decoding have no drafts.
-        Filler brings prompts to `pad_to` tokens. A step that raised leaves pages fit for another try, but
-        may have advanced recurrent state, which only a prompt sets right.
+        A step that raised leaves the pages fit for another try, but may have advanced recurrent state.
         """
+
+    def commit(self, forward: Any, tokens: Any) -> SampledTokens:
+        """Takes a token for each line of logits as its sequence's next. Only a step with drafts waits for them."""

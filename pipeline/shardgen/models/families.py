@@ -7,13 +7,16 @@ import torch
 from shardgen.kernels.cpu.native import native_kernels
 from shardgen.kernels.linear import is_float32_on_cpu, should_pack
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import Backend, Stack
+from shardgen.models.blocks import Backend, TextModel
 from shardgen.models.decoder import UnsupportedModelError
-from shardgen.models.gemma4 import Gemma4Stack
-from shardgen.models.llama import LlamaStack
+from shardgen.models.gemma4 import Gemma4Model
+from shardgen.models.llama import LlamaModel
 from shardgen.models.paged import PagedDecoder
-from shardgen.models.qwen3_5 import Qwen35Stack
-from shardgen.models.vision import Gemma4Vision, Qwen35Vision, SmolVLMVision, Vision
+from shardgen.models.qwen3_5 import Qwen35Model
+from shardgen.models.vision.base import Vision
+from shardgen.models.vision.gemma4 import Gemma4Vision
+from shardgen.models.vision.qwen3_5 import Qwen35Vision
+from shardgen.models.vision.smolvlm import SmolVLMVision
 
 # By class name, not by config: a subclass or a wrapper may compute something else.
 LLAMA_STYLE = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -40,9 +43,9 @@ def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = N
         raise UnsupportedModelError("its weights are spread over several devices")
     backend = backend or choose_backend(model)
     if name in TEXT_MODELS:
-        return PagedDecoder(_stack(model, model.model, backend), None, assistant)
+        return PagedDecoder(_text_model(model, model.model, backend), None, assistant)
     attribute, vision = VISION_MODELS[name]
-    return PagedDecoder(_stack(model, getattr(model.model, attribute), backend), vision(model), assistant)
+    return PagedDecoder(_text_model(model, getattr(model.model, attribute), backend), vision(model, backend), assistant)
 
 
 def choose_backend(model: Any) -> Backend:
@@ -57,13 +60,13 @@ def choose_backend(model: Any) -> Backend:
     return Backend(native_kernels() or Kernels(in_place_attention=True), should_pack(model))
 
 
-def _stack(model: Any, backbone: Any, backend: Backend) -> Stack:
+def _text_model(model: Any, backbone: Any, backend: Backend) -> TextModel:
     family = type(backbone).__name__.removesuffix("Model").removesuffix("Text")
     if family in LLAMA_STYLE:
-        return LlamaStack(backbone, model.lm_head, backend)
+        return LlamaModel(backbone, model.lm_head, backend)
     if family in QWEN_3_5:
-        return Qwen35Stack(backbone, model.lm_head, backend)
+        return Qwen35Model(backbone, model.lm_head, backend)
     if family == "Gemma4":
         tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        return Gemma4Stack(backbone, model.lm_head, backend, [token for token in tokens if token is not None])
+        return Gemma4Model(backbone, model.lm_head, backend, [token for token in tokens if token is not None])
     raise UnsupportedModelError(f"there is no decoder for its text model, {type(backbone).__name__}")

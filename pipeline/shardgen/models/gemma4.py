@@ -7,8 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch
-from shardgen.kernels.layers import KVLayer, Rotation
-from shardgen.models.blocks import ACTIVATIONS, FIXED_ROPE_TYPES, Attention, Backend, GatedMLP, Stack, norm_of, require
+from shardgen.kernels.layers import KVLayer
+from shardgen.models.blocks import (
+    ACTIVATIONS,
+    FIXED_ROPE_TYPES,
+    Attention,
+    Backend,
+    GatedMLP,
+    TextModel,
+    experts_of,
+    norm_of,
+    require,
+)
 
 
 class Layer:
@@ -23,31 +33,34 @@ class Layer:
         self._norms = {name: norm_of(child) for name, child in module.named_children() if "norm" in name}
         self._mlp = GatedMLP(module.mlp, config.hidden_activation, backend)
         self._activation = ACTIVATIONS[config.hidden_activation]
+        self._experts = experts_of(module.experts, config.hidden_activation) if module.enable_moe_block else None
         if config.hidden_size_per_layer_input:
-            self._own_gate, self._own_out = (
+            self._input_gate, self._input_out = (
                 backend.linear(module.per_layer_input_gate),
                 backend.linear(module.per_layer_projection),
             )
 
-    def feed_forward(self, x: Tensor, mixed: Tensor, own_input: Tensor | None) -> Tensor:
+    def feed_forward(self, x: Tensor, mixed: Tensor, layer_input: Tensor | None) -> Tensor:
         """Adds all of the layer's updates to `x` but the last, which it returns."""
         kernels, norms = self._kernels, self._norms
         mixed = kernels.norm(mixed, norms["post_attention_layernorm"])
         update = self._mlp(kernels.add_norm(x, mixed, norms["pre_feedforward_layernorm"]))
-        if self._module.enable_moe_block:
+        if self._experts:
             _, weights, chosen = self._module.router(x)
-            sparse = self._module.experts(kernels.norm(x, norms["pre_feedforward_layernorm_2"]), chosen, weights)
+            sparse = kernels.mix_experts(
+                kernels.norm(x, norms["pre_feedforward_layernorm_2"]), self._experts, chosen, weights
+            )
             update = kernels.norm(update, norms["post_feedforward_layernorm_1"])
             update += kernels.norm(sparse, norms["post_feedforward_layernorm_2"])
         update = kernels.norm(update, norms["post_feedforward_layernorm"])
-        if own_input is None:
+        if layer_input is None:
             return update
         x += update
-        gated = kernels.gate(self._own_gate(x), own_input, self._activation)
-        return kernels.norm(self._own_out(gated), norms["post_per_layer_input_norm"])
+        gated = kernels.gate(self._input_gate(x), layer_input, self._activation)
+        return kernels.norm(self._input_out(gated), norms["post_per_layer_input_norm"])
 
 
-class Gemma4Stack(Stack):
+class Gemma4Model(TextModel):
     def __init__(
         self,
         backbone: Any,
@@ -67,7 +80,7 @@ class Gemma4Stack(Stack):
         require(config, ("sliding_attention",), settings)
         super().__init__(backbone, head, backend)
         self._config, self._final_norm = config, norm_of(backbone.norm)
-        self._media_tokens = torch.tensor(media_tokens, dtype=torch.int32, device=head.weight.device)
+        self._media_tokens = torch.tensor(media_tokens, dtype=torch.int32).to(head.weight.device)
         self._layers: list[Layer] = []
         self._last_with_keys: Layer | None = None
         self.donors = donors or {}  # by layer type: the latest layer with keys of its own
@@ -82,12 +95,12 @@ class Gemma4Stack(Stack):
         is_media = (batch.tokens[:, None] == self._media_tokens).any(1)
         tokens = batch.tokens.masked_fill(is_media, self._config.pad_token_id or 0)
         x = self.embed(tokens, batch)
-        own_inputs = None  # [tokens, layers, size]
+        layer_inputs = None  # [tokens, layers, size]
         if self._config.hidden_size_per_layer_input:
-            own_inputs = self.backbone.project_per_layer_inputs(x, self.backbone.get_per_layer_inputs(tokens, x))
-        return self.through_layers(x, own_inputs, batch, batch.positions[:1])
+            layer_inputs = self.backbone.project_per_layer_inputs(x, self.backbone.get_per_layer_inputs(tokens, x))
+        return self.through_layers(x, layer_inputs, batch, batch.positions[:1])
 
-    def through_layers(self, x: Tensor, own_inputs: Tensor | None, batch: Batch, positions: Tensor) -> Tensor:
+    def through_layers(self, x: Tensor, layer_inputs: Tensor | None, batch: Batch, positions: Tensor) -> Tensor:
         kernels = self.backend.kernels
         rotations = {name: self.rotation(x, positions, name) for name in set(self._config.layer_types)}
         normed = kernels.norm(x, self._layers[0].input_norm)
@@ -96,9 +109,9 @@ class Gemma4Stack(Stack):
             last_with_keys = layer is self._last_with_keys
             mixed = layer.attention(normed, batch, rotations[layer.type], last_with_keys)
             if last_with_keys:  # the layers that follow store nothing, so they run on the newest tokens alone
-                x, own_inputs = batch.at_newest(x), None if own_inputs is None else batch.at_newest(own_inputs)
-                rotations = {name: Rotation(*map(batch.at_newest, own)) for name, own in rotations.items()}
-            update = layer.feed_forward(x, mixed, None if own_inputs is None else own_inputs[:, index])
+                x, layer_inputs = batch.at_newest(x), None if layer_inputs is None else batch.at_newest(layer_inputs)
+                rotations = {name: rotation.select(batch.at_newest) for name, rotation in rotations.items()}
+            update = layer.feed_forward(x, mixed, None if layer_inputs is None else layer_inputs[:, index])
             normed = kernels.add_norm(x, update, next_norm, layer.scale)
         return normed
 

@@ -1,14 +1,15 @@
 """Decode steps as CUDA graphs. A step is thousands of small launches, which Python cannot issue fast enough."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch, Packer
-from shardgen.records import Span
+from shardgen.kernels.batch import Batch
+from shardgen.kernels.packer import GraphShape, Packer
+from shardgen.kernels.step import Decodes
 
 # Records a function. Each call of what it returns repeats the work on the same memory, and gives the same tensor.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
@@ -16,7 +17,7 @@ Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 def buckets_up_to(rows: int) -> list[int]:
     """The batch sizes that are captured. They are closer where filler would be a larger share."""
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, rows, 64))
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32), *range(512, rows, 64))
     return [*(size for size in sizes if size < rows), rows]
 
 
@@ -42,30 +43,26 @@ def cuda_capture(device: torch.device) -> Capture:
 
 
 class DecodeGraphs:
-    """A graph for each bucket, all reading one static buffer. Filler rows use the scratch page and slot."""
+    """A graph for each bucket of tokens, all reading one static buffer. Filler uses the scratch page and slot."""
 
     def __init__(
         self,
         forward: Callable[[Batch], Tensor],
         packer: Packer,
-        buffer: Tensor,
-        filler: Span,
-        rows: int,
         capture: Capture,
+        max_sequences: int,
+        max_tokens: int,
+        max_per_sequence: int = 1,
     ) -> None:
-        self._packer, self._buffer, self._filler, self._buckets = packer, buffer, filler, buckets_up_to(rows)
-        # Largest first, so that the smaller ones fit in its memory.
-        self._replays = {
-            bucket: capture(partial(forward, packer.pack([filler] * bucket, buffer)))
-            for bucket in reversed(self._buckets)
-        }
+        self.max_tokens, self.max_per_sequence = max_tokens, max_per_sequence
+        self._packer, self._buckets, buffer = packer, buckets_up_to(max_tokens), packer.static_buffer(max_tokens)
+        self._graphs: dict[int, tuple[GraphShape, Callable[[], Tensor]]] = {}
+        for bucket in reversed(self._buckets):  # largest first, so that the smaller ones fit in its memory
+            shape = GraphShape(min(bucket, max_sequences), bucket, max_per_sequence, buffer)
+            self._graphs[bucket] = shape, capture(partial(forward, packer.pack([], Decodes.of([], []), shape)))
 
-    @property
-    def rows(self) -> int:
-        return self._buckets[-1]
-
-    def load(self, spans: Sequence[Span]) -> Callable[[], Tensor]:
-        """Spans of one token. What the replay gives is valid until the next."""
-        bucket = self._buckets[bisect_left(self._buckets, len(spans))]
-        self._packer.pack([*spans, *[self._filler] * (bucket - len(spans))], self._buffer)
-        return lambda: self._replays[bucket]()[: len(spans)]
+    def load(self, decodes: Decodes) -> tuple[Callable[[], Tensor], Batch]:
+        """Gives the replay and the filled-up batch. Those, and what the replay gives, are valid until the next load."""
+        tokens = len(decodes.slots) + sum(map(len, decodes.drafts))
+        shape, replay = self._graphs[self._buckets[bisect_left(self._buckets, tokens)]]
+        return lambda: replay()[:tokens], self._packer.pack([], decodes, shape)

@@ -7,7 +7,16 @@ from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.layers import Norm, Rotation
-from shardgen.models.blocks import ACTIVATIONS, FIXED_ROPE_TYPES, Attention, Backend, GatedMLP, Stack, norm_of, require
+from shardgen.models.blocks import (
+    ACTIVATIONS,
+    FIXED_ROPE_TYPES,
+    Attention,
+    Backend,
+    GatedMLP,
+    TextModel,
+    norm_of,
+    require,
+)
 
 
 class Layer(NamedTuple):
@@ -17,7 +26,7 @@ class Layer(NamedTuple):
     mlp: Callable[[Tensor], Tensor]
 
 
-class PreNormStack(Stack):
+class PreNormModel(TextModel):
     layers: list[Layer]
     final_norm: Norm
 
@@ -39,7 +48,7 @@ class PreNormStack(Stack):
         return normed
 
 
-class LlamaStack(PreNormStack):
+class LlamaModel(PreNormModel):
     def __init__(self, backbone: Any, head: nn.Linear, backend: Backend) -> None:
         config, rope = backbone.config, backbone.config.rope_parameters
         settings = {

@@ -109,12 +109,13 @@ def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.
     name = model_name.name
 
     def with_weights(model_class: Any, _: Any, source: dict[str, Any]) -> Any:
-        spread = _spread_over(devices) if len(devices) > 1 else {}
-        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **spread)
-        if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        # Each weight goes straight to its device, so the host never holds the whole model.
+        placing = _spread_over(devices) if len(devices) > 1 else {"device_map": devices[0]}
+        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **placing)
+        if len(devices) > 1 and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         _require_all_weights(f"model {name}", report)
-        return model if spread else model.to(devices[0])
+        return model
 
     return _load(model_name, with_weights)
 
@@ -146,7 +147,7 @@ def _require_all_weights(subject: str, report: dict[str, Any]) -> None:
         raise BadJobError(f"{subject} lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
-def load_outline(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
+def load_meta_model(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
     """The real processor, and a model whose weights have only shapes. None is downloaded or read."""
 
     def without_weights(model_class: Any, config: Any, source: dict[str, Any]) -> Any:

@@ -1,14 +1,13 @@
 """Qwen3.5, dense and MoE: gated delta-rule layers between gated full-attention ones."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from shardgen.kernels.batch import Batch
+from shardgen.kernels.batch import Batch, Prompts, Queries
 from shardgen.kernels.layers import DeltaLayer, Rotation
-from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, Backend, GatedMLP, norm_of, require
-from shardgen.models.llama import Layer, PreNormStack
+from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, Backend, GatedMLP, experts_of, norm_of, require
+from shardgen.models.llama import Layer, PreNormModel
 
 # The norms store their weights less one, all but the delta layers' own.
 NORM_OFFSET = 1
@@ -32,38 +31,44 @@ class DeltaMixer:
     def __call__(self, x: Tensor, batch: Batch, _: Rotation, newest_only: bool) -> Tensor:
         kernels = self._kernels
         channels, gate, a, b = self._project(x).split(self._widths, dim=1)
-        mixed = batch.by_part(self._mix, channels, a, b)
+        mixed = batch.by_part(self._prefill, self._decode, channels, a, b)
         if newest_only:
             mixed, gate = batch.at_newest(mixed), batch.at_newest(gate)
         return self._out(kernels.gate(gate.view(mixed.shape), kernels.norm(mixed, self._norm), "silu").flatten(1))
 
-    def _mix(self, batch: Batch, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        kernels = self._kernels
-        if batch.prompt_lengths:
-            return kernels.delta_prompts(channels, a, b, self.layer, batch)
-        if batch.has_drafts:
-            return self._try_drafts(channels, a, b, batch)
-        return kernels.delta_step(kernels.convolution_step(channels, self.layer, batch), a, b, self.layer, batch)
+    def _prefill(self, prompts: Prompts, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._kernels.delta_prompts(channels, a, b, self.layer, prompts)
 
-    def _try_drafts(self, channels: Tensor, a: Tensor, b: Tensor, batch: Batch) -> Tensor:
-        """State cannot be moved back. So it stays as it is, and the kept tokens go through the rule again."""
-        kernels, layer, a, b = self._kernels, self.layer, a.clone(), b.clone()
-        convolved, recent = kernels.convolution_runs(channels, layer, batch)
+    def _decode(self, decodes: Queries, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        kernels, layer = self._kernels, self.layer
+        if decodes.max_per_sequence == 1:
+            return kernels.delta_step(kernels.convolution_step(channels, layer, decodes), a, b, layer, decodes)
+        # State cannot be moved back. So a draft leaves it as it is, and the kept tokens go through the rule again.
+        (convolved, recent), a, b = kernels.convolution_runs(channels, layer, decodes), a.clone(), b.clone()
 
         def commit(kept: Tensor) -> None:
-            kernels.delta_runs(convolved, a, b, layer, batch, kept)
-            layer.recent[batch.slots.long()] = recent[batch.bounds[:-1] + kept - 1]
+            kernels.delta_runs(convolved, a, b, layer, decodes, kept)
+            layer.recent[decodes.slots] = recent[decodes.bounds[:-1] + kept - 1]
 
-        batch.commits.append(commit)
-        return kernels.delta_runs(convolved, a, b, layer, batch)
-
-
-def _run_experts(block: Any, x: Tensor) -> Tensor:
-    output: Tensor = block(x[None])[0]
-    return output
+        decodes.commits.append(commit)
+        return kernels.delta_runs(convolved, a, b, layer, decodes)
 
 
-class Qwen35Stack(PreNormStack):
+class SparseMLP:
+    """The routed experts, and a shared one with a gate of its own."""
+
+    def __init__(self, module: Any, activation: str, backend: Backend) -> None:
+        self._kernels, self._router, self._shared_gate = backend.kernels, module.gate, module.shared_expert_gate
+        self._experts = experts_of(module.experts, activation)
+        self._shared = GatedMLP(module.shared_expert, activation, backend)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _, weights, chosen = self._router(x)
+        routed = self._kernels.mix_experts(x, self._experts, chosen, weights)
+        return routed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid())
+
+
+class Qwen35Model(PreNormModel):
     def __init__(self, backbone: Any, head: nn.Linear, backend: Backend) -> None:
         config = backbone.config
         settings = {
@@ -81,8 +86,7 @@ class Qwen35Stack(PreNormStack):
             else:
                 mixer = Attention(module.self_attn, None, backend, NORM_OFFSET)
                 self.kv_layers.append(mixer.kv)
-            sparse = hasattr(module.mlp, "experts")
-            mlp = partial(_run_experts, module.mlp) if sparse else GatedMLP(module.mlp, config.hidden_act, backend)
+            mlp = (SparseMLP if hasattr(module.mlp, "experts") else GatedMLP)(module.mlp, config.hidden_act, backend)
             before, after = (
                 norm_of(norm, NORM_OFFSET) for norm in (module.input_layernorm, module.post_attention_layernorm)
             )

@@ -15,7 +15,7 @@ PREPARING_SLOTS = 32
 # Cells have 64 bits. A slot has its row's key plus one, and a serial number that is 0 while it waits for a store.
 STOP, ANSWERED, BEAT, RUNNING_COUNT, SLOTS = range(5)
 RUNNING = SLOTS + 2 * PREPARING_SLOTS
-BOARD_BYTES = 8 * (RUNNING + MAX_BATCH_SIZE)
+BOARD_BYTES = 8 * (RUNNING + 2 * MAX_BATCH_SIZE)  # the step on the device, and the next
 
 
 def row_key(shard: int, row: int) -> int:

@@ -36,10 +36,11 @@ class Duplicates:
 
     def is_new(self, request: Prepared) -> bool:
         """If not, it is delivered now, or together with the first of its kind."""
-        if request.media and not request.marks:
+        if request.media and not request.placeholders:
             return True
-        digest = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, *request.tokens]).tobytes())
-        digest.update(b"".join(mark.digest for mark in request.marks))
+        digest = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length]).tobytes())
+        digest.update(request.token_array)
+        digest.update(b"".join(placeholder.digest for placeholder in request.placeholders))
         if answer := self._answered.get(same := digest.digest()):
             self._deliver(replace(answer, key=request.key))
         elif same in self._followers:

@@ -64,7 +64,7 @@ class Inference:
         on_gpu = is_on_gpu(loaded)
         wishes = replace(
             wishes_of(settings, loaded),
-            rules=rules,
+            params=rules,
             drafter=drafter_of(settings, loaded),
             neighbours=1 if on_gpu else around.neighbours,
             early_answers=around.saves_as_it_goes,
@@ -98,7 +98,7 @@ class Inference:
     def follow(self, settings: GeneratorSettings) -> None:
         """Changes how to prompt and generate, between two calls of `answer`."""
         self._preparer = self._preparer.following(settings)
-        self._engine.rules, self._judge = rules_of(settings, self._loaded)
+        self._engine.params, self._judge = rules_of(settings, self._loaded)
 
     def answer(
         self,
@@ -134,7 +134,7 @@ class Inference:
                     if window:
                         ended, error = window.last, window.error
                         most_repeats = max(1, REPEATED_WINDOWS * len(window.requests))
-                        is_sampled = engine.rules.sampling.temperature
+                        is_sampled = engine.params.temperature
                         engine.add([own for own in window.requests if is_sampled or duplicates.is_new(own)])
                         window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                         for key, result in window.refused:
@@ -156,7 +156,9 @@ class Inference:
             prepared = self._preparer.outcome(key, request)
         if isinstance(prepared, Prepared) and prepared.media:
             with suppress(LookupError, RuntimeError, ValueError):  # ready tensors may be wrong; the engine will say how
-                return replace(prepared, marks=self._engine.marks(prepared, digest_of))
+                prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))
+        if isinstance(prepared, Prepared):
+            _ = prepared.token_array  # made here, off the engine's thread
         return prepared
 
     def _warm_up(self, samples: list[Prepared]) -> None:

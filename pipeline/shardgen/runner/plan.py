@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BadJobError
@@ -143,7 +144,7 @@ def _examine(run: Run, work: Work, dtype: str, gpu_bytes: int, census: Census, i
     import torch
 
     from shardgen.engine.forecast import forecast
-    from shardgen.models.loading import ModelName, load_outline, silence_progress_bars
+    from shardgen.models.loading import ModelName, load_meta_model, silence_progress_bars
     from shardgen.prepare.preparer import Preparer
     from shardgen.prepare.trials import trial_requests
     from shardgen.runner.feed import Feed, preparing_threads
@@ -153,16 +154,17 @@ def _examine(run: Run, work: Work, dtype: str, gpu_bytes: int, census: Census, i
     silence_progress_bars()
     spec = run.spec
     name = ModelName(spec.model, work.record.commit or spec.revision, spec.trust_remote_code)
-    outline = load_outline(name, getattr(torch, dtype))
-    check_drafter(spec, outline)
-    rules_of(spec, outline)
-    trial_requests(outline, spec, run.stores)
-    if getattr(outline.model.config, "quantization_config", None):
+    meta_model = load_meta_model(name, getattr(torch, dtype))
+    check_drafter(spec, meta_model)
+    rules_of(spec, meta_model)
+    trial_requests(meta_model, spec, run.stores)
+    if getattr(meta_model.model.config, "quantization_config", None):
         run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")
-    expected = forecast(outline, wishes_of(spec, outline), gpu_bytes)
-    visual = {getattr(outline.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
+    sized_for = partial(forecast, meta_model, wishes_of(spec, meta_model), gpu_bytes)
+    expected = sized_for()
+    visual = {getattr(meta_model.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
     census.begin(expected.limits, window_rows(expected.limits.batch_size), expected.engine == "continuous", visual)
-    prepare = Preparer(outline, spec, run.stores).outcome
+    prepare = Preparer(meta_model, spec, run.stores).outcome
     with closing(Feed(items, prepare, window_rows(1), WINDOW_BYTES, preparing_threads(spec))) as feed:
         while True:
             if window := feed.take(POLL_S):
@@ -170,7 +172,7 @@ def _examine(run: Run, work: Work, dtype: str, gpu_bytes: int, census: Census, i
                 if window.error:
                     raise window.error
                 if window.last:
-                    return expected
+                    return sized_for(list(census.at_limit.elements()))
 
 
 def _items(work: Work, sample: int | None, census: Census, repeats: RepeatedIds) -> Iterator["Item"]:

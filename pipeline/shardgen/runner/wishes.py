@@ -3,26 +3,26 @@
 from dataclasses import fields
 from typing import Any
 
-from shardgen.engine.answers import Rules, Sampling
-from shardgen.engine.build import Wishes
+from shardgen.engine.build import EngineConfig
+from shardgen.engine.output import SamplingParams
 from shardgen.engine.planner import Limits
-from shardgen.engine.verdicts import Judge, thinking_markers
+from shardgen.engine.verdicts import OutputProcessor, thinking_markers
 from shardgen.errors import BadJobError
 from shardgen.models.assistant import check_assistant
 from shardgen.models.loading import LoadedModel, ModelName, load_assistant, read_config
 from shardgen.settings import GeneratorSettings, flag
 
 
-def wishes_of(settings: GeneratorSettings, loaded: LoadedModel) -> Wishes:
+def wishes_of(settings: GeneratorSettings, loaded: LoadedModel) -> EngineConfig:
     same_name = {own.name: getattr(settings, own.name) for own in fields(Limits) if hasattr(settings, own.name)}
     same_name["batch_size"] = 1  # the engine sets it
     limits = Limits(**same_name, context_length=loaded.context_length)
-    return Wishes(
+    return EngineConfig(
         settings.engine, settings.batch_size, limits, settings.require_fast_kernels, draft_tokens=settings.draft_tokens
     )
 
 
-def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[Rules, Judge]:
+def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[SamplingParams, OutputProcessor]:
     markers, grammar = thinking_markers(loaded.tokenizer), None
     if settings.thinking and not markers:
         raise BadJobError("thinking (--thinking) cannot apply: the model has neither Qwen's nor Gemma's markers for it")
@@ -30,9 +30,16 @@ def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[Rules, J
         from shardgen.engine.grammar import JsonGrammar
 
         grammar = JsonGrammar(settings.json_schema, loaded)
-    rules = Rules(
+    rules = SamplingParams(
         loaded.end_tokens,
-        Sampling(*(getattr(settings, name) for name in Sampling._fields)),
+        *(
+            settings.temperature,
+            settings.top_k,
+            settings.top_p,
+            settings.min_p,
+            settings.repetition_penalty,
+            settings.seed,
+        ),
         decode=loaded.tokenizer.decode,
         stop=settings.stop,
         stop_loops=settings.stop_loops,
@@ -41,11 +48,11 @@ def rules_of(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[Rules, J
         grammar=grammar and grammar.matcher,
         drafts=settings.drafter != "none",
     )
-    return rules, Judge(loaded.tokenizer, rules, grammar.fault if grammar else None)
+    return rules, OutputProcessor(loaded.tokenizer, rules, grammar.fault if grammar else None)
 
 
 def drafter_of(settings: GeneratorSettings, loaded: LoadedModel) -> Any:
-    """As `Wishes` has it."""
+    """As `EngineConfig` has it."""
     if settings.drafter == "none":
         return None
     return "ngram" if settings.drafter == "ngram" else load_assistant(settings.drafter, loaded.model)

@@ -1,31 +1,6 @@
 // Compiled for the machine that runs it. kernels/portable.py says what each operation computes.
 // PAGE comes from the command line.
-#include <float.h>
-#include <math.h>
-#include <stdint.h>
-
-#if defined(__AVX512F__)
-enum { LANES = 16, ACROSS = 4 };  // ACROSS vectors by ROWS, and their inputs, fill the registers
-#elif defined(__aarch64__)
-enum { LANES = 4, ACROSS = 4 };
-#else
-enum { LANES = 8, ACROSS = 2 };
-#endif
-enum { ROWS = 6, PANEL = LANES * ACROSS, DEPTH = 768, ROW_BLOCK = 32 * ROWS, CHUNK = 8 * PAGE, LINE = 16 };
-
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4)));
-#define AT(pointer) (*(vec *)(pointer))
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
-// Calls with a constant count, so that the callee's loops unroll into registers.
-#define CASE(count, call, ...) case count: call(count, __VA_ARGS__); break;
-#define UP_TO_ROWS(count, ...) switch (count) { CASE(1, __VA_ARGS__) CASE(2, __VA_ARGS__) CASE(3, __VA_ARGS__) \
-                                                CASE(4, __VA_ARGS__) CASE(5, __VA_ARGS__) CASE(6, __VA_ARGS__) }
-
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long most(long a, long b) { return a > b ? a : b; }
+#include "vectors.h"
 
 long lanes(void) { return LANES; }
 long panel(void) { return PANEL; }
@@ -101,30 +76,42 @@ void linear(const float *x, long x_stride, long rows, long depth, const float *p
     }
 }
 
-void norm(float *x, long stride, long rows, long size, const float *weight, const float *update, long update_stride,
-          float *out, double epsilon, double scale) {
+void norm(float *x, long stride, long rows, long size, const float *weight, const float *bias, const float *update,
+          long update_stride, float *out, double epsilon, double scale) {
 #pragma omp parallel for if (rows * size > 16384)
     for (long row = 0; row < rows; row++) {
-        float *own = x + row * stride, squares = 0;
+        float *own = x + row * stride, squares = 0, mean = 0;
         if (update)
             for (long i = 0; i < size; i++) own[i] = (own[i] + update[row * update_stride + i]) * (float)scale;
+        if (bias) {
+#pragma omp simd reduction(+ : mean)
+            for (long i = 0; i < size; i++) mean += own[i];
+            mean /= size;
+        }
 #pragma omp simd reduction(+ : squares)
-        for (long i = 0; i < size; i++) squares += own[i] * own[i];
+        for (long i = 0; i < size; i++) squares += (own[i] - mean) * (own[i] - mean);
         float factor = 1 / sqrtf(squares / size + (float)epsilon);
-        for (long i = 0; i < size; i++) out[row * size + i] = own[i] * factor * (weight ? weight[i] : 1);
+        float *restrict normed = out + row * size;
+        for (long i = 0; i < size; i++) normed[i] = (own[i] - mean) * factor;
+        if (weight)
+            for (long i = 0; i < size; i++) normed[i] *= weight[i];
+        if (bias)
+            for (long i = 0; i < size; i++) normed[i] += bias[i];
     }
 }
 
 void rotate(const float *x, long token_stride, long head_stride, long tokens, long heads, long size, const float *cos,
-            const float *sin, long rotary, float *restrict out) {
+            const float *sin, long rotary, long sections, float *restrict out) {
 #pragma omp parallel for if (tokens * heads * size > 16384)
     for (long token = 0; token < tokens; token++)
-        for (long head = 0, half = rotary / 2; head < heads; head++) {
+        for (long head = 0, half = rotary / sections / 2; head < heads; head++) {
             const float *own = x + token * token_stride + head * head_stride;
             const float *c = cos + token * rotary, *s = sin + token * rotary;
             float *turned = out + (token * heads + head) * size;
-            for (long i = 0; i < half; i++) turned[i] = own[i] * c[i] - own[i + half] * s[i];
-            for (long i = half; i < rotary; i++) turned[i] = own[i] * c[i] + own[i - half] * s[i];
+            for (long low = 0, high = half; low < rotary; low += 2 * half, high += 2 * half) {
+                for (long i = low; i < high; i++) turned[i] = own[i] * c[i] - own[i + half] * s[i];
+                for (long i = high; i < high + half; i++) turned[i] = own[i] * c[i] + own[i - half] * s[i];
+            }
             for (long i = rotary; i < size; i++) turned[i] = own[i];
         }
 }
@@ -149,13 +136,6 @@ void store(const float *k, long k_token_stride, long k_head_stride, const float 
         }
 }
 
-// For x <= 0, to float32's precision: 2^n times a series in the remainder. It gives 0 far below, and keeps NaN.
-INLINE vec exponential(vec x) {
-    vec n = (x * 1.44269504f + 12582912.f) - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
-    return (vec)((ivec)(series * (vec)((__builtin_convertvector(n, ivec) + 127) << 23)) & ~(x < -87.f));
-}
-
 // Both are g times the sigmoid of something. Without x it is the activation alone. `size` is a multiple of LANES.
 void gate(const float *g, long g_stride, const float *x, long x_stride, long rows, long size, long is_gelu, float *out) {
 #pragma omp parallel for if (rows * size > 16384)
@@ -163,8 +143,7 @@ void gate(const float *g, long g_stride, const float *x, long x_stride, long row
         for (long i = 0; i < size; i += LANES) {
             vec own = AT(g + row * g_stride + i), z = is_gelu ? own * (1.595769122f + 0.0713548163f * own * own) : own;
             vec small = exponential((vec)((ivec)z | INT32_MIN));
-            ivec is_negative = z < 0;
-            own *= (vec)(((ivec)small & is_negative) | ((ivec)(1 + (vec){0}) & ~is_negative)) / (1 + small);
+            own *= either(z < 0, small, all(1)) / (1 + small);
             AT(out + row * size + i) = x ? own * AT(x + row * x_stride + i) : own;
         }
 }
@@ -222,17 +201,12 @@ static float weigh(const Tile *tile, Stretch own, long line, float *scores) {
     long query = line / tile->group, base = own.from / PAGE * PAGE, length = (own.to - base + LANES - 1) / LANES * LANES;
     for (long i = 0; i < least(length, most(own.from, first_of(tile, query)) - base); i++) scores[i] = -INFINITY;
     for (long i = most(0, least(own.to, tile->newest[query] + 1) - base); i < length; i++) scores[i] = -INFINITY;
-    float before = tile->best[line], best = before, total = 0;
-    vec bests = AT(scores), sum = {0};
-    for (long i = LANES; i < length; i += LANES) {
-        ivec is_more = AT(scores + i) > bests;
-        bests = (vec)(((ivec)AT(scores + i) & is_more) | ((ivec)bests & ~is_more));
-    }
-    for (int lane = 0; lane < LANES; lane++) best = bests[lane] > best ? bests[lane] : best;
+    float before = tile->best[line];
+    vec bests = all(before), sum = {0};
+    for (long i = 0; i < length; i += LANES) bests = larger(AT(scores + i), bests);
+    float best = largest(bests), fade = exponential(all(before - best))[0];
     for (long i = 0; i < length; i += LANES) sum += AT(scores + i) = exponential(AT(scores + i) - best);
-    for (int lane = 0; lane < LANES; lane++) total += sum[lane];
-    float fade = exponential((vec){0} + (before - best))[0];
-    tile->best[line] = best, tile->totals[line] = tile->totals[line] * fade + total;
+    tile->best[line] = best, tile->totals[line] = tile->totals[line] * fade + summed(sum);
     return fade;
 }
 

@@ -1,4 +1,4 @@
-"""Compiling kernels.c for this machine, which takes a second or two, and calling it."""
+"""Compiling the C kernels for this machine, which takes a second or two, and calling it."""
 
 import ctypes
 import os
@@ -59,8 +59,8 @@ def compiled() -> Library | None:
 def _compile(compiler: str) -> Library | None:
     try:
         with tempfile.TemporaryDirectory() as folder:
-            source, target = Path(__file__).with_name("kernels.c"), Path(folder, "kernels.so")
-            command = [*shlex.split(compiler), *FLAGS.split(), str(source), "-o", str(target)]
+            sources, target = sorted(Path(__file__).parent.glob("*.c")), Path(folder, "kernels.so")
+            command = [*shlex.split(compiler), *FLAGS.split(), *map(str, sources), "-o", str(target), "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=PATIENCE_S)
             return Library(target)
     except (OSError, ValueError, AttributeError, subprocess.SubprocessError):

@@ -1,17 +1,22 @@
 """The decoder's operations on a CPU. In torch, a step's small operations and its attention take half of its time."""
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch, Packer
+from shardgen.kernels.batch import Prompts, Queries
 from shardgen.kernels.cpu.library import Library, compiled
 from shardgen.kernels.device import on_device
 from shardgen.kernels.layers import Activation, KVLayer, Norm, Rotation
+from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
-from shardgen.records import Span
+from shardgen.kernels.sampling import MIN_TEMPERATURE, Filters
+from shardgen.kernels.step import Chunk, TableWrite
 
 # Query heads that read their common pages together, while those are in the processor's cache.
 TILE_LINES = 96
@@ -23,7 +28,7 @@ class NativeKernels(Kernels):
     def __init__(self, library: Library) -> None:
         super().__init__(in_place_attention=True)
         self._library, self._call = library, library.call
-        self.names |= {"attention": "c", "linear": "c"}
+        self.names |= {"attention": "c", "linear": "c", "sampling": "c"}
 
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         (width, depth), panel = weight.shape, self._library.panel
@@ -50,7 +55,7 @@ class NativeKernels(Kernels):
 
     def _norm(self, x: Tensor, update: Tensor | None, norm: Norm, scale: float) -> Tensor:
         size, out, factors = x.shape[-1], _empty(*x.shape), (float(norm.epsilon), float(scale))
-        self._call("norm", *_rows(x), x.numel() // size, size, norm.weight, *_rows(update), out, *factors)
+        self._call("norm", *_rows(x), x.numel() // size, size, norm.weight, norm.bias, *_rows(update), out, *factors)
         return out
 
     def gate(self, gate: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
@@ -63,27 +68,40 @@ class NativeKernels(Kernels):
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
         x, out = self.norm(x, norm) if norm else x, _empty(*x.shape)
         cos, sin = rotation.cos.contiguous(), rotation.sin.contiguous()
-        self._call("rotate", *_strided(x), *x.shape, cos, sin, cos.shape[-1], out)
+        self._call("rotate", *_strided(x), *x.shape, cos, sin, cos.shape[-1], rotation.sections, out)
         return out
 
-    def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
-        self._call("store", *_strided(k), *_strided(v), batch.cells[kv.window], *k.shape, kv.keys, kv.values)
+    def store(self, k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> None:
+        self._call("store", *_strided(k), *_strided(v), cells, *k.shape, kv.keys, kv.values)
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        # Under a window, a prompt's earlier tokens are not in the pages.
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, prompts: Prompts, scale: float) -> Tensor:
+        # Under a window, a chunk's earlier tokens are not in the pages.
         if kv.window or kv.head_size % self._library.lanes:
-            return super().attend_prompts(q, k, v, kv, batch, scale)
-        if "by token" not in batch.memo:
-            owner = torch.repeat_interleave(batch.bounds.diff())
-            places = torch.arange(len(owner), dtype=torch.int32) + (batch.pasts - batch.bounds[:-1])[owner]
-            batch.memo["by token"] = batch.table_starts[None][owner], places
-        starts, places = batch.memo["by token"]
-        return self._attend(q, kv, batch.tables, starts, places, scale)
+            return super().attend_prompts(q, k, v, kv, prompts, scale)
+        if "by token" not in prompts.memo:
+            owner = torch.repeat_interleave(prompts.bounds.diff())
+            places = torch.arange(len(owner), dtype=torch.int32) + (prompts.pasts - prompts.bounds[:-1])[owner]
+            prompts.memo["by token"] = prompts.table_starts[owner], places
+        starts, places = prompts.memo["by token"]
+        return self._attend(q, kv, prompts.tables[None], starts, places, scale)
 
-    def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
+    def attend_pages(self, q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
         if kv.head_size % self._library.lanes:
-            return super().attend_newest(q, kv, batch, scale)
-        return self._attend(q, kv, batch.tables, batch.table_starts[kv.window], batch.newest, scale)
+            return super().attend_pages(q, kv, queries, scale)
+        return self._attend(q, kv, queries.tables[kv.window], queries.table_starts, queries.places, scale)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        tokens = torch.empty(len(logits), dtype=torch.int32)
+        self._call("greedy", *_rows(logits), *logits.shape, tokens)
+        return tokens
+
+    def sample(self, logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
+        tokens, places = torch.empty(len(logits), dtype=torch.int32), np.ascontiguousarray(places, np.uint64)
+        self._call(
+            *("sample", *_rows(logits), *logits.shape, places.ctypes.data, min(filters.top_k, logits.shape[1]), tokens),
+            *map(float, (max(filters.temperature, MIN_TEMPERATURE), filters.top_p, filters.min_p)),
+        )
+        return tokens
 
     def _attend(self, q: Tensor, kv: KVLayer, tables: Tensor, starts: Tensor, places: Tensor, scale: float) -> Tensor:
         (queries, heads, size), out = q.shape, _empty(*q.shape)
@@ -104,13 +122,19 @@ def native_kernels() -> NativeKernels | None:
     q, k, v = torch.randn(3, 70, 2, 80, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     weight = v.flatten(1).bfloat16().float()
     norm, rotation = Norm(k[0, 0], 1e-6), Rotation(k[:, 0].cos(), k[:, 0].sin())
-    batch = Packer({None: 3}, 1, q.device).pack([Span([0] * len(q), 0, [[2, 0, 1]], 0)])
+    (packer := Packer({None: 3}, 1, 1, len(q), q.device)).write_tables([TableWrite(0, 0, 0, [2, 0, 1])])
+    batch, places = (
+        packer.pack([Chunk([0] * len(q), 0, 0)], None),
+        np.arange(2 * len(q), dtype=np.uint64).reshape(2, -1),
+    )
 
     def trial(kernels: Kernels, linear: Callable[[Tensor], Tensor]) -> Tensor:
         (kv := KVLayer(k.shape[1], k.shape[2], None)).allocate(3, k, kernels.transposed_keys)
-        kernels.store(k, v, kv, batch)
-        mixed = kernels.attend_prompts(kernels.rotate(q, norm, rotation), k, v, kv, batch, 0.1)
-        return linear(kernels.gate(mixed, q, "silu").flatten(1))
+        assert batch.prompts
+        kernels.store(k, v, kv, batch.cells[None])
+        mixed = kernels.attend_prompts(kernels.rotate(q, norm, rotation), k, v, kv, batch.prompts, 0.1)
+        tokens = kernels.greedy(q[:, 0]), kernels.sample(q[:, 0], Filters(0.7, 20, 0.9), places)
+        return torch.column_stack([linear(kernels.gate(mixed, q, "silu").flatten(1)), *tokens])
 
     native = NativeKernels(library)
     with on_device(q.device):

@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import Any
 
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch
-from shardgen.kernels.gpu import paged, pointwise, prefill, recurrent
-from shardgen.kernels.layers import Activation, DeltaLayer, KVLayer, Norm, Rotation
+from shardgen.kernels.batch import Pictures, Prompts, Queries
+from shardgen.kernels.delta import fla_borders
+from shardgen.kernels.gpu import moe, paged, pointwise, prefill, recurrent, sampling, vision
+from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
 from shardgen.kernels.portable import Kernels
+from shardgen.kernels.sampling import Filters
 
 
 def _optional(module: str) -> Any:
@@ -29,9 +31,8 @@ class FusedKernels(Kernels):
         self._fla_conv = _optional("fla.modules.causal_conv1d.ops") if self._fla_rule else None
         self._conv1d = _optional("causal_conv1d") if delta_rule else None
         self.names = {
-            "attention": "triton",
+            **dict.fromkeys(("attention", "sampling", "experts", "delta_step"), "triton"),
             "delta_prefill": "fla" if self._fla_conv else "torch",
-            "delta_step": "triton",
             "convolution_step": "causal_conv1d" if self._conv1d else "fla" if self._fla_conv else "torch",
         }
 
@@ -47,38 +48,45 @@ class FusedKernels(Kernels):
     def rotate(self, x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
         return pointwise.rotate(x, norm, rotation)
 
-    def store(self, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
-        paged.store(k, v, kv, batch)
+    def store(self, k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> None:
+        paged.store(k, v, kv, cells)
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        return prefill.attend_prompts(q, k, v, kv, batch, scale)
+    def attend_pictures(self, q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+        return vision.attend_pictures(q, k, v, pictures, scale)
 
-    def attend_newest(self, q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-        return paged.attend_newest(q, kv, batch, scale)
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, prompts: Prompts, scale: float) -> Tensor:
+        return prefill.attend_prompts(q, k, v, kv, prompts, scale)
 
-    def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
-        return recurrent.delta_step(convolved, a, b, layer, batch)
+    def attend_pages(self, q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
+        return paged.attend_pages(q, kv, queries, scale)
+
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        return moe.mix_experts(x, experts, chosen, weights)
+
+    def sample(self, logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
+        return sampling.sample(logits, filters, places)
+
+    def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
+        return recurrent.delta_step(convolved, a, b, layer, decodes)
 
     def delta_runs(
-        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch, kept: Tensor | None = None
+        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries, kept: Tensor | None = None
     ) -> Tensor:
-        counts = batch.bounds.diff() if kept is None else kept
-        return recurrent.delta_step(convolved, a, b, layer, batch, counts, write=kept is not None)
+        counts = decodes.bounds.diff() if kept is None else kept
+        return recurrent.delta_step(convolved, a, b, layer, decodes, counts, write=kept is not None)
 
-    def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
+    def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, prompts: Prompts) -> Tensor:
         if not self._fla_conv:
-            return super().delta_prompts(channels, a, b, layer, batch)
-        # Without these borders state would run on from one prompt into the next. fla caches what it derives
-        # from them by their identity, and the host copy saves it a wait for the device.
-        if "borders" not in batch.memo:
-            on_host = torch.tensor([0, *batch.prompt_lengths]).cumsum(0)
-            batch.memo["borders"] = {"cu_seqlens": batch.bounds.long(), "cu_seqlens_cpu": on_host}
-        borders = batch.memo["borders"]
-        before = layer.at_start(batch.past_slots, batch.pasts) if any(batch.past_lengths) else (None, None)
+            return super().delta_prompts(channels, a, b, layer, prompts)
+        if "borders" not in prompts.memo:
+            prompts.memo["borders"] = fla_borders(prompts.lengths, channels.device)
+        borders = prompts.memo["borders"]
+        # Also where no chunk has a past: without a state, fla would compile and tune its kernels a second time.
+        recent, state = layer.at_start(prompts.slots, prompts.pasts)
         convolved, recent = self._fla_conv.causal_conv1d(
-            channels[None].contiguous(),
+            channels[None],
             layer.conv_weight,
-            initial_state=before[0],
+            initial_state=recent,
             activation="silu",
             output_final_state=True,
             **borders,
@@ -88,27 +96,26 @@ class FusedKernels(Kernels):
             *layer.split(convolved),
             g=g,
             beta=beta,
-            initial_state=before[1],
+            initial_state=state,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
             **borders,
         )
-        slots = batch.slots.long()
-        layer.recent[slots], layer.state[slots] = recent, state
+        layer.recent[prompts.slots], layer.state[prompts.slots] = recent, state
         mixed: Tensor = output[0]
         return mixed
 
-    def convolution_step(self, channels: Tensor, layer: DeltaLayer, batch: Batch) -> Tensor:
+    def convolution_step(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
         convolved: Tensor
         if self._conv1d:
             convolved = self._conv1d.causal_conv1d_update(
-                channels, layer.recent, layer.conv_weight, activation="silu", conv_state_indices=batch.slots
+                channels, layer.recent, layer.conv_weight, activation="silu", conv_state_indices=decodes.slots
             )
         elif self._fla_conv:
-            slots = batch.slots.long()
+            slots = decodes.slots
             convolved, layer.recent[slots] = self._fla_conv.causal_conv1d_update(
                 channels, layer.recent[slots], weight=layer.conv_weight, activation="silu"
             )
         else:
-            convolved = super().convolution_step(channels, layer, batch)
+            convolved = super().convolution_step(channels, layer, decodes)
         return convolved

@@ -1,11 +1,11 @@
-"""Storing keys and values in pages, and attending to them from each row's newest token."""
+"""Storing keys and values in pages, and attending to them from each sequence's newest tokens."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardgen.kernels.batch import TILE, Batch
+from shardgen.kernels.batch import TILE, Queries
 from shardgen.kernels.layers import PAGE_SIZE, KVLayer
 
 # A small batch's pages are split over about this many programs, which is four for each of an H200's processors.
@@ -40,13 +40,10 @@ def absorb(q, k, v, visible, scale, best, total, mixed):
 
 
 @triton.jit
-def load_page(keys, values, page, kv_head, visible,
-              KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
+def load_page(cache, page, kv_head, visible, column, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr):
     """Masked, not just weighted by zero later: the rest of a page may hold NaN."""
-    column = tl.arange(0, BLOCK_D)[None, :]
-    cell = ((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + tl.arange(0, PAGE)[:, None]) * SIZE + column
-    real = visible[:, None] & (column < SIZE)
-    return tl.load(keys + cell, real, other=0.0), tl.load(values + cell, real, other=0.0)
+    start = cache + (page.to(tl.int64) * KV_HEADS + kv_head) * (PAGE * SIZE)
+    return tl.load(start + tl.arange(0, PAGE)[:, None] * SIZE + column, visible[:, None] & (column < SIZE), other=0.0)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -74,7 +71,9 @@ def _attend_shared(q, keys, values, tables, table_starts, shared, tiles, parts, 
     best, total = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for index in range(split * share, tl.minimum((split + 1) * share, pages)):
-        k, v = load_page(keys, values, tl.load(table + index), kv_head, visible, KV_HEADS, SIZE, PAGE, BLOCK_D)
+        page = tl.load(table + index)
+        k = load_page(keys, page, kv_head, visible, column, KV_HEADS, SIZE, PAGE)
+        v = load_page(values, page, kv_head, visible, column, KV_HEADS, SIZE, PAGE)
         best, total, mixed = absorb(queries, k, v, visible[None, :], scale, best, total, mixed)
 
     total = tl.maximum(total, 1.0)
@@ -83,40 +82,50 @@ def _attend_shared(q, keys, values, tables, table_starts, shared, tiles, parts, 
     tl.store(log_totals + part, best + tl.log(total), row >= 0)
 
 
-@triton.jit
-def _attend_split(q, keys, values, tables, table_starts, newest, shared, parts, log_totals, scale,
+@triton.jit(do_not_specialize=["splits"])
+def _attend_split(q, keys, values, tables, table_starts, bounds, places, shared, parts, log_totals, scale, splits,
                   KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
-                  PAGE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
-    """One row, one KV head with all the query heads that share it, and one share of the row's pages."""
-    row, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    last = tl.load(newest + row)
-    first = tl.maximum(last - WINDOW + 1, 0)
+                  PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
+    """One sequence, one KV head, and one share of the sequence's pages.
+
+    A line is one query head of one of its tokens. So a token and its draft read the pages once, together.
+    """
+    sequence, kv_head = tl.program_id(0), tl.program_id(1)
+    split, block = tl.program_id(2) % splits, tl.program_id(2) // splits
+    leader = tl.load(bounds + sequence)
+    count = tl.load(bounds + sequence + 1) - leader
+    if block * BLOCK_M >= count * GROUP:
+        return
+    start = tl.load(places + leader)
+    first, last = tl.maximum(start - WINDOW + 1, 0), start + count - 1
     if shared is not None:
-        first = tl.load(shared + row) * PAGE
+        first = tl.load(shared + leader) * PAGE
     share = tl.cdiv(last // PAGE + 1 - first // PAGE, splits)
     begin = first // PAGE + split * share
     end = tl.minimum(begin + share, last // PAGE + 1)
 
-    member, column, offset = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, PAGE)
-    query = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
-    real = (member < GROUP)[:, None] & (column < SIZE)
+    line, column = block * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    query = ((leader + line // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + line % GROUP
+    place, real = (start + line // GROUP)[:, None], (line < count * GROUP)[:, None] & (column < SIZE)
     queries = tl.load(q + query[:, None] * SIZE + column, real, other=0.0)
-    table = tables + tl.load(table_starts + row)
+    table = tables + tl.load(table_starts + leader)
 
-    best, total = tl.full([BLOCK_G], -1e30, tl.float32), tl.zeros([BLOCK_G], tl.float32)
-    mixed = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
+    best, total = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for index in range(begin, end):
-        place = index * PAGE + offset
-        visible = (place >= first) & (place <= last)
-        k, v = load_page(keys, values, tl.load(table + index), kv_head, visible, KV_HEADS, SIZE, PAGE, BLOCK_D)
-        best, total, mixed = absorb(queries, k, v, visible[None, :], scale, best, total, mixed)
+        page, seen = tl.load(table + index), index * PAGE + tl.arange(0, PAGE)
+        stored = (seen >= first) & (seen <= last)
+        k = load_page(keys, page, kv_head, stored, column, KV_HEADS, SIZE, PAGE)
+        v = load_page(values, page, kv_head, stored, column, KV_HEADS, SIZE, PAGE)
+        visible = stored[None, :] & (seen[None, :] <= place) & (seen[None, :] > place - WINDOW)
+        best, total, mixed = absorb(queries, k, v, visible, scale, best, total, mixed)
 
     total = tl.maximum(total, 1.0)  # only an empty share has less
     part = query * splits + split
     if shared is not None:
         part += query * splits
     tl.store(parts + part[:, None] * SIZE + column, mixed / total[:, None], real)
-    tl.store(log_totals + part, best + tl.log(total), member < GROUP)
+    tl.store(log_totals + part, best + tl.log(total), line < count * GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -130,36 +139,43 @@ def _merge_splits(parts, log_totals, out, splits, SIZE: tl.constexpr, BLOCK_S: t
     tl.store(out + query * SIZE + column, (mixed / tl.sum(weights, 0)).to(out.dtype.element_ty), column < SIZE)
 
 
-def store(k: Tensor, v: Tensor, kv: KVLayer, batch: Batch) -> None:
+def store(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> None:
     _store[len(k), kv.heads](
-        *(k, v, kv.keys, kv.values, batch.cells[kv.window], *k.stride()[:2], *v.stride()[:2]),
+        *(k, v, kv.keys, kv.values, cells, *k.stride()[:2], *v.stride()[:2]),
         *(kv.heads, kv.head_size, PAGE_SIZE, block_for(kv.head_size)),
         num_warps=1,
     )
 
 
-def attend_newest(q: Tensor, kv: KVLayer, batch: Batch, scale: float) -> Tensor:
-    rows, heads, size = q.shape
-    # From the shapes alone, so that a captured graph serves rows of any length.
-    splits = min(MAX_SPLITS, triton.cdiv(PROGRAMS, rows * kv.heads))
-    shared = batch.shared if batch.may_share and kv.window is None and rows > 1 else None
+def attend_pages(q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
+    (tokens, heads, size), sequences = q.shape, len(queries.slots)
+    # From the shapes alone, so that a captured graph serves sequences of any length.
+    splits = min(MAX_SPLITS, triton.cdiv(PROGRAMS, sequences * kv.heads))
+    shared = queries.shared if queries.may_share and kv.window is None and tokens > 1 else None
     columns, group = splits if shared is None else 2 * splits, heads // kv.heads
-    parts, out = q.new_empty(rows, heads, columns, size, dtype=torch.float32), q.new_empty(q.shape)
+    parts, out = q.new_empty(tokens, heads, columns, size, dtype=torch.float32), q.new_empty(q.shape)
     log_totals = parts.new_empty(parts.shape[:3]) if shared is None else parts.new_full(parts.shape[:3], -1e30)
-    pages = (q.contiguous(), kv.keys, kv.values, batch.tables, batch.table_starts[kv.window])
-    _attend_split[rows, kv.heads, splits](
-        *(*pages, batch.newest, shared, parts, log_totals, float(scale)),
-        *(kv.heads, group, size, kv.reach or 2**30, PAGE_SIZE, block_for(group), block_for(size)),
-        num_warps=8 if size > 256 else 4,
-        num_stages=3,
+    pages = (q.contiguous(), kv.keys, kv.values, queries.tables[kv.window], queries.table_starts)
+    blocks, block, options = _blocks(queries.max_per_sequence * group, size)
+    _attend_split[sequences, kv.heads, splits * blocks](
+        *(*pages, queries.bounds, queries.places, shared, parts, log_totals, float(scale), splits),
+        *(kv.heads, group, size, kv.reach or 2**30, PAGE_SIZE, block, block_for(size)),
+        **options,
     )
     if shared is not None:
-        block = 32 if size > 256 else min(64, block_for(TILE * group))
-        _attend_shared[len(batch.tiles), kv.heads, splits * triton.cdiv(TILE * group, block)](
-            *(*pages, shared, batch.tiles, parts, log_totals, float(scale), splits),
+        blocks, block, options = _blocks(TILE * group, size)
+        _attend_shared[len(queries.tiles), kv.heads, splits * blocks](
+            *(*pages, shared, queries.tiles, parts, log_totals, float(scale), splits),
             *(kv.heads, group, size, TILE, PAGE_SIZE, block, block_for(size)),
-            num_warps=8 if size > 128 else 4,
-            num_stages=2,
+            **options,
         )
-    _merge_splits[(rows * heads,)](parts, log_totals, out, columns, size, 2 * MAX_SPLITS, block_for(size))
+    _merge_splits[(tokens * heads,)](parts, log_totals, out, columns, size, 2 * MAX_SPLITS, block_for(size))
     return out
+
+
+def _blocks(lines: int, size: int) -> tuple[int, int, dict[str, int]]:
+    """How many blocks so many lines take, the lines in each, and launch options. A block's sums must fit in registers."""
+    block = min(32 if size > 256 else 64, block_for(lines))
+    warps = 8 if size > 256 or block * size > 64 * 128 else 4
+    # A page's number takes pipeline stages of its own. With fewer than five, keys and values get only one buffer.
+    return triton.cdiv(lines, block), block, {"num_warps": warps, "num_stages": 5}

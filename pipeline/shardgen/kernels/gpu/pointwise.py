@@ -23,7 +23,7 @@ def _tile(
 
 
 @triton.jit
-def _norm(x, update, weight, out, token_stride, head_stride, epsilon, scale,
+def _norm(x, update, weight, bias, out, token_stride, head_stride, epsilon, scale,
           HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
     source, dense, real = _tile(token_stride, head_stride, HEADS, SIZE, BLOCK_H, BLOCK_D)
     values = tl.load(x + source, real, other=0.0).to(tl.float32)
@@ -31,20 +31,24 @@ def _norm(x, update, weight, out, token_stride, head_stride, epsilon, scale,
         summed = ((values + tl.load(update + dense, real, other=0.0).to(tl.float32)) * scale).to(x.dtype.element_ty)
         tl.store(x + source, summed, real)
         values = summed.to(tl.float32)
+    if bias is not None:
+        values = tl.where(real, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
     if weight is not None:
-        column = tl.arange(0, BLOCK_D)[None, :]
         values *= tl.load(weight + column, column < SIZE, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + column, column < SIZE, other=0.0)
     tl.store(out + dense, values.to(out.dtype.element_ty), real)
 
 
 @triton.jit
-def _rotate(x, weight, cos, sin, out, token_stride, head_stride, epsilon, ROTARY: tl.constexpr,
+def _rotate(x, weight, cos, sin, out, token_stride, head_stride, epsilon, ROTARY: tl.constexpr, HALF: tl.constexpr,
             HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
     source, dense, real = _tile(token_stride, head_stride, HEADS, SIZE, BLOCK_H, BLOCK_D)
     column = tl.arange(0, BLOCK_D)[None, :]
-    turns, low = column < ROTARY, column < ROTARY // 2
-    to_partner = tl.where(low, ROTARY // 2, -(ROTARY // 2))
+    turns, low = column < ROTARY, column % (2 * HALF) < HALF
+    to_partner = tl.where(low, HALF, -HALF)
     values = tl.load(x + source, real, other=0.0).to(tl.float32)
     partner = tl.load(x + source + to_partner, real & turns, other=0.0).to(tl.float32)
     if weight is not None:
@@ -58,18 +62,24 @@ def _rotate(x, weight, cos, sin, out, token_stride, head_stride, epsilon, ROTARY
 
 
 @triton.jit
-def _gate(gate, x, out, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
-          ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    head, column, real = index // SIZE, index % SIZE, index < HEADS * SIZE
-    g = tl.load(gate + token * gate_token_stride + head * gate_head_stride + column, real, other=0.0).to(tl.float32)
+def activated(g, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi)
         g *= tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
     elif ACTIVATION == "silu":
         g *= tl.sigmoid(g)
     else:
         g = tl.sigmoid(g)
+    return g
+
+
+@triton.jit
+def _gate(gate, x, out, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
+          ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    head, column, real = index // SIZE, index % SIZE, index < HEADS * SIZE
+    g = tl.load(gate + token * gate_token_stride + head * gate_head_stride + column, real, other=0.0).to(tl.float32)
+    g = activated(g, ACTIVATION)
     g *= tl.load(x + token * x_token_stride + head * x_head_stride + column, real, other=0.0).to(tl.float32)
     tl.store(out + token * (HEADS * SIZE) + index, g.to(out.dtype.element_ty), real)
 
@@ -90,16 +100,17 @@ def norm(x: Tensor, norm: Norm, update: Tensor | None = None, scale: float = 1) 
     out, x = x.new_empty(x.shape), _by_head(x)
     grid, sizes = _tiling(x)
     update = None if update is None else update.contiguous()
-    _norm[grid](x, update, norm.weight, out, *x.stride()[:2], float(norm.epsilon), float(scale), **sizes)
+    _norm[grid](x, update, norm.weight, norm.bias, out, *x.stride()[:2], float(norm.epsilon), float(scale), **sizes)
     return out
 
 
 def rotate(x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
     out = x.new_empty(x.shape)
     grid, sizes = _tiling(x)
-    weight, epsilon = norm or (None, 0)
-    cos, sin = (table.contiguous() for table in rotation)
-    _rotate[grid](x, weight, cos, sin, out, *x.stride()[:2], float(epsilon), cos.shape[-1], **sizes)
+    weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0)
+    cos, sin, rotary = rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.cos.shape[-1]
+    half = rotary // rotation.sections // 2
+    _rotate[grid](x, weight, cos, sin, out, *x.stride()[:2], float(epsilon), rotary, half, **sizes)
     return out
 
 

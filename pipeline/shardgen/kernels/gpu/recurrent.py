@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardgen.kernels.batch import Batch
+from shardgen.kernels.batch import Queries
 from shardgen.kernels.delta import UNIT_EPSILON
 from shardgen.kernels.layers import DeltaLayer
 
@@ -57,15 +57,15 @@ def delta_step(
     a: Tensor,
     b: Tensor,
     layer: DeltaLayer,
-    batch: Batch,
+    decodes: Queries,
     counts: Tensor | None = None,
     write: bool = True,
 ) -> Tensor:
-    """`counts` are the tokens to take of each span; without them, one."""
+    """`counts` are the tokens to take of each sequence; without them, one."""
     convolved = convolved.contiguous()
     out = convolved.new_empty(len(convolved), layer.value_heads, layer.value_size)
-    _step[triton.cdiv(layer.value_size, COLUMNS), layer.value_heads, len(batch.slots)](
-        *(convolved, a, b, layer.decay_rate, layer.decay_bias, layer.state, batch.slots, batch.bounds, counts, out),
+    _step[triton.cdiv(layer.value_size, COLUMNS), layer.value_heads, len(decodes.slots)](
+        *(convolved, a, b, layer.decay_rate, layer.decay_bias, layer.state, decodes.slots, decodes.bounds, counts, out),
         *(convolved.stride(0), a.stride(0), b.stride(0), layer.key_size**-0.5, write, UNIT_EPSILON),
         *(layer.key_heads, layer.key_size, layer.value_heads, layer.value_size),
         *(triton.next_power_of_2(layer.key_size), COLUMNS),

@@ -76,6 +76,14 @@ class ModelLoaded(Event):
     elapsed_s: float
 
 
+class CacheResized(Event):
+    """Memory was divided anew, for the lengths of the job's rows. `batch_size` of them fit now."""
+
+    batch_size: int
+    cache_tokens: int
+    elapsed_s: float
+
+
 class ShardStart(_AboutShard):
     first_row: int
 

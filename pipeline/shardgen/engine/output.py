@@ -1,27 +1,18 @@
-"""One row's output as it grows, and the rules that steer and end it. Both engines feed it a token at a time."""
+"""One sequence's output as it grows, and the settings that steer and end it. Both engines use these."""
 
 import hashlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardgen.engine.loops import is_looping
-from shardgen.models.decoder import NO_TOKEN
+from shardgen.kernels.step import NO_TOKEN
 from shardgen.records import Completion, Failure, Prepared
 
 NOT_FINITE = Failure("error", "the model's logits were NaN or infinite; try a wider dtype, and check the weights")
 # A template that opens the thinking does so within this many tokens of the prompt's end.
 PROMPT_TAIL = 8
-
-
-class Sampling(NamedTuple):
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    repetition_penalty: float = 1
-    seed: int = 0
 
 
 class Markers(NamedTuple):
@@ -36,9 +27,16 @@ class Markers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
+class SamplingParams:
+    """How tokens are chosen, and what ends an output."""
+
     end_tokens: frozenset[int]
-    sampling: Sampling = field(default_factory=Sampling)
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    seed: int = 0
     decode: Callable[[Sequence[int]], str] = str  # special tokens included
     stop: Sequence[str] = ()
     stop_loops: bool = False
@@ -48,62 +46,72 @@ class Rules:
     drafts: bool = True
 
 
-class Answer:
-    def __init__(self, request: Prepared, rules: Rules) -> None:
-        self.rules, self.tokens = rules, list[int]()
-        self._key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
+class SequenceOutput:
+    """The tokens generated for one request. An engine adds them one at a time, until the output has ended."""
+
+    def __init__(self, request: Prepared, params: SamplingParams) -> None:
+        self.params, self.tokens, self.has_ended = params, list[int](), False
+        self.key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
         self._failure: Failure | None = None
         self._ending: str | None = None
         self._thinking = False
-        for token in request.tokens[-PROMPT_TAIL:] if rules.markers else ():
+        for token in request.tokens[-PROMPT_TAIL:] if params.markers else ():
             self._thinking = self._thinks_after(token, self._thinking)
         self._began_thinking, self._text_start = self._thinking, 0
-        self._matcher = rules.grammar and rules.grammar.deep_copy()
+        self._matcher = params.grammar and params.grammar.deep_copy()
         # A token has a byte or more.
-        self._stop_tokens = max((len(text.encode()) + 1 for text in rules.stop), default=0)
-        seed = f"{rules.sampling.seed} {request.identity}".encode(errors="replace")
+        self._stop_tokens = max((len(text.encode()) + 1 for text in params.stop), default=0)
+        seed = f"{params.seed} {request.identity}".encode(errors="replace")
         self.seed = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
-        self._seen = set(request.tokens) if rules.sampling.repetition_penalty != 1 else None
-        self.distinct = array("q", self._seen or ())  # of the prompt and the output, where they are penalised
+        self._seen = set(request.tokens) if params.repetition_penalty != 1 else None
+        self.distinct = array("i", self._seen or ())  # of the prompt and the output, where they are penalised
+        self._follows_text = bool(params.grammar or params.stop or params.stop_loops or self._seen)
 
     def add(self, token: int) -> bool:
-        """Returns whether the row has ended."""
-        rules, was_thinking = self.rules, self._thinking
+        """Returns whether the output has ended. This runs for every token of the job, so the usual case is short."""
         if token == NO_TOKEN:
             self._failure = NOT_FINITE
-            return True
-        self.tokens.append(token)
+        else:
+            self.tokens.append(token)
+            if token in self.params.end_tokens:
+                self._ending = "eos"
+            elif not (self._follows_text and self._text_ends_with(token)):
+                if len(self.tokens) < self._limit:
+                    return False
+                self._ending = "length"
+        self.has_ended = True
+        return True
+
+    def _text_ends_with(self, token: int) -> bool:
+        """Updates the penalty's tokens and the grammar, and looks for stop strings and loops."""
+        params, was_thinking = self.params, self._thinking
         if self._seen is not None and token not in self._seen:
             self._seen.add(token)
             self.distinct.append(token)
         self._thinking = self._thinks_after(token, was_thinking)
         is_text = not (was_thinking or self._thinking)
         # The blank lines between the thinking and the text are no part of either.
-        if not is_text or (len(self.tokens) - 1 == self._text_start > 0 and rules.decode([token]).isspace()):
+        if not is_text or (len(self.tokens) - 1 == self._text_start > 0 and params.decode([token]).isspace()):
             self._text_start = len(self.tokens)
-        if token in rules.end_tokens:
-            self._ending = "eos"
-        elif is_text and self._matcher and not self._matcher.consume_token(token):
+        if is_text and self._matcher and not self._matcher.consume_token(token):
             self._failure = Failure("error", f"the JSON schema could not be followed: {self._matcher.get_error():.200}")
-        elif rules.stop and self._has_stop():
+        elif params.stop and self._has_stop():
             self._ending = "stop"
-        elif rules.stop_loops and is_looping(self.tokens, rules.decode):
+        elif params.stop_loops and is_looping(self.tokens, params.decode):
             self._ending = "loop"
-        elif len(self.tokens) >= self._limit:
-            self._ending = "length"
         return bool(self._ending or self._failure)
 
     def completion(self, failure: Failure | None = None) -> Completion:
         failure = failure or self._failure
-        return Completion(self._key, self._prompt_length, self.tokens, failure, self._ending, self._began_thinking)
+        return Completion(self.key, self._prompt_length, self.tokens, failure, self._ending, self._began_thinking)
 
     def masks(self, draft: Sequence[int]) -> Iterator[bytearray | None]:
         """The grammar's allowed tokens as bits, now and after each token of the draft. None allows all."""
         matcher, thinking = self._matcher.deep_copy() if draft else self._matcher, self._thinking
         for place in range(len(draft) + 1):
-            mask = None if thinking or not matcher else bytearray(matcher.compute_bitmask())
-            if mask and (markers := self.rules.markers):
-                may_open = self.rules.may_think and not self.tokens and not place
+            mask = None if thinking or not matcher or self.has_ended else bytearray(matcher.compute_bitmask())
+            if mask and (markers := self.params.markers):
+                may_open = self.params.may_think and not self.tokens and not place
                 byte, bit = divmod(markers.opening, 8)
                 mask[byte] = mask[byte] & ~(1 << bit) | may_open << bit
             yield mask
@@ -113,8 +121,8 @@ class Answer:
                     matcher = None  # that token will not be drawn, so nothing after it counts
 
     def _thinks_after(self, token: int, thinking: bool) -> bool:
-        return self.rules.markers is not None and self.rules.markers.thinks_after(token, thinking)
+        return self.params.markers is not None and self.params.markers.thinks_after(token, thinking)
 
     def _has_stop(self) -> bool:
-        tail = self.rules.decode(self.tokens[max(self._text_start, len(self.tokens) - self._stop_tokens) :])
-        return any(text in tail for text in self.rules.stop)
+        tail = self.params.decode(self.tokens[max(self._text_start, len(self.tokens) - self._stop_tokens) :])
+        return any(text in tail for text in self.params.stop)

@@ -1,0 +1,50 @@
+"""A request on its way through the continuous engine."""
+
+from array import array
+from dataclasses import dataclass
+
+from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.prefixes import Prefix
+from shardgen.records import EmbeddedMedia, Prepared
+
+
+@dataclass(eq=False)
+class Sequence:
+    key: int
+    kind: str
+    prompt: "array[int]"
+    output_limit: int
+    output: SequenceOutput
+    unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
+    prefixes: list[Prefix]  # that it shares with other requests, longest first
+    media: EmbeddedMedia | None = None
+    prefilled: int = 0  # how many of its tokens are in the cache, until it decodes
+    shared_length: int = 0  # of those, how many lie in the pages of a cached prefix
+    reused_tokens: int = 0  # of those, how many another sequence computed
+    max_chunk: int | None = None  # set when a longer chunk has run out of memory alone
+
+    @classmethod
+    def of(cls, request: Prepared, params: SamplingParams, prefix: Prefix | None = None) -> "Sequence":
+        output, unembedded = SequenceOutput(request, params), request if request.media else None
+        prefixes = prefix.chain() if prefix else []
+        return cls(request.key, request.kind, request.token_array, request.max_new_tokens, output, unembedded, prefixes)
+
+    @property
+    def length(self) -> int:
+        """Its prompt and its output so far. A token that is still on the device does not count."""
+        return len(self.prompt) + len(self.output.tokens)
+
+    @property
+    def max_new_tokens(self) -> int:
+        """How many are still allowed."""
+        return self.output_limit - len(self.output.tokens)
+
+    @property
+    def prefix_length(self) -> int:
+        return self.prefixes[0].length if self.prefixes else 0
+
+    def tokens(self, start: int, stop: int | None = None) -> "array[int]":
+        """A slice of the prompt and the output together."""
+        prompt_length, stop = len(self.prompt), self.length if stop is None else stop
+        generated = self.output.tokens[max(0, start - prompt_length) : max(0, stop - prompt_length)]
+        return self.prompt[start:stop] + array("i", generated)

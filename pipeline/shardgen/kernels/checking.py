@@ -1,0 +1,123 @@
+"""Holding a model's kernels against plain torch in float32, one operation at a time.
+
+Both get the same inputs, so rounding does not add up over the layers, and experts are routed alike. One limit then suits
+models of every size.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardgen.kernels.batch import Prompts, Queries
+from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, KVLayer
+from shardgen.kernels.portable import Kernels
+from shardgen.kernels.sampling import Filters
+
+OPERATIONS = (
+    *("norm", "add_norm", "gate", "rotate", "store", "attend_pictures", "attend_prompts", "attend_pages"),
+    *("mix_experts", "delta_prompts", "convolution_step", "delta_step", "delta_runs"),
+)
+# For the error of one token's output, as a share of its size. Rounding to bfloat16 once gives 0.002.
+TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.05}
+SAMPLED_LINES = 32
+
+
+class OperationCheck:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        self._kernels, self._reference, self._dtype = kernels, Kernels(), dtype
+        self._seen: set[Hashable] = set()
+        self.fault: str | None = None  # the first, in words
+        self.worst = 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Within it, each operation is checked the first time that it meets each shape of layer."""
+        self._seen.clear()
+        for name in OPERATIONS:
+            setattr(self._kernels, name, partial(self._call, name, getattr(self._kernels, name)))
+        try:
+            yield
+        finally:
+            for name in OPERATIONS:
+                delattr(self._kernels, name)
+
+    def check_sampling(self, vocabulary: int, device: torch.device) -> None:
+        logits = 3 * torch.randn(SAMPLED_LINES, vocabulary, generator=torch.Generator().manual_seed(0))
+        places = np.arange(2 * SAMPLED_LINES, dtype=np.uint64).reshape(2, -1)
+        arguments = logits.to(device, self._dtype), Filters(0.8, top_k=200, top_p=0.9, min_p=0.001), places
+        differing = int((self._kernels.sample(*arguments) != self._reference.sample(*arguments)).sum())
+        if differing > 1 and not self.fault:  # one may be a near tie
+            self.fault = f"sample drew other tokens than torch for {differing} of {SAMPLED_LINES} lines"
+
+    def _call(self, name: str, operation: Callable[..., Any], *arguments: Any) -> Any:
+        signature = (name, *map(_signature, arguments))
+        if self.fault or signature in self._seen:
+            return operation(*arguments)
+        self._seen.add(signature)
+        copies = _for_reference(arguments)
+        output = operation(*arguments)
+        if name == "store":
+            pairs = _stored(*arguments)
+        else:
+            pairs = [(output, getattr(self._reference, name)(*copies)), *_changed_in_place(name, arguments, copies)]
+            pairs = pairs[name == "delta_runs" and len(arguments) > 5 :]  # advancing the state leaves no whole output
+        error = max(_error(ours, theirs) for ours, theirs in pairs)
+        self.worst = max(self.worst, error)
+        if error > TOLERANCE[self._dtype]:
+            window = next((layer.window for layer in arguments if isinstance(layer, KVLayer)), None)
+            self.fault = (
+                f"{name} on a tensor of shape {list(arguments[0].shape)}{f' with a window of {window}' * bool(window)} "
+                f"differs from torch's by {error:.2g}, where rounding explains {TOLERANCE[self._dtype]}"
+            )
+        return output
+
+
+def _signature(argument: Any) -> Hashable:
+    if isinstance(argument, KVLayer):
+        return argument.reach, argument.heads
+    return argument.shape if isinstance(argument, Tensor) else type(argument)
+
+
+def _for_reference(arguments: tuple[Any, ...]) -> list[Any]:
+    """Float32 copies of all that an operation may change. A delta layer's copy has only the step's slots."""
+    copies = [x.to(torch.float32, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments]
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, Prompts | Queries):
+            copies[index] = replace(argument, memo={})
+            if isinstance(layer := arguments[index - 1], DeltaLayer):
+                copies[index - 1] = small = replace(layer)
+                small.recent, small.state = layer.recent[argument.slots].float(), layer.state[argument.slots]
+                copies[index] = replace(argument, slots=torch.arange(len(small.state), device=small.state.device))
+    return copies
+
+
+def _changed_in_place(name: str, arguments: tuple[Any, ...], copies: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    if name == "add_norm":
+        yield arguments[0], copies[0]
+    for index, layer in enumerate(arguments):
+        if isinstance(layer, DeltaLayer):
+            slots = arguments[index + 1].slots
+            yield from ((layer.recent[slots], copies[index].recent), (layer.state[slots], copies[index].state))
+
+
+def _stored(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """What the pages now hold, apart from the scratch page."""
+    kept = cells // PAGE_SIZE < len(kv.keys) - 1
+    pages, offsets = cells[kept].long() // PAGE_SIZE, cells[kept].long() % PAGE_SIZE
+    return [(kv.keys[pages, :, offsets], k[kept]), (kv.values[pages, :, offsets], v[kept])]
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """The worst token's. A small output counts at the median's size, as cancellation leaves its rounding as large."""
+    if not theirs.numel():
+        return 0
+    ours, theirs = ours.float().flatten(1), theirs.float().flatten(1)
+    sizes = theirs.norm(dim=1)
+    errors = (ours - theirs).norm(dim=1) / sizes.maximum(sizes.median()).clamp(min=1e-20)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())

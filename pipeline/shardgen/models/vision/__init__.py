@@ -1,0 +1,1 @@
+"""Vision encoders: pictures, tiles and frames in, embeddings for the text model out."""
