@@ -6,10 +6,9 @@ GPU. All of the host's code is the real one, but for two things that take a set 
 
 import json
 import pickle
-import threading
+import sys
 import time
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,15 +28,15 @@ from shardgen.kernels.step import CacheUpdate
 from shardgen.models import families, loading, paged
 from shardgen.models.blocks import Backend
 from shardgen.models.vision.base import ENCODED_BYTES, PATCHES_AT_ONCE, VisionInput
-from shardgen.records import Prepared
-from shardgen.runner import feed, inference, startup
+from shardgen.prepare.preparer import Preparer
+from shardgen.runner import feed, inference, preparing, startup
 
 # Assumed: the host's time for one launch outside a graph, by whether it is Triton's.
 LAUNCH_SECONDS = {False: 8e-6, True: 25e-6}
 # How often the sampling kernel reads the logits: for their best, their sum, nine rounds of top-p, and the draw.
 SAMPLING_PASSES = 12
 CORES, HOST_MEMORY_BYTES = 16, 96 << 30
-MEASURED_ROWS = 8
+MEASURED_ROWS = 3
 _ONE = torch.zeros(1)
 
 
@@ -180,36 +179,35 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
     )
     paged.Packer = lambda *sizes: Packer(*sizes[:-1], torch.device("cpu"))
     paged.Download, paged.on_device = download, lambda _: on_device(torch.device("cpu"))
-    inference.free_host_memory = lambda: HOST_MEMORY_BYTES
+    inference.free_host_memory, feed.usable_cores = lambda: HOST_MEMORY_BYTES, lambda: CORES
 
 
 def scale_preparation() -> None:
-    """The first pictures are really prepared, one at a time. Each later one takes as long, on a core of its own."""
-    prepare, lock, numbers = inference.Inference._prepare, threading.Lock(), count()
-    measured: list[tuple[float, Prepared]] = []
+    """In a helper process, the first pictures are really prepared. Each later one takes as long, but asleep.
 
-    def scaled(self: Any, key: int, request: Any) -> Any:
-        if request.image is None:
-            return prepare(self, key, request)
-        with lock:
-            if len(measured) < MEASURED_ROWS:
-                started, prepared = time.thread_time(), prepare(self, key, request)
-                measured.append((time.thread_time() - started, prepared))
-                return prepared
+    So 16 helpers work as if each had a core. The pixels still travel to the worker, and are hashed there.
+    """
+    outcome, measured = Preparer.outcome, []
+
+    def scaled(preparer: Preparer, key: int, request: Any) -> Any:
+        if len(measured) < MEASURED_ROWS:
+            started, prepared = time.thread_time(), outcome(preparer, key, request)
+            measured.append((time.thread_time() - started, prepared))
+            return prepared
         time.sleep(float(np.median([seconds for seconds, _ in measured])))
-        prepared, digest = measured[0][1], np.random.default_rng(next(numbers)).bytes(16)
-        placeholders = [placeholder._replace(digest=digest) for placeholder in prepared.placeholders]
-        return replace(prepared, key=key, placeholders=placeholders)
+        measured[0][1].media["pixel_values"].view(-1)[:32] = torch.tensor([key >> bit & 1 for bit in range(32)])
+        return replace(measured[0][1], key=key)
 
-    inference.Inference._prepare, feed.usable_cores = scaled, lambda: CORES
+    Preparer.outcome = scaled
 
 
 def install(costs: str, record: str) -> None:
     """Writes the engine's steps to `record`, as JSON."""
+    if preparing.__name__ in sys.orig_argv:
+        return scale_preparation()
     device, steps = Device(), [{}]
     passes = {name: Pass(*fields) for name, fields in pickle.loads(Path(costs).read_bytes()).items()}
     simulate_machine(device, passes, steps)
-    scale_preparation()
     step, answer = continuous.ContinuousEngine.step, inference.Inference.answer
 
     def recorded_step(engine: Any) -> Any:
@@ -225,3 +223,4 @@ def install(costs: str, record: str) -> None:
         Path(record).write_text(json.dumps(steps))
 
     continuous.ContinuousEngine.step, inference.Inference.answer = recorded_step, recorded_answer
+    return None

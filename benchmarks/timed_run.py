@@ -18,7 +18,7 @@ SAMPLE_S = 0.25
 # Python would only print an error in `sitecustomize`, and go on without the hook.
 HOOK = """
 import os, sys, traceback
-if "shardgen.runner.child" in sys.orig_argv:
+if {{"shardgen.runner.child", "shardgen.runner.preparing"}} & set(sys.orig_argv):
     try:
         __import__({module!r}).install(*{arguments!r})
     except Exception:
@@ -35,7 +35,7 @@ class TimedRun(NamedTuple):
 
 
 def timed_run(flags: list[str], hook: tuple[str, ...] = ()) -> TimedRun:
-    """`hook` is a module of this folder and arguments for its `install`, which the worker process calls first."""
+    """`hook` is a module of this folder and arguments for its `install`, which the worker and its helpers call first."""
     command = [sys.executable, "-m", "shardgen", "run", *flags, "--log-prefix="]
     if not hook:
         return timed_command(command)

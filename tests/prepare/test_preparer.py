@@ -189,3 +189,28 @@ def test_dots_and_strips_are_taken(family, size):
 def test_a_huge_prompt_is_refused_without_being_tokenized(text):
     with pytest.raises(InvalidRowError, match="70,000 characters"):
         prepare(text, Request("a" * 70_000))
+
+
+@pytest.mark.parametrize("make", [tiny.smolvlm, tiny.qwen3_5, tiny.gemma4])
+def test_text_alone_skips_the_processor_and_comes_out_the_same(make, monkeypatch):
+    loaded, request = LoadedModel(*make()), Request("Just text, with a typed <|im_end|> in it.", system="Be brief.")
+    fast, slow = (Preparer(loaded, GeneratorSettings(), Stores()) for _ in range(2))
+    slow._text_tensors = None
+    expected = slow.prepare(0, request)
+    assert fast._text_tensors is not None
+    monkeypatch.setattr(type(loaded.processor), "__call__", None)
+    prepared = fast.prepare(0, request)
+    assert (prepared.tokens, prepared.kind) == (expected.tokens, expected.kind)
+    torch.testing.assert_close(prepared.per_token, expected.per_token)
+
+
+def test_a_processor_that_changes_a_text_is_not_skipped(monkeypatch):
+    loaded = LoadedModel(*tiny.qwen3_5())
+    call = type(loaded.processor).__call__
+    monkeypatch.setattr(
+        type(loaded.processor), "__call__", lambda self, text, **more: call(self, text=[text[0] + "!"], **more)
+    )
+    assert (
+        loaded.tokenizer.decode(Preparer(loaded, GeneratorSettings(), Stores()).prepare(0, Request("hi")).tokens[-1])
+        == "!"
+    )

@@ -1,5 +1,7 @@
 """What it takes to find a row guilty."""
 
+import pytest
+
 from shardgen.errors import BrokenDeviceError
 from shardgen.models.paged import PagedDecoder
 from shardgen.storage.notes import CrashNote, weigh
@@ -14,7 +16,7 @@ def note(preparing=(), running=(), certain=False):
 
 def verdict(*notes, tag="tag"):
     suspicions = weigh(notes, {0: tag})
-    return suspicions.alone, set(suspicions.guilty)
+    return set(suspicions.group_sizes), set(suspicions.guilty)
 
 
 def test_one_death_condemns_nobody():
@@ -33,12 +35,20 @@ def test_a_fault_alone_confirms_a_suspicion_and_a_kill_needs_two():
     assert verdict(*[note([A, B], certain=True)] * 9)[1] == set()
 
 
+def test_a_full_batch_of_suspects_runs_in_groups_and_a_small_one_singly():
+    batch = [(0, row) for row in range(1024)]
+    assert set(weigh([note([], batch)], {0: "tag"}).group_sizes.values()) == {32}
+    sizes = weigh([note([], batch), note([], batch[:32])], {0: "tag"}).group_sizes
+    assert [sizes[row] for row in batch] == [1] * 32 + [32] * 992
+
+
 def test_evidence_lapses_when_the_input_or_the_settings_change():
     assert verdict(note([A]), note([A]), tag="other") == (set(), set())
 
 
-def test_a_row_that_breaks_the_device_stops_the_worker_only_so_often(job, tmp_path, monkeypatch):
-    write_shard(tmp_path / "in/a.parquet", prompt=["one", "~~~", "two"])
+@pytest.mark.parametrize("rows", [3, 100])
+def test_a_row_that_breaks_the_device_stops_the_worker_only_so_often(job, tmp_path, monkeypatch, rows):
+    write_shard(tmp_path / "in/a.parquet", prompt=["~~~" if row == 1 else f"{row:03}" for row in range(rows)])
     step = PagedDecoder.forward
 
     def breaking(self, inputs):
@@ -49,4 +59,5 @@ def test_a_row_that_breaks_the_device_stops_the_worker_only_so_often(job, tmp_pa
     monkeypatch.setattr(PagedDecoder, "forward", breaking)
     outcomes = [job() for _ in range(4)]
     assert [outcome.code for outcome in outcomes] == [1, 1, 1, 0]
-    assert [status == "error" for status in outcomes[-1].column("status")] == [False, True, False]
+    assert [row for row, status in enumerate(outcomes[-1].column("status")) if status == "error"] == [1]
+    assert len(outcomes[-1].events.named("generation_end")) <= 20

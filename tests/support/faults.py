@@ -61,7 +61,7 @@ def install(fault):
         psutil.virtual_memory = lambda: (
             real()._replace(available=1) if Path(__file__).with_name("full").exists() else real()
         )
-    if "shardgen.runner.child" not in sys.orig_argv:
+    if not {"shardgen.runner.child", "shardgen.runner.preparing"} & set(sys.orig_argv):
         return
     if place == "noise":
         os.write(1, b"noise\n")

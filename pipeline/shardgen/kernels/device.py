@@ -1,7 +1,6 @@
 """Choosing the device that a model runs on, and asking about its memory and health."""
 
 import gc
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardgen.errors import BrokenDeviceError, UnfitMachineError
-from shardgen.kernels.machine import free_host_memory, usable_cores
+from shardgen.kernels.machine import free_host_memory
 
 
 def choose_devices(name: str) -> list[torch.device]:
@@ -33,12 +32,6 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def use_all_cores() -> None:
-    """torch counts the host's cores, not the container's share. An explicit OMP_NUM_THREADS still wins."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(usable_cores())
 
 
 def free_memory(device: torch.device) -> int:

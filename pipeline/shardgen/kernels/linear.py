@@ -1,20 +1,11 @@
 """Several linear layers that read one input, as one matrix product."""
 
-import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from shardgen.kernels.machine import free_host_memory
-
-CACHED_SHAPES = 64
-
-
-def limit_shape_caches() -> None:
-    """oneDNN keeps code for its last 1,024 shapes, a gigabyte of it, and nearly every prefill has a new shape."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at first use; the second by torch
-        os.environ.setdefault(name, str(CACHED_SHAPES))
 
 
 def is_float32_on_cpu(model: nn.Module) -> bool:

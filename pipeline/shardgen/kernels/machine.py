@@ -1,15 +1,11 @@
 """The memory and cores that this process may really use. In a container they are less than the host's."""
 
-import ctypes
 import math
 import os
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # as in glibc
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
@@ -19,14 +15,6 @@ def free_host_memory(root: Path = Path("/")) -> int:
 
 def resident_memory() -> int:
     return psutil.Process().memory_info().rss
-
-
-def keep_freed_memory() -> None:
-    """glibc hands a layer's activations back to the kernel, and the next layer then pays a fault for every page."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
-        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

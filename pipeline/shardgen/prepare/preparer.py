@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
+from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -26,11 +28,32 @@ from shardgen.stores.location import Stores
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
+@dataclass(frozen=True)
+class ModelInputs:
+    """All that preparation needs to know of a model. It has no weights, so it can be sent to another process."""
+
+    processor: Any
+    tokenizer: Any
+    dtype: torch.dtype
+    device: torch.device
+    end_tokens: frozenset[int]
+    context_length: int | None
+    vocabulary_size: int
+
+    @classmethod
+    def of(cls, loaded: LoadedModel) -> "ModelInputs":
+        limits = loaded.end_tokens, loaded.context_length, loaded.vocabulary_size
+        return cls(loaded.processor, loaded.tokenizer, loaded.model.dtype, loaded.model.device, *limits)
+
+
 class Preparer:
-    def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, stores: Stores, raised_limit: int = 0) -> None:
+    def __init__(
+        self, model: LoadedModel | ModelInputs, settings: GeneratorSettings, stores: Stores, raised_limit: int = 0
+    ) -> None:
+        loaded = ModelInputs.of(model) if isinstance(model, LoadedModel) else model
         self._loaded, self._settings, self._raised_limit = loaded, settings, raised_limit
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
-        self._device, self._dtype = loaded.model.device, loaded.model.dtype
+        self._device, self._dtype = loaded.device, loaded.dtype
         self._multimodal = self._processor is not self._tokenizer
         self.visuals = VisualLoader(self._processor, settings, stores)
         owners = (self._processor, self._tokenizer)
@@ -47,6 +70,25 @@ class Preparer:
     @property
     def _templated(self) -> Any:
         return None if self._settings.raw else self._template_owner
+
+    @cached_property
+    def _text_tensors(self) -> dict[str, torch.dtype] | None:
+        """The tensors of zeros that the processor adds to a text's tokens. None if it does more than that.
+
+        Where it does no more, the tokenizer alone is several times as fast.
+        """
+        for text, add_special_tokens in product(("Is this a text?", " It is.\n"), (False, True)):
+            try:
+                tensors = dict(self._processor(text=[text], add_special_tokens=add_special_tokens, return_tensors="pt"))
+            except Exception:  # some take no text without a picture
+                return None
+            ids, _ = tensors.pop("input_ids"), tensors.pop("attention_mask", None)
+            if ids.tolist() != [encode_text(self._tokenizer, text, add_special_tokens)] or any(
+                name not in PER_TOKEN_TENSORS or tensor.shape != ids.shape or tensor.any()
+                for name, tensor in tensors.items()
+            ):
+                return None
+        return {name: tensor.dtype for name, tensor in tensors.items()}
 
     def following(self, settings: GeneratorSettings) -> "Preparer":
         """With other settings for the prompt and for generation."""
@@ -78,7 +120,9 @@ class Preparer:
             )
             tensors = self._encode(request, conversation) if conversation else _own_tensors(request)
             if isinstance(tensors, list):
-                prepared = Prepared(key, self._checked(tensors), limit)
+                zeros = (self._text_tensors if self._multimodal else None) or {}
+                per_token = {name: torch.zeros(1, len(tensors), dtype=dtype) for name, dtype in zeros.items()}
+                prepared = Prepared(key, self._checked(tensors), limit, {}, per_token)
             else:
                 visuals = sum(len(conversation.values(kind)) for kind in MEDIA_TYPES) if conversation else 1
                 prepared = self._from_tensors(key, tensors, limit)
@@ -100,7 +144,7 @@ class Preparer:
         return prepared
 
     def _encode(self, request: Request, conversation: Conversation) -> Mapping[str, Any] | list[int]:
-        """A processor's tensors, or a text model's tokens."""
+        """A processor's tensors, or the tokens of a text."""
         if (characters := sum(map(len, conversation.values("text")))) > self._most_characters:
             raise InvalidRowError(
                 f"the prompt is too long: it has {characters:,} characters, and the limit is {self._most_characters:,}"
@@ -111,8 +155,9 @@ class Preparer:
         bos = self._tokenizer.bos_token
         complete = (self._templated is not None and not self._multimodal) or bool(bos and text.startswith(bos))
         processor = self._control.processor_for(text)
-        if not self._multimodal:
-            return encode_text(processor, text, add_special_tokens=not complete)
+        is_text = not self._multimodal or not any(conversation.values(kind) for kind in MEDIA_TYPES)
+        if is_text and (not self._multimodal or self._text_tensors is not None):
+            return encode_text(getattr(processor, "tokenizer", processor), text, add_special_tokens=not complete)
 
         def process(**media: Any) -> Mapping[str, Any]:
             return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))

@@ -6,7 +6,7 @@ from PIL import Image
 
 from shardgen.errors import BadJobError, InvalidRowError, one_line
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.preparer import Preparer
+from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.records import Prepared, Request
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
@@ -15,7 +15,7 @@ from shardgen.stores.location import Stores
 SAMPLE_TEXT = "A ferry leaves the harbour at nine, calls at three islands, and is back by dusk. Where might it stop? "
 
 
-def trial_requests(loaded: LoadedModel, settings: GeneratorSettings, stores: Stores) -> list[Prepared]:
+def trial_requests(loaded: LoadedModel | ModelInputs, settings: GeneratorSettings, stores: Stores) -> list[Prepared]:
     """Making them also finds settings that no row could survive."""
     # Only the template knows which tokens go around a picture.
     preparer = Preparer(loaded, settings.model_copy(update={"raw": False}), stores)

@@ -47,7 +47,7 @@ def main(parent: int, pipe: int, board_file: int) -> None:
     spec, run_id, progress_interval, worker, neighbours, in_pool = pickle.load(sys.stdin.buffer)
     stop = Stop(lambda: bool(board.cells[STOP]))
     run = Run(spec, run_id, emit, stop, progress_interval, board, tell, worker=worker, neighbours=neighbours)
-    run.claim = claim if in_pool else None
+    run.claim, run.is_supervised = claim if in_pool else None, True
     with stop.watching(deadline=None), warnings_as_events(emit):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         ending = take_steps(run)

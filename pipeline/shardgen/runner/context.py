@@ -35,6 +35,7 @@ class Run:
     worker: int = 0
     claim: Callable[[int], bool] | None = None  # in a pool: asks whether this worker may do a shard
     neighbours: int = 1  # the workers that share this machine's memory, with this one
+    is_supervised: bool = False  # whether this is a supervisor's child process
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.spec.max_failed, self.spec.strict)

@@ -17,7 +17,7 @@ from shardgen.settings import GeneratorSettings
 
 # A decoder that hangs must not keep a failed or stopped run from ending.
 CLOSING_S = 1
-# More would only queue for the interpreter's lock.
+# Enough to prepare large photographs as fast as an H200 captions them.
 MOST_THREADS = 16
 
 Outcome = Prepared | Result | None
@@ -84,7 +84,7 @@ class Feed:
             with ThreadPoolExecutor(self._threads, "prepare", initializer=_use_one_core) as pool:
                 try:
                     for key, request, held_bytes in self._items:
-                        if isinstance(request, Request) and _may_have_media(request):
+                        if isinstance(request, Request) and may_have_media(request):
                             under_way.append((key, held_bytes, pool.submit(self._prepare, key, request)))
                         else:  # text takes less time than handing it to another thread
                             under_way.append((key, held_bytes, self._prepare(key, request) if request else None))
@@ -123,7 +123,7 @@ def preparing_threads(settings: GeneratorSettings) -> int:
     return MOST_THREADS if settings.allow_host else min(usable_cores(), MOST_THREADS)
 
 
-def _may_have_media(request: Request) -> bool:
+def may_have_media(request: Request) -> bool:
     return any(
         part is not None for part in (request.image, request.images, request.video, request.messages, request.tensors)
     )

@@ -1,23 +1,26 @@
 """A loaded model at work: a stream of requests in, a stream of results out."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from shardgen.engine.base import Observer
 from shardgen.engine.build import build_engine, is_on_gpu
-from shardgen.errors import InvalidRowError, JobError
+from shardgen.errors import InvalidRowError, JobError, describe
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.preparer import Preparer
+from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.trials import trial_requests
 from shardgen.records import Completion, Emit, Prepared, Request, Result
 from shardgen.runner.board import Board
 from shardgen.runner.duplicates import Duplicates, digest_of
-from shardgen.runner.feed import Feed, Item, preparing_threads
+from shardgen.runner.feed import Feed, Item, may_have_media, preparing_threads
+from shardgen.runner.preparing import PreparingProcesses, Setup
 from shardgen.runner.stop import POLL_S, Stop
 from shardgen.runner.tally import SAVINGS
 from shardgen.runner.wishes import drafter_of, idle_settings, rules_of, wishes_of
@@ -43,6 +46,7 @@ class Surroundings:
     raised_limit: int = 0  # in place of max_new_tokens, as far as a row's context has room
     neighbours: int = 1  # the workers that share the host's memory
     saves_as_it_goes: bool = False
+    is_supervised: bool = False  # then requests come from files, and another process can prepare them as well
 
 
 class Inference:
@@ -62,6 +66,13 @@ class Inference:
 
         samples = trial_requests(loaded, settings, around.stores)
         on_gpu = is_on_gpu(loaded)
+        # On a CPU the model wants every core in any case.
+        self._processes: PreparingProcesses | None = None
+        if on_gpu and around.is_supervised and loaded.processor is not loaded.tokenizer:
+            model = replace(ModelInputs.of(loaded), device=torch.device("cpu"))
+            setup = Setup(model, settings, around.raised_limit, around.stores.patience_s)
+            with self._or_in_threads():
+                self._processes = PreparingProcesses(setup, self._device.type == "cuda", emit, around.board)
         wishes = replace(
             wishes_of(settings, loaded),
             params=rules,
@@ -76,6 +87,9 @@ class Inference:
         self._window_bytes = min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share)
         # On a CPU the vision tower has nothing to compile, and one picture can take many seconds.
         self._warm_up(samples if on_gpu else samples[:1])
+        if self._processes:
+            with self._or_in_threads():
+                self._processes.wait_until_ready()
 
     @property
     def generated_tokens(self) -> int:
@@ -153,13 +167,28 @@ class Inference:
 
     def _prepare(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
         with self._board.preparing(key):
-            prepared = self._preparer.outcome(key, request)
+            if self._processes and isinstance(request, Request) and may_have_media(request):
+                prepared = self._processes.outcome(key, request)
+            else:
+                prepared = self._preparer.outcome(key, request)
         if isinstance(prepared, Prepared) and prepared.media:
             with suppress(LookupError, RuntimeError, ValueError):  # ready tensors may be wrong; the engine will say how
                 prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))
         if isinstance(prepared, Prepared):
             _ = prepared.token_array  # made here, off the engine's thread
         return prepared
+
+    @contextmanager
+    def _or_in_threads(self) -> Iterator[None]:
+        """A processor with code of its own may not survive the way to another process."""
+        try:
+            yield
+        except Exception as error:
+            self._processes, message = (
+                None,
+                f"media is prepared in threads, which slow the model down: {describe(error)}",
+            )
+            self._emit("preparing_in_threads", level="warning", message=message)
 
     def _warm_up(self, samples: list[Prepared]) -> None:
         """Pays first-use costs before timing starts."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from shardgen.kernels.tuning import tune_process
 from shardgen.records import Request, Result
 from shardgen.runner.feed import Item
 from shardgen.runner.generator import Generator
@@ -17,6 +18,7 @@ class Reply(NamedTuple):
 
 class Responder(Generator):
     def __init__(self, model: str, **settings: Any) -> None:
+        tune_process()
         super().__init__(model, **{"batch_size": 1} | settings)
 
     @property

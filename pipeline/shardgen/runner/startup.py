@@ -12,9 +12,8 @@ import torch
 from shardgen.errors import BadJobError, JobError
 from shardgen.kernels import gate
 from shardgen.kernels.cpu.library import compile_ahead
-from shardgen.kernels.device import choose_devices, choose_dtype, use_all_cores
-from shardgen.kernels.linear import limit_shape_caches
-from shardgen.kernels.machine import keep_freed_memory
+from shardgen.kernels.device import choose_devices, choose_dtype
+from shardgen.kernels.tuning import tune_process
 from shardgen.records import Emit
 from shardgen.runner.context import Run
 from shardgen.runner.work import Work
@@ -32,9 +31,7 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     findings = gate.inspect_machine(spec.device) if spec.require_fast_kernels else []
     ready = all(finding.ok for finding in findings)
     device = choose_devices(spec.device)[0] if ready else None
-    use_all_cores()
-    limit_shape_caches()
-    keep_freed_memory()
+    tune_process()
     if device and device.type == "cpu" and spec.dtype in ("auto", "float32") and spec.engine != "padded":
         compile_ahead()
     emit(
@@ -107,7 +104,8 @@ def start_model(run: Run, work: Work) -> StartedModel:
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
             f"is {context}, not {spec.max_new_tokens}"
         )
-    around = Surroundings(run.stores, run.board, run.stop, work.round.limit, run.neighbours, saves_as_it_goes=True)
+    around = Surroundings(run.stores, run.board, run.stop, work.round.limit, run.neighbours)
+    around = replace(around, saves_as_it_goes=True, is_supervised=run.is_supervised)
     inference = Inference(loaded, spec, run.emit, around)
 
     dtype_name = str(dtype).removeprefix("torch.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -40,27 +41,36 @@ class Worker:
         self._repeats = RepeatedIds()
 
     def answer_all(self, inference: "Inference") -> None:
-        suspects = self._work.suspicions.alone
-
-        def isolation(item: Item) -> int | None:
-            return item.key if suspects and item.request and shard_and_row(item.key) in suspects else None
-
-        # Each call ends with nothing at work. So a row that may have killed a process has the next one to itself.
-        for suspect, items in groupby(self._stream(), isolation):
-            # A suspect's group is read to its end first, so that no reading goes on beside it either.
-            inference.answer((iter if suspect is None else list)(items), self._saver.add_result)
+        # Each call ends with nothing at work. So rows that may have killed a process have the next one to themselves.
+        for group, pairs in groupby(self._stream(), itemgetter(0)):
+            items = (item for _, item in pairs)
+            # A group of suspects is read to its end first, so that no reading goes on beside it either.
+            inference.answer(items if group is None else list(items), self._saver.add_result)
         if repeats := self._repeats.find():
             self._run.emit("repeated_ids", "warning", rows=repeats.rows, message=repeats.message)
 
-    def _stream(self) -> Iterator[Item]:
+    def _stream(self) -> Iterator[tuple[int | None, Item]]:
+        """Each item with its group of suspects, if it has one."""
         claim = self._run.claim
         for task in self._work.tasks:
             if claim is None or claim(task.shard.number):
-                yield from by_media(self._items(task))
+                yield from self._with_suspects_apart(by_media(self._items(task)))
                 if claim:  # so that it takes no more shards until the engine has room
-                    yield PAUSE
+                    yield None, PAUSE
             elif task is self._work.tasks[0]:  # in a pool, only the job's own first rows can stop it early
                 self._opening_rows = OPENING_ROWS
+
+    def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
+        """A group is named by its first row's key."""
+        sizes, groups = self._work.suspicions.group_sizes, dict[int, list[Item]]()
+        for item in items:
+            if not (size := sizes and item.request and sizes.get(shard_and_row(item.key))):
+                yield None, item
+                continue
+            groups.setdefault(size, []).append(item)
+            if len(groups[size]) == size:
+                yield from ((group[0].key, member) for group in [groups.pop(size)] for member in group)
+        yield from ((group[0].key, member) for group in groups.values() for member in group)
 
     def _items(self, task: Task) -> Iterator[Item]:
         run, work, shard = self._run, self._work, task.shard

@@ -1,5 +1,6 @@
 """Small files in which runs tell of themselves: that one is under way, and which rows were at work when one died."""
 
+import math
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from shardgen.stores.location import Location
 
 Note = TypeVar("Note")
 LAST_RUN = "last-run.json"
+# So many suspects run one at a time. More go in groups first, as a GPU would take many minutes over a batch of them.
+MAX_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def crash_tag(fingerprint: str, input_signature: str, round: int) -> str:
 class Suspicions:
     """By shard and row."""
 
-    alone: set[tuple[int, int]] = field(default_factory=set)  # to be run with nothing beside them
+    group_sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # how many suspects each may run among
     guilty: dict[tuple[int, int], str] = field(default_factory=dict)  # with the cause
 
 
@@ -81,10 +84,12 @@ def write_note(output: OutputFolder, place: Location, note: RunNote | CrashNote)
 
 
 def weigh(notes: Sequence[CrashNote], tags: Mapping[int, str]) -> Suspicions:
-    """A row is guilty when it was at work in two deaths and alone in a certain one, or alone in two of any kind."""
+    """A row is guilty when it was alone in two deaths, or alone in one and at work in two more: one, if it is certain."""
     suspicions = Suspicions()
     deaths: Counter[tuple[int, int]] = Counter()
     alone: dict[tuple[int, int], list[CrashNote]] = {}
+    fewest: dict[tuple[int, int], int] = {}  # that were at work in any of its deaths
+    suspects: set[tuple[int, int]] = set()
     for note in notes:
         preparing, running = (
             {(shard, row) for shard, row in rows if shard in tags and note.tags.get(str(shard)) == tags[shard]}
@@ -92,12 +97,15 @@ def weigh(notes: Sequence[CrashNote], tags: Mapping[int, str]) -> Suspicions:
         )
         deaths.update(preparing | running)
         # Decoders are the likelier cause, and have far fewer rows. The model's rows get the benefit of one doubt.
-        suspicions.alone |= preparing if note.preparing else running
+        suspects |= preparing if note.preparing else running
+        at_work = len(note.preparing) + len(running)
+        fewest |= {row: min(fewest.get(row, at_work), at_work) for row in running} | dict.fromkeys(preparing, 1)
         if len(note.preparing) + len(note.running) == 1:
             for row in preparing | running:
                 alone.setdefault(row, []).append(note)
-    suspicions.alone |= {row for row, count in deaths.items() if count > 1}
+    for row in suspects | {row for row, count in deaths.items() if count > 1}:
+        suspicions.group_sizes[row] = 1 if fewest[row] <= MAX_GROUP else min(MAX_GROUP, math.isqrt(fewest[row]))
     for row, own in alone.items():
-        if len(own) > 1 or (own[0].certain and deaths[row] > 1):
+        if len(own) > 1 or deaths[row] > (1 if own[0].certain else 2):
             suspicions.guilty[row] = max(own, key=lambda note: note.certain).cause
     return suspicions

@@ -251,7 +251,7 @@ def _named_types() -> dict[str, type[Event]]:
 
 TYPES: dict[str, type[Event]] = {
     **_named_types(),
-    **dict.fromkeys(("no_chat_template", "settings_without_effect"), _Remark),
+    **dict.fromkeys(("no_chat_template", "preparing_in_threads", "settings_without_effect"), _Remark),
     **dict.fromkeys(("input_remark", "same_prompt_for_all"), _AboutSource),
     **dict.fromkeys(("columns_left_out", "columns_missing", "media_column_unused"), _AboutColumns),
     **dict.fromkeys(

@@ -32,12 +32,12 @@ def warnings_as_events(emit: Emit) -> Iterator[None]:
         library = (record.name or "").partition(".")[0]
         if library in LIBRARIES and record.levelno >= logging.WARNING:
             with suppress(TypeError, ValueError):  # its arguments do not fit its message
-                record.levelno = -1 if _tell(library, record.getMessage()) else record.levelno  # below every handler's
+                record.levelno = -1 if tell(library, record.getMessage()) else record.levelno  # below every handler's
         return record
 
     def showing(message: Warning | str, category: type[Warning], filename: str, *more: Any, **options: Any) -> None:
         library = next((part for part in PurePath(filename).parts if part in LIBRARIES), "python")
-        if not _tell(library, f"{category.__name__}: {message}"):
+        if not tell(library, f"{category.__name__}: {message}"):
             show_warning(message, category, filename, *more, **options)
 
     _listeners.append(listener := (emit, set[str]()))
@@ -51,7 +51,8 @@ def warnings_as_events(emit: Emit) -> Iterator[None]:
         warnings.showwarning = show_warning
 
 
-def _tell(library: str, text: str) -> bool:
+def tell(library: str, text: str) -> bool:
+    """Sends a warning to the innermost run, unless it has had one of its kind. Returns whether there is a run."""
     for emit, told in _listeners[-1:]:
         if (kind := kind_of_error(message := one_line(text))) not in told and len(told) < MOST_KINDS:
             told.add(kind)

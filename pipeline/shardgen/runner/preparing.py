@@ -1,0 +1,223 @@
+"""Preparing media in other processes, so that it does not take the interpreter's lock from the engine's thread.
+
+A server process imports the processor once, and forks a helper for each of the feed's threads. A thread sends its
+helper a request and sleeps until the answer comes. The pixels come back through shared memory.
+"""
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardgen.errors import JobError, describe
+from shardgen.kernels.tuning import tune_process
+from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.prepare.trials import trial_requests
+from shardgen.records import Emit, Prepared, Request, Result
+from shardgen.runner.board import Board
+from shardgen.runner.monitoring import libraries
+from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
+
+# Helpers never touch the GPU, and each keeps to one core.
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+DIED = "the process that prepared this row died twice; check its media and its size"
+
+
+class Setup(NamedTuple):
+    """What a helper makes its `Preparer` from."""
+
+    model: ModelInputs
+    settings: GeneratorSettings
+    raised_limit: int
+    store_patience_s: float
+
+
+class SharedTensor(NamedTuple):
+    """Stands for a tensor whose bytes are in a helper's shared memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+
+
+class Helper(NamedTuple):
+    connection: Connection
+    memory: int  # a descriptor
+
+
+class PreparingProcesses:
+    """Its processes end with this one. `outcome` is safe on many threads."""
+
+    def __init__(self, setup: Setup, pins_memory: bool, emit: Emit, board: Board) -> None:
+        """Returns while the server is still starting. Raises if the processor cannot be pickled."""
+        self._setup, self._pins_memory, self._emit, self._board = pickle.dumps(setup), pins_memory, emit, board
+        self._idle: list[Helper] = []
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | ENVIRONMENT,
+                start_new_session=True,  # a Ctrl-C is for the worker, which then ends them
+            )
+
+    def wait_until_ready(self) -> None:
+        """Raises OSError or EOFError if the server could not start."""
+        with Connection(os.dup(self._control.fileno())) as control:
+            control.send_bytes(self._setup)
+            control.recv()
+
+    def outcome(self, key: int, request: Request) -> Prepared | Result:
+        """As `Preparer.outcome`. A helper can be killed for another's fault, so a row gets a second one."""
+        for _ in range(2):
+            helper = self._take_helper()
+            try:
+                answer = self._ask(helper, key, request)
+            except (EOFError, ConnectionError):
+                _close(helper)
+                continue
+            self._idle.append(helper)
+            if isinstance(answer, BaseException):
+                raise answer
+            return answer
+        return Result(status="error", error=DIED)
+
+    def close(self) -> None:
+        self._control.close()
+        self._server.wait()
+        while self._idle:
+            _close(self._idle.pop())
+
+    def _take_helper(self) -> Helper:
+        with suppress(IndexError):
+            return self._idle.pop()
+        (ours, theirs), memory = socket.socketpair(), os.memfd_create("pixels")
+        with theirs:
+            try:
+                socket.send_fds(self._control, [b"!"], [theirs.fileno(), memory])
+            except OSError as error:
+                raise JobError(f"the processes that prepare media have died ({describe(error)})") from error
+        return Helper(Connection(ours.detach()), memory)
+
+    def _ask(self, helper: Helper, key: int, request: Request) -> Prepared | Result | BaseException:
+        helper.connection.send((key, request))
+        with ExitStack() as waiting:
+            while (message := helper.connection.recv())[0] != "outcome":
+                match message:
+                    case ("waiting", True):
+                        waiting.enter_context(self._board.waiting())
+                    case ("waiting", False):
+                        waiting.close()
+                    case ("library_warning", _, fields):  # each kind once, however many helpers meet it
+                        libraries.tell(fields["library"], fields["message"])
+                    case (event, level, fields):
+                        self._emit(event, level, **fields)
+        outcome: Prepared | Result | BaseException = message[1]
+        if not isinstance(outcome, Prepared):
+            return outcome
+        media, per_token = (
+            {name: self._read(helper.memory, shared) for name, shared in tensors.items()}
+            for tensors in (outcome.media, outcome.per_token)
+        )
+        return replace(outcome, media=media, per_token=per_token)
+
+    def _read(self, memory: int, shared: Any) -> Tensor:
+        tensor = torch.empty(shared.shape, dtype=shared.dtype, pin_memory=self._pins_memory)
+        target, done = _bytes_of(tensor), 0
+        while done < len(target):
+            done += os.preadv(memory, [target[done:]], shared.offset + done)
+        return tensor
+
+
+def _close(helper: Helper) -> None:
+    helper.connection.close()
+    os.close(helper.memory)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _serve(control: socket.socket) -> None:
+    with Connection(os.dup(control.fileno())) as connection:
+        setup: Setup = connection.recv()
+        tune_process()
+        trial_requests(setup.model, setup.settings, Stores())  # what the libraries do at first use is then done once
+        gc.freeze()  # a collection in a helper would copy every page that it shares
+        connection.send("ready")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # helpers that have ended are reaped
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        if not os.fork():
+            control.close()
+            try:
+                _help(setup, Helper(Connection(descriptors[0]), descriptors[1]))
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _help(setup: Setup, helper: Helper) -> None:
+    send = helper.connection.send
+
+    def emit(event: str, level: str = "info", **fields: Any) -> None:
+        send((event, level, fields))
+
+    @contextmanager
+    def waiting() -> Iterator[None]:
+        send(("waiting", True))
+        try:
+            yield
+        finally:
+            send(("waiting", False))
+
+    stores = Stores(setup.store_patience_s, emit, time.sleep, waiting)
+    preparer = Preparer(setup.model, setup.settings, stores, setup.raised_limit)
+    with libraries.warnings_as_events(emit):
+        while True:
+            key, request = helper.connection.recv()
+            try:
+                outcome = preparer.outcome(key, request)
+                send(("outcome", _shared(outcome, helper.memory) if isinstance(outcome, Prepared) else outcome))
+            except Exception as error:
+                send(("outcome", error if isinstance(error, JobError) else JobError(describe(error))))
+
+
+def _shared(prepared: Prepared, memory: int) -> Prepared:
+    """With a `SharedTensor` for each tensor. Those of the helper's last answer are overwritten."""
+    with os.fdopen(memory, "wb", closefd=False) as file:
+        file.seek(0)
+
+        def write(tensor: Tensor) -> Any:
+            offset = file.tell()
+            file.write(_bytes_of(tensor.contiguous()))
+            return SharedTensor(tuple(tensor.shape), tensor.dtype, offset)
+
+        media, per_token = (
+            {name: write(tensor) for name, tensor in tensors.items()}
+            for tensors in (prepared.media, prepared.per_token)
+        )
+    return replace(prepared, media=media, per_token=per_token)
+
+
+if __name__ == "__main__":
+    # Under its own name, so that what it pickles can be found by the worker.
+    from shardgen.runner.preparing import _serve as serve
+
+    with suppress(EOFError, ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv[1])))
+    os.killpg(0, signal.SIGKILL)  # the worker has gone, and a helper may be stuck in a decoder
