@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint pins tools schema gpu-check
+.PHONY: install demo test lint pins tools schema gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -46,10 +46,22 @@ lint: install
 pins: install
 	$(BIN)/python docker/check_pins.py
 
-# Installs nothing and needs no network: it uses .venv if there is one, and else the machine's own Python.
+# The packages that a machine with torch and transformers usually lacks. Gather them where there is a network.
+WHEELS ?= .wheels
+WHEELS_PYTHON ?= 3.12
+WHEELS_PACKAGES := annotated-types einops fla-core flash-linear-attention pillow-heif pydantic pydantic-core structlog \
+	typing-extensions typing-inspection
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(WHEELS_PYTHON) --dest $(WHEELS) \
+		$(addprefix --platform manylinux,_2_28_x86_64 _2_27_x86_64 _2_17_x86_64 2014_x86_64) \
+		--constraint docker/constraints.txt $(WHEELS_PACKAGES)
+
+# Needs no network. It uses .venv if there is one, and else the machine's own Python with the gathered wheels.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := pipeline$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTHONPATH := $(CURDIR)/pipeline:$(CURDIR)/out/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU')"
-	$(GPU_PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
-	$(GPU_PYTHON) benchmarks/gpu.py
+	rm -rf out/gpu-packages
+	$(if $(wildcard $(WHEELS)/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps \
+		--target out/gpu-packages $(WHEELS)/*.whl)
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)

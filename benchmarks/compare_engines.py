@@ -18,6 +18,7 @@ from pathlib import Path
 import click
 import pyarrow.parquet as pq
 from timed_run import timed_command, timed_run
+from workloads import flags_of
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,14 @@ def workload_of(shard: Path) -> dict:
 
 def measure(shard: Path, engine: str, flags: tuple[str, ...], keep: Path | None) -> tuple[Run, dict]:
     """Also gives its `job_end`."""
-    settings = workload_of(shard)
-    own = [
-        f"--processor-option={name}={json.dumps(value)}"
-        for name, value in settings.pop("processor_options", {}).items()
-    ]
-    own += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as output:
-        end, _, peak, firsts = timed_run(
-            [*own, *flags, f"--input={shard}", f"--output={output}", f"--engine={engine}", "--token-ids"]
-        )
+        places = [f"--input={shard}", f"--output={output}", f"--engine={engine}", "--token-ids"]
+        run = timed_run([*flags_of(workload_of(shard)), *flags, *places])
         answers = pq.read_table(output)["token_ids"].to_pylist()
         if keep:
             shutil.copytree(output, keep / engine, dirs_exist_ok=True)
-    saved = min(firsts.get(name, float("inf")) for name in ("checkpoint", "shard_end"))
-    return Run(end["generation_s"], firsts["model_loaded"], saved, end["completion_tokens"], peak, answers), end
+    end, loaded, saved = run.end, run.first("model_loaded")["seen_s"], run.first("checkpoint", "shard_end")["seen_s"]
+    return Run(end["generation_s"], loaded, saved, end["completion_tokens"], run.peak_bytes, answers), end
 
 
 def measure_vllm(shard: Path, command: str) -> Run:

@@ -11,6 +11,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shardgen.models import loading
+
 # Low enough that rounding errors do not grow from layer to layer, as they do not in a trained model.
 GAIN = 0.5
 # For trying the benchmarks on a CPU.
@@ -129,3 +131,12 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.data *= module.head_dim**-0.5  # Gemma leaves attention's scale to this norm
     return model
+
+
+def install() -> None:
+    """As a hook of `timed_run`: the job makes its weights on the device, and reads none."""
+
+    def load_model(name: loading.ModelName, devices: list[torch.device], dtype: torch.dtype) -> loading.LoadedModel:
+        return loading._load(name, lambda _, config, __: random_model(config, devices[0], dtype))
+
+    loading.load_model = load_model

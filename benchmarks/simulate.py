@@ -1,7 +1,7 @@
 """Runs the real command over a simulated H200, and reports how busy it keeps the device.
 
-Device time is the roofline's, from counted bytes and operations. Host time is real, on this machine. Preparing a picture
-takes its measured time, scaled to 16 cores. Other flags go to `shardgen run`.
+Device time is the roofline's, from counted bytes and operations. Host time is real, on this machine. Preparing a
+picture takes its measured time, scaled to 16 cores. Other flags go to `shardgen run`.
 """
 
 import json
@@ -47,8 +47,8 @@ def summarise(steps: list[dict[str, Any]]) -> dict[str, float]:
     }
 
 
-def simulate(name: str, folder: Path, rows: int | None, flags: tuple[str, ...], tiny: bool = False) -> dict[str, float]:
-    """`folder` keeps the counted costs for the next workload."""
+def simulate(name: str, folder: Path, rows: int, flags: tuple[str, ...], tiny: bool) -> tuple[float, list[Any]]:
+    """Rows a second, and a record of each step. `folder` keeps the counted costs for the next workload."""
     workload = WORKLOADS[name]
     model, costs = folder / workload.model, folder / f"{workload.model}.costs"
     if not costs.exists():
@@ -56,11 +56,10 @@ def simulate(name: str, folder: Path, rows: int | None, flags: tuple[str, ...], 
         subprocess.run([sys.executable, "-Wignore", Path(__file__).with_name("roofline.py"), model, costs], check=True)
     with tempfile.TemporaryDirectory() as scratch:
         shard, record = Path(scratch, "input.parquet"), Path(scratch, "steps.json")
-        settings = write_shard(workload, rows or workload.rows, model, shard, tiny)
+        settings = write_shard(workload, rows, model, shard, tiny)
         own = [*flags_of(settings), f"--input={shard}", f"--output={scratch}/output", "--device=cpu"]
         end = timed_run([*own, *flags], ("simulated_device", str(costs), str(record))).end
-        steps = json.loads(record.read_text())
-    return summarise(steps) | {"rows_a_second": end["rows_generated"] / end["generation_s"]}
+        return end["rows_generated"] / end["generation_s"], json.loads(record.read_text())
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
@@ -72,7 +71,8 @@ def main(flags: tuple[str, ...], only: tuple[str, ...], rows: int | None, tiny: 
     click.echo(f"{'simulated H200':20}" + "".join(f"{title:>17}" for title in TITLES.values()))
     with tempfile.TemporaryDirectory() as folder:
         for name in only or WORKLOADS:
-            figures = simulate(name, Path(folder), rows, flags, tiny)
+            speed, steps = simulate(name, Path(folder), rows or WORKLOADS[name].rows, flags, tiny)
+            figures = summarise(steps) | {"rows_a_second": speed}
             cells = (f"{figures[key]:.1%}" if key == "busy" else f"{figures[key]:.1f}" for key in TITLES)
             click.echo(f"{name:20}" + "".join(f"{cell:>17}" for cell in cells))
 

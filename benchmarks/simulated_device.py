@@ -203,7 +203,7 @@ def scale_preparation() -> None:
 
 def install(costs: str, record: str) -> None:
     """Writes the engine's steps to `record`, as JSON."""
-    if preparing.__name__ in sys.orig_argv:
+    if preparing.SERVER in sys.orig_argv:
         return scale_preparation()
     device, steps = Device(), [{}]
     passes = {name: Pass(*fields) for name, fields in pickle.loads(Path(costs).read_bytes()).items()}

@@ -1,12 +1,12 @@
-"""vLLM's offline engine on a shard, greedy and in float32. Run it with the Python of an environment that has vLLM.
+"""vLLM's offline engine on a shard, with the settings in the shard's `workload` metadata.
 
-The last line that it prints is JSON.
+Run it with the Python of an environment that has vLLM. The last line that it prints is JSON.
 """
 
+import argparse
 import io
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -32,22 +32,27 @@ def messages_of(row, shard):
     return [{"role": "user", "content": parts}]
 
 
-def measure(shard):
+def measure(shard, dtype, max_model_len, random_weights):
     os.environ.update(ENVIRONMENT)
-    workload, clock = json.loads(pq.read_schema(shard).metadata[b"workload"]), [time.perf_counter()]
+    workload, launched = json.loads(pq.read_schema(shard).metadata[b"workload"]), time.perf_counter()
     import vllm
 
-    options = {"dtype": "float32", "max_model_len": 2048, "mm_processor_kwargs": workload.get("processor_options")}
-    llm, greedy = (
-        vllm.LLM(workload["model"], **options),
-        vllm.SamplingParams(temperature=0, max_tokens=workload["max_new_tokens"]),
-    )
-    clock.append(time.perf_counter())
-    replies = llm.chat([messages_of(row, shard) for row in pq.read_table(shard).to_pylist()], greedy, use_tqdm=False)
+    options = {"dtype": dtype, "max_model_len": max_model_len, "mm_processor_kwargs": workload.get("processor_options")}
+    options |= {"max_num_seqs": workload["batch_size"]} if "batch_size" in workload else {}
+    llm = vllm.LLM(workload["model"], load_format="dummy" if random_weights else "auto", **options)
+    sampling = {"temperature": 0, "max_tokens": workload["max_new_tokens"], **workload.get("sampling", {})}
+    started = time.perf_counter()
+    conversations = [messages_of(row, shard) for row in pq.read_table(shard).to_pylist()]
+    replies = llm.chat(conversations, vllm.SamplingParams(**sampling, ignore_eos=random_weights), use_tqdm=False)
     answers = [list(reply.outputs[0].token_ids) for reply in replies]
-    times = {"start_up_seconds": clock[1] - clock[0], "seconds": time.perf_counter() - clock[1]}
+    times = {"start_up_seconds": started - launched, "seconds": time.perf_counter() - started}
     return times | {"completion_tokens": sum(map(len, answers)), "answers": answers}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1]))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shard", type=Path)
+    parser.add_argument("--dtype", default="float32", help="vLLM's own default is the checkpoint's: auto")
+    parser.add_argument("--max-model-len", type=int, default=2048)
+    parser.add_argument("--random-weights", action="store_true")
+    print(json.dumps(measure(**vars(parser.parse_args()))))

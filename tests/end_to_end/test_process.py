@@ -4,12 +4,13 @@ import json
 import os
 import pty
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
+
+import pyarrow.parquet as pq
 
 from support import faults
 from support.jobs import COMMAND, write_shard
+from support.media import encoded, picture
 
 
 def command(tmp_path, model, *more):
@@ -55,9 +56,10 @@ def test_no_standard_output_at_all(tmp_path, llama_folder):
     assert (done.returncode, done.stderr) == (1, "shardgen: cannot write events to standard output: it is closed\n")
 
 
-def test_the_benchmark_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
-    benchmarks, shard = Path(__file__).parents[2] / "benchmarks", tmp_path / "text.parquet"
-    subprocess.run([sys.executable, benchmarks / "make_shard.py", "text", shard, "--rows", "4"], check=True)
-    flags = ["--model", llama_folder, "--max-new-tokens", "3"]
-    report = subprocess.check_output([sys.executable, benchmarks / "compare_engines.py", shard, *flags], text=True)
-    assert [line.split()[0] for line in report.splitlines() if "4/4" in line] == ["padded"]
+def test_a_picture_job_needs_none_of_the_packages_that_a_bare_gpu_machine_lacks(tmp_path, smolvlm_folder):
+    absent = ("av", "datasets", "jsonschema", "llguidance")
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"], image=[encoded(picture(40, 30))])
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run(command(tmp_path, smolvlm_folder, "--max-new-tokens=2"), env=env, check=True)
+    assert pq.read_table(tmp_path / "out")["completion_tokens"].to_pylist() == [2]

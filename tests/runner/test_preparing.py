@@ -50,7 +50,7 @@ def test_they_prepare_what_a_thread_does_outlive_a_deadly_row_and_end_with_the_w
     assert deadly.status == "error" and "died twice" in deadly.error
     assert processes.outcome(0, requests[0]).tokens == outcomes[0].tokens
 
-    with pytest.raises(JobError, match="127.0.0.1:1"):  # a store that is down is the job's fault, not the row's
+    with pytest.raises(JobError, match=r"127\.0\.0\.1:1"):  # a store that is down is the job's fault, not the row's
         processes.outcome(0, Request("look", image="a.png", folder="http://127.0.0.1:1/photos"))
     assert events.named("store_retry")
 

@@ -61,7 +61,7 @@ def install(fault):
         psutil.virtual_memory = lambda: (
             real()._replace(available=1) if Path(__file__).with_name("full").exists() else real()
         )
-    if not {"shardgen.runner.child", "shardgen.runner.preparing"} & set(sys.orig_argv):
+    if not any("shardgen.runner." in argument for argument in sys.orig_argv):  # a worker, or its helpers
         return
     if place == "noise":
         os.write(1, b"noise\n")

@@ -35,7 +35,7 @@ STEP_TOKENS = 256
 # The long request ends this far past the sliding window, unless that is wider than the next.
 TOKENS_PAST_WINDOW = 70
 MAX_WINDOW = 8192
-# For the median of a request's `logit_errors`. docs/gpu.md has the rounding noise and the faults that this lies between.
+# For the median of a request's `logit_errors`. docs/gpu.md compares it with rounding noise and with real faults.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
 NOISE_FACTOR = 3

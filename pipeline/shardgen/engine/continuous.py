@@ -27,7 +27,8 @@ Sampler = Callable[[abc.Sequence[SequenceOutput], abc.Sequence[abc.Sequence[int]
 
 # A chunk that runs out of memory alone is halved, while it is longer than this.
 MIN_CHUNK_TOKENS = 256
-# Drafting needs the last step's tokens, so it stops the overlap. After fruitless tries it pauses a step for so many rows.
+# Drafting needs the last step's tokens, so it stops the overlap. When tries give no drafts, it pauses for one step
+# per this many rows.
 ROWS_A_PAUSED_STEP = 32
 
 

@@ -10,7 +10,7 @@ from shardgen.kernels.layers import PAGE_SIZE, KVLayer
 
 def attend_pictures(q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
     by_picture = zip(*(x.transpose(0, 1)[None].split(pictures.lengths, 2) for x in (q, k, v)), strict=True)
-    outputs = (F.scaled_dot_product_attention(*qkv, scale=scale, enable_gqa=True) for qkv in by_picture)
+    outputs = (F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True) for q, k, v in by_picture)
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 

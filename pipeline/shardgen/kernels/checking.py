@@ -1,7 +1,7 @@
 """Holding a model's kernels against plain torch in float32, one operation at a time.
 
-Both get the same inputs, so rounding does not add up over the layers, and experts are routed alike. One limit then suits
-models of every size.
+Both get the same inputs, so rounding does not add up over the layers, and experts are routed alike. One limit then
+suits models of every size.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -81,7 +81,7 @@ class OperationCheck:
 def _signature(argument: Any) -> Hashable:
     if isinstance(argument, KVLayer):
         return argument.reach, argument.heads
-    return argument.shape if isinstance(argument, Tensor) else type(argument)
+    return tuple(argument.shape) if isinstance(argument, Tensor) else type(argument).__name__
 
 
 def _for_reference(arguments: tuple[Any, ...]) -> list[Any]:

@@ -56,7 +56,7 @@ class TextModel(ABC):
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
-        """[queries, hidden]: the final hidden state at each of the batch's newest tokens. Fills the caches on the way."""
+        """[queries, hidden]: the final hidden state at each of the batch's newest tokens. Also fills the caches."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)

@@ -197,7 +197,7 @@ class PagedDecoder:
     def _update_cache(self, update: CacheUpdate) -> None:
         if update.tables:
             self.packer.write_tables(update.tables)
-        copies = {**update.page_copies, "state": update.state_copies}
+        copies: dict[Any, dict[int, int]] = {**update.page_copies, "state": update.state_copies}
         if arrays := {name: np.array([[*pairs.values()], [*pairs]]) for name, pairs in copies.items() if pairs}:
             sent = self.packer.send(arrays)
             for kv in self.text_model.kv_layers:

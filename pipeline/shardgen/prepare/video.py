@@ -3,9 +3,8 @@
 import math
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -13,7 +12,9 @@ from PIL import Image
 from shardgen.prepare.images import on_white, padded
 from shardgen.prepare.limits import MAX_PIXELS
 from shardgen.prepare.media import Reach, open_media
-from shardgen.prepare.timeline import Timeline
+
+if TYPE_CHECKING:
+    import av
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Clip:
 
 def load_video(value: Any, reach: Reach, fps: float, max_frames: int, most_pixels: int = MAX_PIXELS) -> Clip:
     """The frames are shrunk if together they would have over `most_pixels`. Processors keep far fewer than that."""
+    from shardgen.prepare.timeline import Timeline  # a job without clips runs without PyAV
+
     with open_media(value, reach, "video") as stream, closing(Timeline(stream)) as timeline:
         duration, first = timeline.duration, timeline.first
         count = max(1, min(round(duration * fps), max_frames))
@@ -51,14 +54,14 @@ def load_video(value: Any, reach: Reach, fps: float, max_frames: int, most_pixel
         return Clip(_upright(frames[: len(times)], first), times, float(duration))
 
 
-def _pixels(frame: av.VideoFrame, width: int, height: int) -> NDArray[Any]:
+def _pixels(frame: "av.VideoFrame", width: int, height: int) -> NDArray[Any]:
     """At one size, as a stream may change its own."""
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
         return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", width=width, height=height))))
     return frame.to_ndarray(format="rgb24", width=width, height=height)
 
 
-def _upright(frames: NDArray[np.uint8], first: av.VideoFrame) -> NDArray[np.uint8]:
+def _upright(frames: NDArray[np.uint8], first: "av.VideoFrame") -> NDArray[np.uint8]:
     """By the display matrix, which may mirror as well as turn: a stored (x, y) is shown at (ax + cy, bx + dy)."""
     if (matrix := first.side_data.get("DISPLAYMATRIX")) is None:
         return frames

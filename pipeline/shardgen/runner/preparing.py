@@ -33,6 +33,7 @@ from shardgen.stores.location import Stores
 
 # Helpers never touch the GPU, and each keeps to one core.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+SERVER = f"from {__name__} import main; main()"
 DIED = "the process that prepared this row died twice; check its media and its size"
 
 
@@ -68,7 +69,7 @@ class PreparingProcesses:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", SERVER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | ENVIRONMENT,
@@ -214,10 +215,7 @@ def _shared(prepared: Prepared, memory: int) -> Prepared:
     return replace(prepared, media=media, per_token=per_token)
 
 
-if __name__ == "__main__":
-    # Under its own name, so that what it pickles can be found by the worker.
-    from shardgen.runner.preparing import _serve as serve
-
+def main() -> None:
     with suppress(EOFError, ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])))
+        _serve(socket.socket(fileno=int(sys.argv[1])))
     os.killpg(0, signal.SIGKILL)  # the worker has gone, and a helper may be stuck in a decoder

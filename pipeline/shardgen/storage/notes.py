@@ -84,7 +84,10 @@ def write_note(output: OutputFolder, place: Location, note: RunNote | CrashNote)
 
 
 def weigh(notes: Sequence[CrashNote], tags: Mapping[int, str]) -> Suspicions:
-    """A row is guilty when it was alone in two deaths, or alone in one and at work in two more: one, if it is certain."""
+    """A row is guilty when it was alone in two deaths, or alone in one and at work in two more.
+
+    One death is enough where it names its row for certain.
+    """
     suspicions = Suspicions()
     deaths: Counter[tuple[int, int]] = Counter()
     alone: dict[tuple[int, int], list[CrashNote]] = {}

@@ -98,7 +98,8 @@ class NativeKernels(Kernels):
     def sample(self, logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
         tokens, places = torch.empty(len(logits), dtype=torch.int32), np.ascontiguousarray(places, np.uint64)
         self._call(
-            *("sample", *_rows(logits), *logits.shape, places.ctypes.data, min(filters.top_k, logits.shape[1]), tokens),
+            "sample",
+            *(*_rows(logits), *logits.shape, places.ctypes.data, min(filters.top_k, logits.shape[1]), tokens),
             *map(float, (max(filters.temperature, MIN_TEMPERATURE), filters.top_p, filters.min_p)),
         )
         return tokens

@@ -174,7 +174,7 @@ def attend_pages(q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tens
 
 
 def _blocks(lines: int, size: int) -> tuple[int, int, dict[str, int]]:
-    """How many blocks so many lines take, the lines in each, and launch options. A block's sums must fit in registers."""
+    """The number of blocks, the lines in each, and launch options. A block's sums must fit in registers."""
     block = min(32 if size > 256 else 64, block_for(lines))
     warps = 8 if size > 256 or block * size > 64 * 128 else 4
     # A page's number takes pipeline stages of its own. With fewer than five, keys and values get only one buffer.

@@ -89,7 +89,7 @@ class Vision(ABC):
             digests = [digest((one.pixels, one.layout)) for one in inputs if one.token == token]
             if len(runs) != len(digests):
                 return []
-            placeholders += [MediaPlaceholder(*run, digest) for run, digest in zip(runs, digests, strict=True)]
+            placeholders += [MediaPlaceholder(start, stop, digests[index]) for index, (start, stop) in enumerate(runs)]
         return placeholders
 
     def _upload(self, array: Any) -> Tensor:

@@ -79,7 +79,7 @@ class Gemma4Vision(Vision):
         if tower.config.standardize:
             hidden = (hidden - tower.std_bias) * tower.std_scale
         tokens: Tensor = self._model.model.embed_vision(hidden.to(x.dtype))
-        return tokens.split([length // pooled for length in lengths])
+        return list(tokens.split([length // pooled for length in lengths]))
 
     def complete(self, request: Prepared, media: EmbeddedMedia) -> EmbeddedMedia:
         return media._replace(two_way=self._config.text_config.use_bidirectional_attention == "vision")

@@ -70,7 +70,7 @@ class Qwen35Vision(Vision):
         angles = (places[..., None] * self._frequencies.float()).flatten(1).repeat(1, 2)
         hidden = self._layers(x, self._pictures([one.patches for one in inputs]), Rotation(angles.cos(), angles.sin()))
         tokens = self._merge_out(F.gelu(self._merge_in(hidden.view(len(hidden) // merged, -1))))
-        return tokens.split([one.patches // merged for one in inputs])
+        return list(tokens.split([one.patches // merged for one in inputs]))
 
     def complete(self, request: Prepared, media: EmbeddedMedia) -> EmbeddedMedia:
         # Asked for each request: the model's own `rope_deltas` is shared state, left by whichever batch ran last.

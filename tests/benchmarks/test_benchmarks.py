@@ -1,0 +1,58 @@
+"""The benchmarks run at a tiny size, and their sums are right. No speed is asserted."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def run(script, *arguments):
+    return subprocess.check_output([sys.executable, BENCHMARKS / script, *arguments], text=True)
+
+
+@pytest.mark.parametrize(("name", "billions"), [("Qwen3.5-9B", 9.4), ("Qwen3.5-35B-A3B", 35.1), ("Gemma-4-31B", 31.3)])
+def test_the_random_models_have_their_true_size(name, billions):
+    from random_models import MODELS
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(MODELS[name](False)[0])
+    assert round(model.num_parameters() / 1e9, 1) == billions
+
+
+def test_the_steady_state_of_a_known_run():
+    from simulate import summarise
+
+    # Steps start 10 ms apart, and the host waits for 6 of those. The device works for 8.
+    steps = [
+        {"started": n / 100, "waited_s": n * 0.006, "free_at": n / 100, "busy_s": n * 0.008, "rows": 10 * n}
+        | {"finished": n >= 2, "is_mixed": n in (0, 3, 6), "tokens": 100 - n}
+        for n in range(9)
+    ]
+    expected = {"busy": 0.8, "decode_host_ms": 4, "mixed_host_ms": 4, "rows_in_flight": 40, "most_tokens": 100}
+    assert summarise(steps) == pytest.approx(expected)
+
+
+def test_the_gpu_check_reports_a_real_job_beside_the_simulated_one(tmp_path):
+    pytest.importorskip("triton")
+    run("gpu_check.py", "--tiny", "--only=run qwen-moe-captions", f"--report={tmp_path}/report.md")
+    report = (tmp_path / "report.md").read_text()
+    assert "## run qwen-moe-captions: done" in report and "measured: 8 rows" in report
+    assert "simulated H200: failed" not in report and report.count("rows/s") == 2
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_then_exits_1(tmp_path):
+    flags = ["--tiny", "--only=vllm qwen-captions", "--vllm=false", f"--report={tmp_path}/report.md"]
+    with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
+        run("gpu_check.py", *flags)
+    assert (tmp_path / "report.md").read_text().count("FAILED") == 2  # greedy, and with top-p
+
+
+def test_the_comparison_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
+    run("make_shard.py", "text", shard := tmp_path / "text.parquet", "--rows", "4")
+    report = run("compare_engines.py", shard, "--model", llama_folder, "--max-new-tokens", "3")
+    assert [line.split()[0] for line in report.splitlines() if "4/4" in line] == ["padded"]
