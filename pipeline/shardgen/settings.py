@@ -87,7 +87,7 @@ class GeneratorSettings(DeviceSettings):
         None, "Most rows in flight at once. Default: from free memory."
     )
     max_padded_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
-        16384, "Most rows times prompt width in one group."
+        16384, "Most rows times prompt width in one group, and most tokens computed in one step."
     )
     max_padding_ratio: Annotated[float, Within(float, 1)] = _setting(1.25, "Longest over shortest prompt in one group.")
     padding_multiple: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
@@ -121,7 +121,7 @@ class GeneratorSettings(DeviceSettings):
     draft_tokens: Annotated[int | None, Within(int, 1, 64)] = _setting(
         None, "Most tokens drafted for a row in a step. Default: the assistant's own, else 6; 8 for ngram."
     )
-    require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes on this machine.")
+    require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes and no slow path is taken.")
 
     @model_validator(mode="after")
     def _check_raw(self) -> Self:

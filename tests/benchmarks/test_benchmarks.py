@@ -37,8 +37,9 @@ def test_the_steady_state_of_a_known_run():
     assert summarise(steps) == pytest.approx(expected)
 
 
-def test_the_gpu_check_reports_a_real_job_beside_the_simulated_one(tmp_path):
+def test_the_gpu_check_reports_a_real_job_beside_the_simulated_one(tmp_path, monkeypatch):
     pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
     run("gpu_check.py", "--tiny", "--only=run qwen-moe-captions", f"--report={tmp_path}/report.md")
     report = (tmp_path / "report.md").read_text()
     assert "## run qwen-moe-captions: done" in report and "measured: 8 rows" in report

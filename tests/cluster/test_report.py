@@ -25,14 +25,14 @@ def report(output, path):
 def test_the_page_in_a_browser(job, tmp_path, smolvlm_folder, monkeypatch):
     from playwright.sync_api import sync_playwright
 
-    step = PagedDecoder.step
+    forward = PagedDecoder.forward
 
-    def short_of_memory(decoder, spans, *more):
-        if len(spans) > 1:
+    def short_of_memory(decoder, step):
+        if len(step.chunks) > 1:
             raise torch.OutOfMemoryError("injected")
-        return step(decoder, spans, *more)
+        return forward(decoder, step)
 
-    monkeypatch.setattr(PagedDecoder, "step", short_of_memory)
+    monkeypatch.setattr(PagedDecoder, "forward", short_of_memory)
     columns = {"image": [encoded(picture(1)), encoded(picture(2)), b"junk", None], "video": [None] * 3 + [noise_clip()]}
     write_shard(
         tmp_path / "in/a.parquet", id=["a", HOSTILE, "c", "d"], prompt=["one", HOSTILE, "three", "four"], **columns

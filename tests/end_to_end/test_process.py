@@ -59,7 +59,7 @@ def test_no_standard_output_at_all(tmp_path, llama_folder):
 def test_a_picture_job_needs_none_of_the_packages_that_a_bare_gpu_machine_lacks(tmp_path, smolvlm_folder):
     absent = ("av", "datasets", "jsonschema", "llguidance")
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"], image=[encoded(picture(40, 30))])
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"], image=[encoded(picture())])
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     subprocess.run(command(tmp_path, smolvlm_folder, "--max-new-tokens=2"), env=env, check=True)
     assert pq.read_table(tmp_path / "out")["completion_tokens"].to_pylist() == [2]
