@@ -20,6 +20,8 @@ def tune_process() -> None:
     # oneDNN keeps code for its last 1,024 shapes, a gigabyte of it, and nearly every prefill has a new shape.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at first use; the second by torch
         os.environ.setdefault(name, str(CACHED_SHAPES))
+    # A CPU's decoding reads all over its KV cache. With huge pages, torch's large tensors cost fewer TLB misses.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # glibc hands a layer's activations back to the kernel, and the next layer then pays a fault for every page.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

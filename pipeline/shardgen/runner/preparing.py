@@ -4,6 +4,7 @@ A server process imports the processor once, and forks a helper for each of the 
 helper a request and sleeps until the answer comes. The pixels come back through shared memory.
 """
 
+import ctypes
 import gc
 import os
 import pickle
@@ -34,6 +35,7 @@ from shardgen.stores.location import Stores
 # Helpers never touch the GPU, and each keeps to one core.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 SERVER = f"from {__name__} import main; main()"
+MFD_CLOEXEC = 1
 DIED = "the process that prepared this row died twice; check its media and its size"
 
 
@@ -106,7 +108,7 @@ class PreparingProcesses:
     def _take_helper(self) -> Helper:
         with suppress(IndexError):
             return self._idle.pop()
-        (ours, theirs), memory = socket.socketpair(), os.memfd_create("pixels")
+        (ours, theirs), memory = socket.socketpair(), _shared_memory()
         with theirs:
             try:
                 socket.send_fds(self._control, [b"!"], [theirs.fileno(), memory])
@@ -142,6 +144,14 @@ class PreparingProcesses:
         while done < len(target):
             done += os.preadv(memory, [target[done:]], shared.offset + done)
         return tensor
+
+
+def _shared_memory() -> int:
+    """Not in /dev/shm, which a container keeps small. conda's Python has no `os.memfd_create`, so this calls libc."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"pixels", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _close(helper: Helper) -> None:

@@ -148,6 +148,18 @@ void gate(const float *g, long g_stride, const float *x, long x_stride, long row
         }
 }
 
+// Queries `low` to `high` - 1 read places `from` to `to` - 1, for which they have the same pages.
+// The places lie within CHUNK of the first one's page.
+typedef struct {
+    const int32_t *table;
+    long low, high, from, to;
+    long end;  // how many pages the tile has queued, up to and with this stretch
+} Stretch;
+
+// A stretch waits in a queue until so many pages are queued behind it. Those are prefetched while it is computed.
+enum { AHEAD = CHUNK / PAGE, QUEUE = 4 * AHEAD };
+typedef struct { long page, line; } Cursor;
+
 // Neighbouring queries at one KV head. A line is one query head of one of them.
 typedef struct {
     const float *keys, *values, *q;  // each at that head, as is `out`
@@ -155,14 +167,10 @@ typedef struct {
     const int32_t *tables, *table_starts, *newest;
     long page_stride, q_token_stride, q_head_stride, out_stride, group, size, reach;
     float scale;
+    Stretch stretches[QUEUE];  // a ring, as is the next
+    long page_offsets[QUEUE], stretches_queued, stretches_done, pages_queued;
+    Cursor fetched;
 } Tile;
-
-// Places `from` to `to` - 1 of one table. They lie within CHUNK of the first one's page.
-typedef struct {
-    const int32_t *table;
-    long from, to;
-    const float *after;  // the keys that are read next; null if this stretch is in the processor's cache already
-} Stretch;
 
 INLINE long first_of(const Tile *tile, long query) { return most(0, tile->newest[query] + 1 - tile->reach); }
 
@@ -171,25 +179,26 @@ INLINE long page_of(const Tile *tile, long query, long index) {
     return is_read ? tile->tables[tile->table_starts[query] + index] : -1;
 }
 
-// A stretch is read as its pages of keys, then of values, and `after` follows. This is the one at `place` in that order.
-INLINE const float *in_order(const Tile *tile, Stretch own, long place) {
-    long first = own.from / PAGE, pages = (own.to - 1) / PAGE + 1 - first, index = place / PAGE - first;
-    if (index >= 2 * pages) return own.after;
-    return (index < pages ? tile->keys : tile->values) + own.table[first + index % pages] * tile->page_stride;
+// Called once for each PANEL floats that are read, it keeps pace with the reading. Memory delivers scattered pages
+// over twice as fast in four streams as in one, so this takes both halves of a page's keys and values together.
+INLINE void prefetch(const Tile *tile, Cursor *cursor, long step) {
+    if (!cursor || step % (4 * LINE / PANEL) || cursor->page == tile->pages_queued) return;
+    long half = PAGE * tile->size / 2, at = tile->page_offsets[(unsigned long)cursor->page % QUEUE] + cursor->line * LINE;
+    EACH(part, 4) __builtin_prefetch((part < 2 ? tile->keys : tile->values) + at + part % 2 * half, 0, 2);
+    if (++cursor->line * LINE >= half) *cursor = (Cursor){cursor->page + 1, 0};
 }
 
-INLINE void score(int lines, const Tile *tile, Stretch own, const float **q, float (*scores)[CHUNK]) {
+INLINE void score(int lines, const Tile *tile, Stretch own, Cursor *cursor, const float **q, float (*scores)[CHUNK]) {
     long base = own.from / PAGE * PAGE;
     for (long place = base; place < own.to; place += PANEL) {
-        const float *keys[ACROSS], *ahead[ACROSS];
+        const float *keys[ACROSS];
         EACH(v, ACROSS) {
             long at = place + v * LANES;
             keys[v] = tile->keys + own.table[least(at, own.to - 1) / PAGE] * tile->page_stride + at % PAGE;
-            ahead[v] = own.after ? in_order(tile, own, at + 2 * PAGE) + at % PAGE : keys[v];
         }
         vec sums[ROWS][ACROSS] = {0};
         for (long i = 0; i < tile->size; i++) {
-            if (own.after) EACH(v, ACROSS) if (v * LANES % LINE == 0) __builtin_prefetch(ahead[v] + i * PAGE);
+            prefetch(tile, cursor, i);
             EACH(r, lines) EACH(v, ACROSS) sums[r][v] += q[r][i] * AT(keys[v] + i * PAGE);
         }
         EACH(r, lines) EACH(v, ACROSS) AT(scores[r] + place - base + v * LANES) = sums[r][v] * tile->scale;
@@ -210,24 +219,23 @@ static float weigh(const Tile *tile, Stretch own, long line, float *scores) {
     return fade;
 }
 
-INLINE void mix(int across, int lines, const Tile *tile, Stretch own, float (*weights)[CHUNK], const float *fades,
-                float **out, long column) {
+INLINE void mix(int across, int lines, const Tile *tile, Stretch own, Cursor *cursor, float (*weights)[CHUNK],
+                const float *fades, float **out, long column) {
     vec sums[ROWS][ACROSS];
     EACH(r, lines) EACH(v, across) sums[r][v] = AT(out[r] + column + v * LANES) * fades[r];
-    long base = own.from / PAGE * PAGE, length = (own.to - base + PAGE - 1) / PAGE * PAGE, size = tile->size;
+    long base = own.from / PAGE * PAGE, size = tile->size;
     for (long start = base; start < own.to; start += PAGE) {
         const float *values = tile->values + own.table[start / PAGE] * tile->page_stride + column;
-        const float *ahead = own.after ? in_order(tile, own, start + length + 2 * PAGE) + column : values;
         // A page's other places hold stale data, which a zero weight would not cancel.
         for (long at = most(0, own.from - start); at < least(PAGE, own.to - start); at++) {
-            if (own.after) EACH(v, across) if (v * LANES % LINE == 0) __builtin_prefetch(ahead + at * size + v * LANES);
+            prefetch(tile, cursor, at);
             EACH(r, lines) EACH(v, across) sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
         }
     }
     EACH(r, lines) EACH(v, across) AT(out[r] + column + v * LANES) = sums[r][v];
 }
 
-INLINE void absorb(int lines, const Tile *tile, Stretch own, long first_line) {
+INLINE void absorb(int lines, const Tile *tile, Stretch own, Cursor *cursor, long first_line) {
     const float *q[ROWS];
     float *out[ROWS], fades[ROWS], scores[ROWS][CHUNK] __attribute__((aligned(64)));
     for (int r = 0; r < lines; r++) {
@@ -235,27 +243,41 @@ INLINE void absorb(int lines, const Tile *tile, Stretch own, long first_line) {
         q[r] = tile->q + query * tile->q_token_stride + head * tile->q_head_stride;
         out[r] = tile->out + query * tile->out_stride + head * tile->size;
     }
-    score(lines, tile, own, q, scores);
+    score(lines, tile, own, cursor, q, scores);
     for (int r = 0; r < lines; r++) fades[r] = weigh(tile, own, first_line + r, scores[r]);
     long column = 0;
-    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, own, scores, fades, out, column);
-    for (; column < tile->size; column += LANES) mix(1, lines, tile, own, scores, fades, out, column);
+    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, own, cursor, scores, fades, out, column);
+    for (; column < tile->size; column += LANES) mix(1, lines, tile, own, cursor, scores, fades, out, column);
 }
 
-// Queries `low` to `high` - 1 read places `from` to `to` - 1, for which they have the same pages.
-static void read_together(const Tile *tile, long low, long high, long from, long to, const float *after) {
+// Computes the queued stretches that have at least `behind` pages queued behind them.
+static void drain(Tile *tile, long behind) {
+    for (; tile->stretches_done < tile->stretches_queued; tile->stretches_done++) {
+        Stretch own = tile->stretches[tile->stretches_done % QUEUE];
+        if (tile->pages_queued - own.end < behind) return;
+        Cursor cursor = tile->fetched.page < own.end ? (Cursor){own.end, 0} : tile->fetched;
+        // Only the first lines read the stretch from memory, so only they have prefetching to keep pace with.
+        long line = own.low * tile->group, stop = own.high * tile->group;
+        UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, own, &cursor, line)
+        while ((line += ROWS) < stop) UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, own, 0, line)
+        tile->fetched = cursor;
+    }
+}
+
+static void read_together(Tile *tile, long low, long high, long from, long to) {
     const int32_t *table = tile->tables + tile->table_starts[low];
     for (long end; from < to; from = end) {
         end = least(to, from / PAGE * PAGE + CHUNK);
-        Stretch own = {table, from, end, end < to ? tile->keys + table[end / PAGE] * tile->page_stride : after};
-        for (long line = low * tile->group; line < high * tile->group; line += ROWS, own.after = 0)
-            UP_TO_ROWS(least(ROWS, high * tile->group - line), absorb, tile, own, line)
+        for (long index = from / PAGE; index * PAGE < end; index++)
+            tile->page_offsets[tile->pages_queued++ % QUEUE] = table[index] * tile->page_stride;
+        tile->stretches[tile->stretches_queued++ % QUEUE] = (Stretch){table, low, high, from, end, tile->pages_queued};
+        drain(tile, AHEAD);
     }
 }
 
 // From the page at `index` on, neighbours go together for as long as they have the same pages: a prompt's tokens,
 // a draft's, and the rows behind one prefix.
-static void walk(const Tile *tile, long low, long high, long index) {
+static void walk(Tile *tile, long low, long high, long index) {
     for (long next; low < high; low = next) {
         long page = page_of(tile, low, index), from = first_of(tile, low), to = tile->newest[low] + 1;
         for (next = low + 1; next < high && page_of(tile, next, index) == page; next++)
@@ -267,8 +289,7 @@ static void walk(const Tile *tile, long low, long high, long index) {
             while (query < next && page_of(tile, query, stop) == own) query++;
             if (query < next || (own < 0) != (page < 0)) break;
         }
-        const float *after = tile->keys + most(0, next < high ? page_of(tile, next, index) : page) * tile->page_stride;
-        if (page >= 0) read_together(tile, low, next, most(from, index * PAGE), least(to, stop * PAGE), after);
+        if (page >= 0) read_together(tile, low, next, most(from, index * PAGE), least(to, stop * PAGE));
         walk(tile, low, next, stop);
     }
 }
@@ -293,6 +314,7 @@ void attend(const float *q, long q_token_stride, long q_head_stride, const float
             for (long i = 0; i < size; i += LANES) AT(SUMS(line) + i) = (vec){0};
         }
         walk(&tile, 0, lines / group, 0);
+        drain(&tile, 0);
         for (long line = 0; line < lines; line++)
             for (long i = 0; i < size; i += LANES) AT(SUMS(line) + i) /= totals[line];
     }

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels.batch import Prompts, Queries
+from shardgen.kernels.batch import Pictures, Prompts, Queries
 from shardgen.kernels.cpu.library import Library, compiled
 from shardgen.kernels.device import on_device
-from shardgen.kernels.layers import Activation, KVLayer, Norm, Rotation
-from shardgen.kernels.packer import Packer
+from shardgen.kernels.layers import PAGE_SIZE, Activation, KVLayer, Norm, Rotation
+from shardgen.kernels.packer import Packer, TokenRuns
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.sampling import MIN_TEMPERATURE, Filters
 from shardgen.kernels.step import Chunk, TableWrite
@@ -73,6 +73,25 @@ class NativeKernels(Kernels):
 
     def store(self, k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> None:
         self._call("store", *_strided(k), *_strided(v), cells, *k.shape, kv.keys, kv.values)
+
+    def attend_pictures(self, q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+        """Each picture's keys and values go into pages of its own, all of which its patches attend to."""
+        if q.shape[-1] % self._library.lanes:
+            return super().attend_pictures(q, k, v, pictures, scale)
+        lengths, (_, owners, offsets) = np.array(pictures.lengths), TokenRuns.of(pictures.lengths)
+        first_pages = TokenRuns.of(-(-lengths // PAGE_SIZE)).bounds
+        cells, table, starts, lasts = (
+            torch.from_numpy(array.astype(np.int32))
+            for array in (
+                first_pages[owners] * PAGE_SIZE + offsets,
+                np.arange(first_pages[-1]),
+                first_pages[owners],
+                lengths[owners] - 1,
+            )
+        )
+        (kv := KVLayer(k.shape[1], k.shape[2], None)).allocate(len(table), k, self.transposed_keys)
+        self.store(k, v, kv, cells)
+        return self._attend(q, kv, table, starts, lasts, scale)
 
     def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, kv: KVLayer, prompts: Prompts, scale: float) -> Tensor:
         # Under a window, a chunk's earlier tokens are not in the pages.
