@@ -34,6 +34,7 @@ ROWS_A_PAUSED_STEP = 32
 
 class LaunchedStep(NamedTuple):
     scheduled: ScheduledStep
+    keys: list[int]  # of its sequences
     tokens: SampledTokens
     drafting_started: float | None  # None unless the drafter was asked
 
@@ -129,7 +130,7 @@ class ContinuousEngine:
 
     def _embed_media(self, sequences: list[Sequence]) -> None:
         def embed(some: abc.Sequence[Sequence]) -> list[EmbeddedMedia]:
-            self._announce(some)
+            self._announce([sequence.key for sequence in some])
             return self.decoder.embed_media([sequence.unembedded for sequence in some if sequence.unembedded])
 
         for sequence, outcome in zip(sequences, self._vision.run(sequences, embed) if sequences else (), strict=True):
@@ -142,7 +143,7 @@ class ContinuousEngine:
 
     def _launch(self, scheduled: ScheduledStep, with_drafts: bool) -> None:
         sequences, stage = scheduled.sequences, "prefill" if scheduled.prefills else "decode"
-        self._announce(sequences)
+        self._announce(keys := [sequence.key for sequence in sequences])
         if with_drafts:
             self._draft(scheduled)
         inputs, started = self.scheduler.inputs(scheduled), time.perf_counter()
@@ -160,22 +161,21 @@ class ContinuousEngine:
         for sequence in scheduled.prefills.keys() - scheduled.unfinished:
             self.counts["reused_prompt_tokens"] += 0 if sequence.output.tokens else sequence.reused_tokens
         self.scheduler.advance(scheduled, inputs.decodes)
-        self._launched = LaunchedStep(scheduled, outcome, started if with_drafts else None)
+        self._launched = LaunchedStep(scheduled, keys, outcome, started if with_drafts else None)
 
     def _sample(self, sequences: list[Sequence], drafts: list[list[int]], forward: Any) -> SampledTokens:
         outputs = [sequence.output for sequence in sequences]
         return self.decoder.commit(forward, self._sampler(outputs, drafts, forward.logits))
 
-    def _announce(self, sequences: abc.Sequence[Sequence]) -> None:
-        """The step that is on the device counts too: its faults show only later."""
-        at_work = dict.fromkeys([*self._launched.scheduled.sequences, *sequences]) if self._launched else sequences
-        self.observer.starting([sequence.key for sequence in at_work])
+    def _announce(self, keys: list[int]) -> None:
+        """The step that is on the device counts too: its faults show only later. So a key may come twice."""
+        self.observer.starting(self._launched.keys + keys if self._launched else keys)
 
     def _collect(self) -> None:
         """Waits for the launched step's tokens, and records them."""
         if not (launched := self._launched):
             return
-        self._announce(())
+        self._announce([])
         try:
             runs = launched.tokens.wait()
         except RuntimeError as error:

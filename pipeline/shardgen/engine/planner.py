@@ -24,7 +24,7 @@ class Limits:
     max_padding_ratio: float
     context_length: int | None = None
     cache_tokens: int | None = None  # the room in memory for a padded group's prompts and outputs
-    step_tokens: int | None = None  # a continuous step's budget, where a smaller one than `max_padded_tokens` is faster
+    step_tokens: int | None = None  # a continuous step's budget, where it is to be smaller than `max_padded_tokens`
     opening_tokens: int | None = None  # the most prefill before the first answer, as `opening.py` counts it
 
     padding_multiple: int = 1

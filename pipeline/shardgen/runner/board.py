@@ -67,7 +67,7 @@ class Board:
 
     def at_work(self) -> AtWork:
         preparing = [key - 1 for key in self.cells[SLOTS:RUNNING:2] if key]
-        return AtWork(preparing, self.cells[RUNNING : RUNNING + self.cells[RUNNING_COUNT]].tolist())
+        return AtWork(preparing, list(dict.fromkeys(self.cells[RUNNING : RUNNING + self.cells[RUNNING_COUNT]])))
 
     def activities(self) -> dict[tuple[str, int], AtWork]:
         """What is being done, each under a name that changes as soon as it gets on."""

@@ -108,6 +108,9 @@ def start_model(run: Run, work: Work) -> StartedModel:
     around = replace(around, saves_as_it_goes=True, is_supervised=run.is_supervised)
     inference = Inference(loaded, spec, run.emit, around)
 
+    if run.is_supervised:  # in a process of our own, no collection need stall a step to search the libraries' objects
+        gc.freeze()
+
     dtype_name = str(dtype).removeprefix("torch.")
     run.emit(
         "model_loaded",
