@@ -12,7 +12,7 @@ import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
-from make_shard import SETTINGS, text_rows
+from make_shard import TEXT_MODEL, chat_rows
 from timed_run import TimedRun, timed_run
 
 PROMPT_CHARACTERS = 200
@@ -30,7 +30,7 @@ def write_input(folder: Path, files: int, rows: int) -> None:
     """Every prompt is different, so nothing can be gained from repeats."""
     folder.mkdir()
     source = (
-        f"{number}. {row['prompt']}"[:PROMPT_CHARACTERS] for number, row in enumerate(text_rows(random.Random(0)))
+        f"{number}. {row['prompt']}"[:PROMPT_CHARACTERS] for number, row in enumerate(chat_rows(random.Random(0)))
     )
     for file in range(files):
         pq.write_table(pa.table({"prompt": list(islice(source, rows))}), folder / f"{file:06}.parquet")
@@ -39,7 +39,7 @@ def write_input(folder: Path, files: int, rows: int) -> None:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--rows", type=click.IntRange(1), default=100_000, help="Of the smaller job, in one file.")
 @click.option("--shards", type=click.IntRange(1), default=10_000, help="Files of two rows, for the recheck.")
-@click.option("--tokenizer", default=SETTINGS["text"]["model"])
+@click.option("--tokenizer", default=TEXT_MODEL["model"])
 def main(rows: int, shards: int, tokenizer: str) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

@@ -54,6 +54,6 @@ def test_the_gpu_check_goes_on_after_a_failure_and_then_exits_1(tmp_path):
 
 
 def test_the_comparison_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
-    run("make_shard.py", "text", shard := tmp_path / "text.parquet", "--rows", "4")
+    run("make_shard.py", "chat", shard := tmp_path / "text.parquet", "--rows", "4")
     report = run("compare_engines.py", shard, "--model", llama_folder, "--max-new-tokens", "3")
     assert [line.split()[0] for line in report.splitlines() if "4/4" in line] == ["padded"]
