@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint pins tools schema gpu-wheels gpu-check
+.PHONY: install demo test test-slow lint pins tools schema gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -29,13 +29,17 @@ tools: .venv/tools/installed
 	touch $@
 
 schema: install
-	$(BIN)/python -m shardgen.runner.monitoring.event_types > pipeline/shardgen/events.schema.json
+	$(BIN)/python -m shardgen.monitoring.event_types > pipeline/shardgen/events.schema.json
 
 demo: install
 	$(BIN)/python jobs/demo.py
 
-test: install $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+test: install
+	$(PYTEST) -m "not slow"
+
+test-slow: install $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,8 +53,8 @@ pins: install
 # The packages that a machine with torch and transformers usually lacks. Gather them where there is a network.
 WHEELS ?= .wheels
 WHEELS_PYTHON ?= 3.12
-WHEELS_PACKAGES := annotated-types einops fla-core flash-linear-attention pillow-heif pydantic pydantic-core structlog \
-	typing-extensions typing-inspection
+WHEELS_PACKAGES := annotated-types einops fla-core flash-linear-attention greenlet pillow-heif pydantic pydantic-core \
+	structlog typing-extensions typing-inspection
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(WHEELS_PYTHON) --dest $(WHEELS) \

@@ -36,7 +36,7 @@ def compare(title, requests, **settings):
             started = time.perf_counter()
             tokens[drafter] = [result.token_ids for result in generator.generate(requests)]
             own.append(round(time.perf_counter() - started, 2))
-            counts = generator._inference.savings
+            counts = generator._llm.savings
             del generator
     ratio = statistics.median(seconds["none"]) / statistics.median(seconds["ngram"])
     same = sum(plain == drafted for plain, drafted in zip(*tokens.values(), strict=True))

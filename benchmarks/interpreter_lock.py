@@ -20,10 +20,10 @@ from workloads import jpegs
 
 from shardgen import Request
 from shardgen.kernels.tuning import tune_process
+from shardgen.llm.in_flight import InFlightRows
+from shardgen.llm.media_processes import HelperConfig, MediaProcesses
 from shardgen.models.loading import ModelName, load_meta_model
 from shardgen.prepare.preparer import ModelInputs, Preparer
-from shardgen.runner.board import Board
-from shardgen.runner.preparing import PreparingProcesses, Setup
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -77,8 +77,8 @@ def main(model: str) -> None:
     click.echo(f"a row of text alone takes {time.perf_counter() - started:.2f} ms")
     first, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    setup = Setup(ModelInputs.of(loaded), GeneratorSettings(), 0, 0)
-    (processes := PreparingProcesses(setup, False, print, Board())).wait_until_ready()
+    setup = HelperConfig(ModelInputs.of(loaded), GeneratorSettings(), 0, 0)
+    (processes := MediaProcesses(setup, False, print, InFlightRows())).wait_until_ready()
     os.sched_setaffinity(0, {first})
     alone = launches_a_second()
     click.echo(f"{'preparing in':14}{'pictures/s':>12}{'engine speed':>14}{'ms lost a picture':>19}")

@@ -21,7 +21,7 @@ from PIL import Image
 from skimage import data
 
 from shardgen.kernels.machine import usable_cores
-from shardgen.prepare.media import Reach
+from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.video import load_video
 from shardgen.stores.location import Stores
 
@@ -54,9 +54,10 @@ def qwen_outline():
 
 def prepare_images():
     from shardgen import Request
+    from shardgen.llm.llm import MAX_WINDOW_BYTES, MIN_WINDOW_ROWS
+    from shardgen.llm.prefetch import Prefetcher
     from shardgen.prepare.preparer import Preparer
-    from shardgen.runner.feed import Feed, Item
-    from shardgen.runner.inference import MAX_WINDOW_BYTES, MIN_WINDOW_ROWS
+    from shardgen.records import Item
     from shardgen.settings import GeneratorSettings
 
     prepare = Preparer(qwen_outline(), GeneratorSettings(), Stores()).outcome
@@ -70,9 +71,9 @@ def prepare_images():
             # Bytes after the end marker make each file another, so that nothing can be reused.
             requests = (Request("Describe it.", image=files[n % len(files)] + b"%d" % n) for n in range(IMAGES))
             items, done, started = itertools.starmap(Item, enumerate(requests)), 0, time.perf_counter()
-            with closing(Feed(items, prepare, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"], threads)) as feed:
+            with closing(Prefetcher(items, prepare, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"], threads)) as prefetcher:
                 while done < IMAGES:
-                    window = feed.take(timeout=60)
+                    window = prefetcher.take(timeout=60)
                     assert window and not window.refused and not window.error
                     done += len(window.requests)
             speeds.append(IMAGES / (time.perf_counter() - started))
@@ -96,7 +97,7 @@ def sample_clip(path):
     before, seconds = psutil.Process().memory_info().rss, []
     for _ in range(9):
         started = time.perf_counter()
-        load_video(path, Reach(Stores().at(".")), 1, 8)
+        load_video(path, MediaPolicy(Stores().at(".")), 1, 8)
         seconds.append(time.perf_counter() - started)
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     figures = {"seconds": round(statistics.median(seconds), 3), "peak_added_mb": round((peak - before) / 1e6)}

@@ -19,17 +19,18 @@ from roofline import MEMORY_BYTES, Pass, roofline_seconds
 
 from shardgen.engine import build, continuous
 from shardgen.engine.forecast import CUDA_CONTEXT_BYTES, estimate_peak
+from shardgen.job import startup
 from shardgen.kernels.batch import TILE, Batch
 from shardgen.kernels.device import on_device
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.step import CacheUpdate
+from shardgen.llm import config, llm, media_processes, prefetch
 from shardgen.models import families, loading, paged
 from shardgen.models.blocks import Backend
 from shardgen.models.vision.base import ENCODED_BYTES, PATCHES_AT_ONCE, VisionInput
 from shardgen.prepare.preparer import Preparer
-from shardgen.runner import feed, inference, preparing, startup
 
 # Assumed: the host's time for one launch outside a graph, by whether it is Triton's.
 LAUNCH_SECONDS = {False: 8e-6, True: 25e-6}
@@ -147,7 +148,7 @@ def simulated_decoder(model: Any, device: Device, passes: dict[str, Pass], steps
 
     real_update, decoder._update_cache = decoder._update_cache, update_cache
     decoder.text_model.hidden, decoder.text_model.logits, decoder.vision.encode = hidden, logits, encode
-    decoder.vision.budget, decoder.vision.encoded.most_bytes = PATCHES_AT_ONCE["cuda"], ENCODED_BYTES["cuda"]
+    decoder.vision.budget, decoder.vision.encoded.max_bytes = PATCHES_AT_ONCE["cuda"], ENCODED_BYTES["cuda"]
     return decoder
 
 
@@ -159,8 +160,8 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
         models.append(loading.load_meta_model(name, torch.bfloat16))
         return models[0]
 
-    def measure_budget(loaded: Any, decoder: Any, config: Any, rows: int, _: Any) -> tuple[int, int]:
-        return config.limits.max_padded_tokens, estimate_peak(loaded, config.limits.max_padded_tokens, rows)
+    def measure_budget(loaded: Any, decoder: Any, asked: Any, rows: int, _: Any) -> tuple[int, int]:
+        return asked.limits.max_padded_tokens, estimate_peak(loaded, asked.limits.max_padded_tokens, rows)
 
     def download(tokens: torch.Tensor) -> Any:
         done = device.free_at
@@ -168,18 +169,18 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
             is_ready=lambda: time.perf_counter() >= done, wait=lambda: device.wait(done) or tokens.tolist()
         )
 
-    loading.load_model, startup.compile_ahead = load_model, lambda: None
+    config.load_model, startup.compile_ahead = load_model, lambda: None
     build.build_decoder = lambda model, assistant: simulated_decoder(model, device, passes, steps)
     build._measure_budget = measure_budget
     build._capture_graphs = lambda decoder, *_: decoder.capture_graphs(lambda work: work)
     build.Canary = lambda *_: SimpleNamespace(check_operations=float, check_logits=float)
-    build.is_on_gpu = inference.is_on_gpu = lambda loaded: True
+    build.is_on_gpu = llm.is_on_gpu = lambda loaded: True
     build.free_memory = lambda _: (
         MEMORY_BYTES - CUDA_CONTEXT_BYTES - sum(weight.nbytes for weight in models[0].model.parameters())
     )
     paged.Packer = lambda *sizes: Packer(*sizes[:-1], torch.device("cpu"))
     paged.Download, paged.on_device = download, lambda _: on_device(torch.device("cpu"))
-    inference.free_host_memory, feed.usable_cores = lambda: HOST_MEMORY_BYTES, lambda: CORES
+    llm.free_host_memory, prefetch.usable_cores = lambda: HOST_MEMORY_BYTES, lambda: CORES
 
 
 def scale_preparation() -> None:
@@ -203,12 +204,12 @@ def scale_preparation() -> None:
 
 def install(costs: str, record: str) -> None:
     """Writes the engine's steps to `record`, as JSON."""
-    if preparing.SERVER in sys.orig_argv:
+    if media_processes.SERVER in sys.orig_argv:
         return scale_preparation()
     device, steps = Device(), [{}]
     passes = {name: Pass(*fields) for name, fields in pickle.loads(Path(costs).read_bytes()).items()}
     simulate_machine(device, passes, steps)
-    step, answer = continuous.ContinuousEngine.step, inference.Inference.answer
+    step, generate = continuous.ContinuousEngine.step, llm.LLM.generate
 
     def recorded_step(engine: Any) -> Any:
         steps.append({"started": time.perf_counter(), "waited_s": device.waited_s})
@@ -217,10 +218,10 @@ def install(costs: str, record: str) -> None:
         steps[-1].update(busy_s=device.busy_s, free_at=device.free_at)
         return finished
 
-    def recorded_answer(*arguments: Any) -> None:
+    def recorded_generate(*arguments: Any) -> Any:
         steps.clear()  # of the warm-up
-        answer(*arguments)
+        yield from generate(*arguments)
         Path(record).write_text(json.dumps(steps))
 
-    continuous.ContinuousEngine.step, inference.Inference.answer = recorded_step, recorded_answer
+    continuous.ContinuousEngine.step, llm.LLM.generate = recorded_step, recorded_generate
     return None

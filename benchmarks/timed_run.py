@@ -18,8 +18,8 @@ import psutil
 SAMPLE_S = 0.25
 # Python would only print an error in `sitecustomize`, and go on without the hook.
 HOOK = """
-import os, sys, traceback
-if any("shardgen.runner." in argument for argument in sys.orig_argv):
+import os, re, sys, traceback
+if re.search(r"shardgen.executors.child|shardgen.llm.media_processes", " ".join(sys.orig_argv)):
     try:
         __import__({module!r}).install(*{arguments!r})
     except Exception:

@@ -71,10 +71,17 @@ def s3_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def root(request, tmp_path):
     """An empty folder, as a URL or a path."""
     return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3_server").new_folder()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3_server" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_make_parametrize_id(val, argname):

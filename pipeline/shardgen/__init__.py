@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardgen.executors.launch import run_job
+    from shardgen.llm.generator import Generator
     from shardgen.records import Request, Result
-    from shardgen.runner.generator import Generator
-    from shardgen.runner.job import run_job
     from shardgen.settings import JobSpec
 
 __all__ = ["Generator", "JobSpec", "Request", "Result", "run_job"]

@@ -10,8 +10,8 @@ Value = TypeVar("Value")
 class Cache(Generic[Value]):
     """What was least recently used goes first. It is for one thread at a time."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes, self.nbytes = most_bytes, 0
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes, self.nbytes = max_bytes, 0
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> Value | None:
@@ -21,9 +21,9 @@ class Cache(Generic[Value]):
         return self._entries[key][0]
 
     def put(self, key: Hashable, value: Value, nbytes: int) -> None:
-        if key not in self._entries and nbytes <= self.most_bytes:
+        if key not in self._entries and nbytes <= self.max_bytes:
             self._entries[key], self.nbytes = (value, nbytes), self.nbytes + nbytes
-            while self.nbytes > self.most_bytes:
+            while self.nbytes > self.max_bytes:
                 self.nbytes -= self._entries.popitem(last=False)[1][1]
 
     def clear(self) -> None:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
+from shardgen.causes import Cause
+
 MAX_CAUSE_LENGTH = 600
 
 
@@ -56,11 +58,15 @@ class StoppedError(JobError):
 
 
 class Stopped(BaseException):
-    """Unwinds a thread when the run has to end. Not an Exception, so that nothing takes it for a row's fault."""
+    """Unwinds a thread when the run is cancelled. It is not an Exception, so it is never blamed on a row."""
 
 
 class InvalidRowError(Exception):
     """One row cannot be made a request. The job goes on."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 def is_utf8(text: str) -> bool:
@@ -72,8 +78,8 @@ def is_mount_fault(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)
 
 
-def is_passing(error: BaseException) -> bool:
-    """Whether a disk, a mount or memory failed in a way that running again may not meet."""
+def is_transient(error: BaseException) -> bool:
+    """Whether a disk, a mount or memory failed in a way that may not happen again."""
     is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return isinstance(error, MemoryError) or is_full or is_mount_fault(error)
 
@@ -82,14 +88,14 @@ def http_status(error: BaseException) -> int:
     return int(getattr(getattr(error, "response", None), "status_code", 0))
 
 
-def is_passing_download_fault(error: BaseException) -> bool:
+def is_transient_download_fault(error: BaseException) -> bool:
     status = http_status(error)
     # By name, since the hub's HTTP library differs between its releases.
     unreachable = any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(error).__mro__)
-    return unreachable or status == 429 or status >= 500 or is_passing(error)
+    return unreachable or status == 429 or status >= 500 or is_transient(error)
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
+def exception_chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
@@ -109,6 +115,10 @@ def one_line(text: str) -> str:
 def printable(text: str) -> str:
     """File names and errors come from users' data, and must not steer a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def describe(error: BaseException) -> str:

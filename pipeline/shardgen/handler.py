@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from shardgen.errors import BadJobError, JobError, suggestion
+from shardgen.llm.generator import StreamingGenerator
 from shardgen.records import FAILED, Request
-from shardgen.runner.single import Responder
 
 __all__ = ["EndpointHandler"]
 
@@ -26,7 +26,7 @@ class EndpointHandler:
         model = os.environ.get("SHARDGEN_MODEL") or os.fspath(path)
         if not model:
             raise BadJobError("give the handler a model's path, or set SHARDGEN_MODEL")
-        self._responder = Responder(model, drafter=os.environ.get("SHARDGEN_DRAFTER") or "none")
+        self._generator = StreamingGenerator(model, drafter=os.environ.get("SHARDGEN_DRAFTER") or "none")
         for use_mtp in (False, True):
             self({"inputs": "Hello", "parameters": {"max_new_tokens": 8, "use_mtp": use_mtp}})
 
@@ -41,14 +41,14 @@ class EndpointHandler:
         for name in given.keys() - {*known, *OPTIONAL}:
             raise BadJobError(f"unknown parameter {name}{suggestion(name, [*known, *OPTIONAL])}")
         use_mtp, do_sample, raw = (_switch(name, given.pop(name, default)) for name, default in SWITCHES.items())
-        settings = self._responder.settings_with({"seed": secrets.randbits(63), **DEFAULTS, **given, "raw": raw})
+        settings = self._generator.settings_with({"seed": secrets.randbits(63), **DEFAULTS, **given, "raw": raw})
         if not do_sample:
             settings = settings.model_copy(update={"temperature": 0})
         if not use_mtp:
             settings = settings.model_copy(update={"drafter": "none"})
 
         started = time.perf_counter()
-        result = self._responder.reply(_request(inputs), settings).result
+        ((_, result, _),) = self._generator.outputs(_request(inputs), settings)
         seconds = time.perf_counter() - started
         if result.status in FAILED:
             raise (BadJobError if result.status == "invalid" else JobError)(result.error)
@@ -59,7 +59,7 @@ class EndpointHandler:
                 "generated_tokens": result.completion_tokens,
                 "elapsed_seconds": round(seconds, 6),
                 "tokens_per_second": round(result.completion_tokens / seconds, 2),
-                "use_mtp": use_mtp and self._responder.can_draft and result.completion_tokens > 1,
+                "use_mtp": use_mtp and self._generator.can_draft and result.completion_tokens > 1,
                 "do_sample": settings.temperature > 0,
                 "temperature": settings.temperature or None,
             }

@@ -1,4 +1,4 @@
-"""The records that cross package borders."""
+"""The data types that packages pass to each other."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
+from shardgen.causes import Cause
+from shardgen.errors import InvalidRowError
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
@@ -17,11 +20,14 @@ if TYPE_CHECKING:
 Status = Literal["ok", "truncated", "empty", "invalid", "oom", "error"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILED: tuple[Status, ...] = ("invalid", "oom", "error")
+METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a result
+# Counters of work that was not done again.
+SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
 
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 
 
-class Filled(str):
+class FilledTemplate(str):
     """A prompt from a template. Its `pieces` are the template's own text and the row's values, by turns."""
 
     pieces: Sequence[str]
@@ -64,6 +70,24 @@ class Result:
     token_ids: list[int] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowResult(Result):
+    """A result inside the package. `cause` is None if it is `ok`, or was saved by a release that had no codes."""
+
+    cause: Cause | None = None
+
+
+class Item(NamedTuple):
+    """A request on its way into the `LLM`."""
+
+    key: int  # comes back with its result
+    request: Request | InvalidRowError | None  # None only to count `held_bytes`
+    held_bytes: int = 0  # what the caller keeps until the item has its result
+
+
+FLUSH = Item(-1, None)  # closes the current window; reading goes on when the engine has taken it
+
+
 class MediaPlaceholder(NamedTuple):
     """The tokens that stand for one picture, tile or frame, and a digest of its pixels."""
 
@@ -73,8 +97,8 @@ class MediaPlaceholder(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A request as an engine takes it."""
+class PreparedRequest:
+    """A request as tokens and pixels, ready for an engine."""
 
     key: int  # comes back on its Completion
     tokens: list[int]
@@ -110,13 +134,19 @@ class Prepared:
 
 
 class Failure(NamedTuple):
-    status: Status
-    cause: str
+    """Why an engine gave a request up."""
+
+    cause: Cause
+    message: str
+
+    @property
+    def status(self) -> Status:
+        return "oom" if self.cause == "out_of_memory" else "error"
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What an engine made of one request, before its verdict."""
+    """What an engine made of one request, before it is decoded to text."""
 
     key: int
     prompt_tokens: int

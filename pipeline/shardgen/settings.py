@@ -13,11 +13,11 @@ from shardgen.values import (
     Location,
     NotEmpty,
     Options,
+    Range,
     Repeatable,
     Schema,
     StopString,
     Text,
-    Within,
     WorkerCount,
 )
 
@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
 class DeviceSettings(Settings):
     device: Device = _setting(
-        "auto", "cpu, cuda, cuda:N, or cuda:all to spread the model; auto takes CUDA where there is one."
+        "auto", "cpu, cuda, cuda:N, or cuda:all to spread the model; auto uses a GPU if there is one."
     )
 
 
@@ -54,7 +54,7 @@ class GeneratorSettings(DeviceSettings):
 
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
     system: Encodable | None = _setting(None, "System text for rows that have none.")
-    raw: bool = _setting(False, "Send prompts with no chat template, and let their control tokens act.")
+    raw: bool = _setting(False, "Send prompts with no chat template, and parse their special tokens.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
     media_root: Annotated[tuple[Location, ...], Repeatable] = _setting(
@@ -73,53 +73,55 @@ class GeneratorSettings(DeviceSettings):
     processor_option: Options = _setting(
         {}, "Option for the model's image or video processor, with a JSON value. Repeatable."
     )
-    fps: Annotated[float | None, Within(float, 0.001, 1000)] = _setting(
+    fps: Annotated[float | None, Range(float, 0.001, 1000)] = _setting(
         None, "Frames sampled per second of video. Default: the processor's own."
     )
-    max_frames: Annotated[int | None, Within(int, 1, MAX_FRAMES)] = _setting(
-        None, "Most frames taken from one video. Default: the processor's own."
+    max_frames: Annotated[int | None, Range(int, 1, MAX_FRAMES)] = _setting(
+        None, "Maximum frames per video. Default: the processor's own."
     )
 
     engine: Literal["auto", "continuous", "padded"] = _setting(
-        "auto", "auto takes continuous where the model's family has a decoder."
+        "auto", "auto uses continuous for the supported model families, and padded for the rest."
     )
-    batch_size: Annotated[int | None, Within(int, 1, MAX_BATCH_SIZE)] = _setting(
-        None, "Most rows in flight at once. Default: from free memory."
+    batch_size: Annotated[int | None, Range(int, 1, MAX_BATCH_SIZE)] = _setting(
+        None, "Maximum rows in flight. Default: from free memory."
     )
-    max_padded_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
-        16384, "Most rows times prompt width in one group, and most tokens computed in one step."
+    max_padded_tokens: Annotated[int, Range(int, 1, MAX_TOKENS)] = _setting(
+        16384, "Token budget of one step, and of one group as rows times longest prompt."
     )
-    max_padding_ratio: Annotated[float, Within(float, 1)] = _setting(1.25, "Longest over shortest prompt in one group.")
-    padding_multiple: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
+    max_padding_ratio: Annotated[float, Range(float, 1)] = _setting(
+        1.25, "Highest ratio of longest to shortest prompt in one group."
+    )
+    padding_multiple: Annotated[int, Range(int, 1, MAX_TOKENS)] = _setting(
         1, "Pad a group's width to a multiple of this."
     )
-    minimum_width: Annotated[int, Within(int, 0, MAX_TOKENS)] = _setting(0, "Pad a group's width to at least this.")
+    minimum_width: Annotated[int, Range(int, 0, MAX_TOKENS)] = _setting(0, "Pad a group's width to at least this.")
     pad_batch_power2: bool = _setting(False, "Pad a group's rows to a power of two.")
-    fixed_batch_size: Annotated[int | None, Within(int, 1, MAX_BATCH_SIZE)] = _setting(
+    fixed_batch_size: Annotated[int | None, Range(int, 1, MAX_BATCH_SIZE)] = _setting(
         None, "Close every group at this many rows, and pad smaller ones up to it."
     )
 
-    max_new_tokens: Annotated[int, Within(int, 1, MAX_TOKENS)] = _setting(
-        512, "Most tokens generated for a row that has no limit of its own."
+    max_new_tokens: Annotated[int, Range(int, 1, MAX_TOKENS)] = _setting(
+        512, "Token limit for rows that have none of their own."
     )
-    temperature: Annotated[float, Within(float, 0, 100)] = _setting(0, "Sample at this temperature; 0 is greedy.")
-    top_k: Annotated[int, Within(int, 0)] = _setting(0, "Sample from only so many of the best tokens; 0 is all.")
-    top_p: Annotated[float, Within(float, 0, 1, above=True)] = _setting(
-        1, "Sample from the fewest best tokens that have this much probability together."
+    temperature: Annotated[float, Range(float, 0, 100)] = _setting(0, "Sample at this temperature; 0 is greedy.")
+    top_k: Annotated[int, Range(int, 0)] = _setting(0, "Sample from the K most likely tokens; 0 keeps all.")
+    top_p: Annotated[float, Range(float, 0, 1, above=True)] = _setting(
+        1, "Sample from the most likely tokens whose probabilities add up to this."
     )
-    min_p: Annotated[float, Within(float, 0, 1)] = _setting(
+    min_p: Annotated[float, Range(float, 0, 1)] = _setting(
         0, "Sample from the tokens with at least this share of the best one's probability."
     )
-    repetition_penalty: Annotated[float, Within(float, 0, 100, above=True)] = _setting(
+    repetition_penalty: Annotated[float, Range(float, 0, 100, above=True)] = _setting(
         1, "Above 1, tokens that are in the prompt or the answer so far become less likely."
     )
-    seed: Annotated[int, Within(int, 0, 2**63)] = _setting(0, "With a row's id, this fixes its random draws.")
+    seed: Annotated[int, Range(int, 0, 2**63)] = _setting(0, "With a row's id, this fixes its random draws.")
     stop: Annotated[tuple[StopString, ...], Repeatable] = _setting((), "End an answer before this text. Repeatable.")
     stop_loops: bool = _setting(False, "End an answer that repeats itself, as truncated.")
     json_schema: Schema = _setting(None, "File with a JSON schema that every answer must follow.")
     drafter: Location = _setting("none", "For speculative decoding: none, ngram, or a Gemma 4 assistant's name.")
-    draft_tokens: Annotated[int | None, Within(int, 1, 64)] = _setting(
-        None, "Most tokens drafted for a row in a step. Default: the assistant's own, else 6; 8 for ngram."
+    draft_tokens: Annotated[int | None, Range(int, 1, 64)] = _setting(
+        None, "Maximum draft tokens per row and step. Default: the assistant's own, else 6; 8 for ngram."
     )
     require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes and no slow path is taken.")
 
@@ -157,7 +159,7 @@ class JobSpec(SingleSettings):
         ..., "Parquet, JSONL, CSV or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable."
     )
     output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
-    limit: Annotated[int | None, Within(int, 1)] = _setting(
+    limit: Annotated[int | None, Range(int, 1)] = _setting(
         None, "Do only the job's first N rows; a later run completes them."
     )
     id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
@@ -167,34 +169,36 @@ class JobSpec(SingleSettings):
     video_column: Text | None = _setting(None, "Column with each row's video. Default: video.")
     token_ids: bool = _setting(False, "Store the generated token ids.")
 
-    shard_rows: Annotated[int, Within(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")
-    start_shard: Annotated[int, Within(int, 0)] = _setting(0, "Leave out the shards numbered below this.")
-    checkpoint_seconds: Annotated[float, Within(float, 0, 86400)] = _setting(30, "Save finished rows this often.")
-    deadline: Annotated[float | None, Within(float, 0.001, 10**8)] = _setting(
+    shard_rows: Annotated[int, Range(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")
+    start_shard: Annotated[int, Range(int, 0)] = _setting(0, "Leave out the shards numbered below this.")
+    checkpoint_seconds: Annotated[float, Range(float, 0, 86400)] = _setting(30, "Save finished rows this often.")
+    deadline: Annotated[float | None, Range(float, 0.001, 10**8)] = _setting(
         None, "Save and exit 75 after this many seconds."
     )
     retry_failed: bool = _setting(False, "Redo the rows that are not ok; --max-new-tokens may be higher for them.")
     overwrite: bool = _setting(False, "Redo the results that changed settings or inputs affect.")
-    stall_seconds: Annotated[float, Within(float, 1)] = _setting(
-        600, "Call it a hang when decoding one row, or one of the model's operations, takes this long."
+    stall_seconds: Annotated[float, Range(float, 1)] = _setting(
+        600, "Restart the worker if decoding one row, or one operation of the model, takes this long."
     )
-    store_retry_seconds: Annotated[float, Within(float, 0, 86400)] = _setting(
+    store_retry_seconds: Annotated[float, Range(float, 0, 86400)] = _setting(
         120, "Retry a failing store or mount for this long, and then exit 1."
     )
 
     workers: WorkerCount = _setting(
         None,
-        "Worker processes on this machine, or actors with --ray; auto is one a GPU. Default: 1, or auto with --ray.",
+        "Local worker processes, or Ray actors; auto starts one per GPU. Default: 1, or auto with --ray.",
     )
     ray: Text | None = _setting(None, "Address of a Ray cluster to work on, such as auto.")
-    worker_count: Annotated[int, Within(int, 1, 100_000)] = _setting(1, "How many such commands share the shards.")
-    worker_index: Annotated[int | None, Within(int, 0)] = _setting(
-        None, "Which of them this is, from 0. Default: JOB_COMPLETION_INDEX."
+    worker_count: Annotated[int, Range(int, 1, 100_000)] = _setting(
+        1, "Number of separately started workers that share the shards."
+    )
+    worker_index: Annotated[int | None, Range(int, 0)] = _setting(
+        None, "This worker's index among those, from 0. Default: JOB_COMPLETION_INDEX."
     )
     heartbeat_file: Location | None = _setting(None, "Touch this file every few seconds, unless the engine stalls.")
     termination_log: Location | None = _setting(None, "Write the cause of a failure to this file.")
 
-    max_failed: Annotated[float, Within(float, 0, 1)] = _setting(
+    max_failed: Annotated[float, Range(float, 0, 1)] = _setting(
         0.5, "Exit 4 when more than this share of the rows are invalid, oom or error."
     )
     strict: bool = _setting(False, "Exit 4 when any row is not ok.")

@@ -13,7 +13,7 @@ from shardgen.errors import is_utf8
 
 
 @dataclass(frozen=True)
-class Within:
+class Range:
     """Marks a number's allowed range. Any other value is refused with that range."""
 
     kind: type[int] | type[float]
@@ -102,7 +102,7 @@ def parse_options(value: Any) -> Any:
 
 def _worker_number(value: Any) -> Any:
     try:
-        return value if value == "auto" else Within(int, 1, 4096).check(value)
+        return value if value == "auto" else Range(int, 1, 4096).check(value)
     except ValueError as error:
         raise ValueError(str(error).replace("must be", "must be auto or")) from None
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 

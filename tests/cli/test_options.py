@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from click.testing import CliRunner
 
 from shardgen import JobSpec
 from shardgen.cli.main import main
-from shardgen.runner import job
+from shardgen.cli.options import GROUPS
+from shardgen.executors import launch
 
 REQUIRED = ["--input", "in", "--output", "out", "--model", "m"]
 JOB_FILES = sorted(Path(__file__).parents[2].glob("jobs/*.toml"))
@@ -22,7 +24,7 @@ def spec_of(monkeypatch, tmp_path):
 
     def parse(*arguments, file=None, **env):
         specs = []
-        monkeypatch.setattr(job, "run_job", lambda spec, **_: specs.append(spec))
+        monkeypatch.setattr(launch, "run_job", lambda spec, **_: specs.append(spec))
         if file is not None:
             Path("job.toml").write_bytes(file.encode() if isinstance(file, str) else file)
         result = CliRunner().invoke(main, ["run", *["job.toml"] * (file is not None), *arguments], env=env)
@@ -113,3 +115,17 @@ def test_check_names_each_missing_piece():
     assert result.exit_code == 3 and not report["ready"] and report["versions"]["transformers"]
     assert len(report["checks"]) == 4 and all(check["fix"] for check in report["checks"])
     assert CliRunner().invoke(main, ["check", "--device", "cpu"]).stdout.count("MISSING") == 4
+
+
+def test_help_is_grouped_and_whole():
+    assert sorted(" ".join(GROUPS.values()).split()) == sorted(JobSpec.model_fields)
+    text = CliRunner().invoke(main, ["run", "--help"]).stdout
+    assert re.findall(r"^  (--[\w-]+)", text, re.M)[:5] == [
+        "--input",
+        "--output",
+        "--model",
+        "--prompt",
+        "--max-new-tokens",
+    ]
+    assert all(f"\n{title}:\n" in text for title in GROUPS) and "shardgen run --input" in text.split("Example:")[1]
+    assert "..." not in CliRunner().invoke(main, ["--help"], terminal_width=78).stdout.split("Commands:")[1]

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from shardgen import Generator, Request
-from shardgen.cli.generate import _Typist
+from shardgen.cli.generate import _TextStreamer
 from shardgen.cli.main import main
 from shardgen.handler import EndpointHandler
 from support import tiny
@@ -37,7 +37,7 @@ def test_generate_streams_what_a_job_would_answer(smolvlm_folder, tmp_path):
 
 
 def test_the_start_of_a_stop_string_is_held_back():
-    typist = _Typist(stream := io.StringIO(), ["\nEND"])
+    typist = _TextStreamer(stream := io.StringIO(), ["\nEND"])
     for text in ("one", "one\nE", "one\nEN"):
         typist.show(text)
     typist.show("one", is_final=True)
@@ -52,10 +52,10 @@ def test_the_endpoint_handler(tmp_path, monkeypatch):
     handler = EndpointHandler("unused")
 
     def call(inputs="hi", **parameters):
-        before = handler._responder._inference.savings["drafted_tokens"]
+        before = handler._generator.savings["drafted_tokens"]
         (reply,) = handler({"inputs": inputs, "parameters": {"max_new_tokens": 9} | parameters})
         assert reply["generated_tokens"] < 2 or reply["use_mtp"] == (
-            handler._responder._inference.savings["drafted_tokens"] > before
+            handler._generator.savings["drafted_tokens"] > before
         )
         return reply
 

@@ -10,8 +10,10 @@ from shardgen.models.blocks import Backend
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_model
-from shardgen.prepare.trials import SAMPLE_TEXT
-from shardgen.records import Prepared
+from shardgen.prepare.warmup import SAMPLE_TEXT
+from shardgen.records import PreparedRequest
+
+pytestmark = pytest.mark.slow
 
 FAULTS = {
     "rows mixed up": ("attend_pages", lambda sound, *arguments: sound(*arguments).roll(1, 0)),
@@ -28,7 +30,7 @@ class StandIn(Kernels):
 def real():
     """The cache has no room for the long requests, which in bfloat16 would take a CPU minutes."""
     loaded = load_model(ModelName("HuggingFaceTB/SmolLM2-135M-Instruct"), [torch.device("cpu")], torch.bfloat16)
-    samples = [Prepared(0, loaded.tokenizer.encode(SAMPLE_TEXT * repeats), 3) for repeats in (1, 2)]
+    samples = [PreparedRequest(0, loaded.tokenizer.encode(SAMPLE_TEXT * repeats), 3) for repeats in (1, 2)]
     decoder = build_decoder(loaded.model, Backend(StandIn(), pack=False))
     decoder.allocate(CacheSize(2, (8,)))
     return canary.Canary(decoder, loaded.model, samples, 0, 1000)

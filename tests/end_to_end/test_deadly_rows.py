@@ -8,6 +8,8 @@ from support import faults
 from support.jobs import run_command, status_of, write_shard
 from support.media import encoded, picture
 
+pytestmark = pytest.mark.slow
+
 POISONED = 3
 
 

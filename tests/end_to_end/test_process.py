@@ -29,6 +29,8 @@ def test_a_terminal_gets_a_summary_and_no_json(tmp_path, llama_folder):
     os.close(ours)
     assert process.returncode == 0 and b'"event"' not in screen
     assert b"[bold]a.parquet row 2: invalid" in screen and b"1 invalid." in screen and b"Results are in" in screen
+    assert b" rows/s, " in screen and b"  [bold]a.parquet:0: " in screen
+    assert f"shardgen report {tmp_path}/out".encode() in screen and b"shardgen export " in screen
 
 
 def test_the_prefix_is_on_every_line_also_from_a_library_that_prints(tmp_path, llama_folder):

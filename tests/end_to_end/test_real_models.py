@@ -12,6 +12,8 @@ from support.jobs import run_command, write_shard
 from support.media import clip
 from support.oracle import assert_greedy, chat_inputs
 
+pytestmark = pytest.mark.slow
+
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 

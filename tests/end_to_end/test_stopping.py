@@ -10,6 +10,8 @@ import pytest
 from support import faults
 from support.jobs import Events, names_in, prompts, run_command, started, status_of, until, write_shard
 
+pytestmark = pytest.mark.slow
+
 ROWS = 90
 
 

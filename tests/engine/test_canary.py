@@ -6,17 +6,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardgen.engine import build, canary
+from shardgen.engine import build, canary, scheduler
+from shardgen.errors import UnfitMachineError
+from shardgen.job import startup
 from shardgen.kernels.checking import OPERATIONS
 from shardgen.kernels.portable import Kernels
+from shardgen.llm import llm
 from shardgen.models import families
 from shardgen.models.blocks import Backend
+from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
-from shardgen.runner import startup
+from shardgen.settings import GeneratorSettings
 from support import tiny
 from support.families import FAMILIES
 from support.gpu import call_again
-from support.jobs import write_shard
+from support.jobs import Events, write_shard
 
 
 class StandIn(Kernels):
@@ -120,14 +124,18 @@ def test_a_kernel_that_is_wrong_only_in_a_corner_is_caught(start, monkeypatch, n
     assert f"wrong: {name} " in reason_of(start("gemma4 26B", dtype="bfloat16"))
 
 
-def test_a_fault_in_the_largest_graph_alone_is_caught(start, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_a_fault_in_the_largest_graph_alone_is_caught(start, monkeypatch, family):
+    for module in (canary, scheduler):  # with recurrent state, the batch then takes four steps to prefill
+        monkeypatch.setattr(module, "MAX_CHUNKS_WITH_STATE", 6)
+
     def capture(work):
         replay = call_again(work)
         return lambda: replay().roll(int(len(work.args[0].tokens) == 24), 0)
 
     monkeypatch.setattr(StandIn, "graph_safe", True)
     monkeypatch.setattr(build, "cuda_capture", lambda device: capture)
-    assert "among 24 requests, differ from the model's own" in reason_of(start("llama", batch_size=24))
+    assert "among 24 requests, differ from the model's own" in reason_of(start(family, batch_size=24))
 
 
 def test_a_model_that_makes_much_of_rounding_gets_a_wider_limit(start, monkeypatch):
@@ -205,3 +213,11 @@ def test_the_cache_is_divided_anew_and_its_graphs_captured_again_for_the_jobs_le
     (resized,) = outcome.events.named("cache_resized")
     assert resized["batch_size"] > 50 and outcome.table == expected
     assert resized["cache_tokens"] < outcome.events.named("model_loaded")[0]["cache_tokens"]
+
+
+def test_preparing_in_threads_is_a_slow_path_too(monkeypatch):
+    monkeypatch.setattr(llm, "is_on_gpu", lambda loaded: True)
+    monkeypatch.setattr(llm, "MediaProcesses", None)
+    settings, hooks = GeneratorSettings(require_fast_kernels=True), llm.RuntimeHooks(may_use_processes=True)
+    with pytest.raises(UnfitMachineError, match="prepared in threads"):
+        llm.LLM(LoadedModel(*tiny.smolvlm()), settings, Events(), hooks)

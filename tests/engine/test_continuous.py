@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardgen.engine import continuous, sizing
-from shardgen.engine.opening import opening_rows
+from shardgen.engine.first_batch import first_batch_rows
 from shardgen.engine.output import SamplingParams
 from shardgen.engine.planner import Limits
 from shardgen.engine.prefixes import find_prefixes
 from shardgen.engine.sequence import Sequence
 from shardgen.engine.sizing import CacheMemory
-from shardgen.records import MediaPlaceholder, Prepared
+from shardgen.records import MediaPlaceholder, PreparedRequest
 from support import paged_fake
 from support.paged_fake import MIN_SLIDING_PAGES, PAGE, PagedFake, alone, request, run
 
@@ -25,7 +25,7 @@ any_limits = st.builds(
     st.integers(1, 200),
     st.floats(1, 4),
     pad_batch_power2=st.booleans(),
-    opening_tokens=st.none() | st.integers(1, 60),
+    first_batch_tokens=st.none() | st.integers(1, 60),
 )
 
 
@@ -65,7 +65,7 @@ def test_every_request_gets_one_result_under_any_pattern_of_faults(shapes, limit
         where, status = doomed.get(asked.key, (None, None))
         if {"vision": asked.media, "prefill": True, "decode": len(alone(asked)) > 1, None: False}[where]:
             assert completion.failure.status == status
-            assert where in completion.failure.cause or (recurrent and where == "decode")
+            assert where in completion.failure.message or (recurrent and where == "decode")
         else:
             assert (completion.tokens, completion.failure) == (alone(asked), None)
 
@@ -84,7 +84,7 @@ def test_shared_prefixes_change_no_answer_under_eviction_faults_and_drafts(
 ):
     # Each prompt is a path through a tree of stretches, which end inside pages and on their borders.
     prompts = [[*(100 + turn for turn in path for _ in range(17 + turn)), *[200 + own] * own] for path, own in paths]
-    requests, rng = [Prepared(key, tokens, 12) for key, tokens in enumerate(prompts)], random.Random(seed)
+    requests, rng = [PreparedRequest(key, tokens, 12) for key, tokens in enumerate(prompts)], random.Random(seed)
 
     def fault(stage, contexts):
         if len(contexts) > 1 and rng.random() < chance:
@@ -97,7 +97,13 @@ def test_shared_prefixes_change_no_answer_under_eviction_faults_and_drafts(
 
 def test_a_shared_prefix_is_prefilled_once_also_across_windows():
     decoder = PagedFake()
-    run([Prepared(key, [100] * 50 + [200 + key], 1) for key in range(12)], Limits(4, 1000, 2), 100, decoder, window=4)
+    run(
+        [PreparedRequest(key, [100] * 50 + [200 + key], 1) for key in range(12)],
+        Limits(4, 1000, 2),
+        100,
+        decoder,
+        window=4,
+    )
     assert sum(tokens for _, tokens, _ in decoder.steps) == 50 + 12
 
 
@@ -132,7 +138,7 @@ def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
 @pytest.mark.parametrize(("rows", "first"), [(100, 3), (10, 10)])
 def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, first):
     decoder, requests = PagedFake(lags=False), [request(key, 10, 9) for key in range(rows)]
-    run(requests, Limits(50, 1000, 2, opening_tokens=35), 1000, decoder, sliding_pages=1000)
+    run(requests, Limits(50, 1000, 2, first_batch_tokens=35), 1000, decoder, sliding_pages=1000)
     sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[-first:])
     assert sizes[:shortest] == [first] * shortest and max(sizes) == min(rows, 50)
 
@@ -141,12 +147,12 @@ def test_the_opening_counts_a_shared_prefix_or_picture_once():
     def first_rows(prefix, picture):
         marks = [[MediaPlaceholder(0, 1, bytes([picture(key)] * 8))] for key in range(200)]
         rows = [
-            Prepared(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, placeholders=marks[key])
+            PreparedRequest(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, placeholders=marks[key])
             for key in range(200)
         ]
         pairs = zip(rows, find_prefixes(rows), strict=True)
         sequences = [Sequence.of(row, SamplingParams(frozenset()), prefix) for row, prefix in pairs]
-        return opening_rows(sequences, 200, lambda request: 100)
+        return first_batch_rows(sequences, 200, lambda request: 100)
 
     assert first_rows(int, int) == 1  # 142 each
     assert first_rows(int, lambda key: 0) == 2  # 100, and 42 each
@@ -170,7 +176,7 @@ def test_a_long_prompt_is_cut_into_chunks_that_fill_steps_beside_the_decodes(end
 
 
 def test_the_budget_counts_only_computed_tokens_and_groups_keep_their_rectangle():
-    requests = [Prepared(key, [100] * 400 + [200 + key] * 10, 1) for key in range(64)]
+    requests = [PreparedRequest(key, [100] * 400 + [200 + key] * 10, 1) for key in range(64)]
     _, events = run(requests, Limits(64, 1640, 2), 2000, decoder := PagedFake(), sliding_pages=1000)
     assert decoder.tried == [400, 640]
     assert {(event["batch_size"], event["input_width"]) for event in events} == {(4, 410)}

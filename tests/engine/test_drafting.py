@@ -27,7 +27,7 @@ def accepted(monkeypatch):
         learn(self, step, runs, seconds)
 
     monkeypatch.setattr(StepCost, "best_count", lambda self, rows, chances, *_: len(chances))
-    monkeypatch.setattr(StepCost, "least_chance", lambda *_: 0)
+    monkeypatch.setattr(StepCost, "min_chance", lambda *_: 0)
     monkeypatch.setattr(ContinuousEngine, "_learn", noting)
     return steps
 
@@ -53,7 +53,7 @@ def test_ngram_changes_no_token(make, settings, accepted):
     generator = Generator(model, processor, drafter="ngram", batch_size=4, **settings)
     for result in expected:  # as if the job had given nearly the same answers before
         tokens = [token ^ (place % (11 + result.id) == 10) for place, token in enumerate(result.token_ids)]
-        generator._inference._engine.drafter.retire(finished(tokens, 1))
+        generator._llm._engine.drafter.retire(finished(tokens, 1))
     assert generator.generate(requests) == expected
     assert set().union(*accepted) == {"none", "some", "all"} and max(map(len, accepted)) > 1
 
@@ -66,7 +66,7 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
     requests, rng = requests_for(processor), random.Random(0)
     expected = Generator(model, processor, engine="padded", **settings).generate(requests)
     generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
-    engine = generator._inference._engine
+    engine = generator._llm._engine
 
     def partly_right(decodes, depth):
         """A random assistant is never right, so the start of each draft is put right."""
@@ -89,7 +89,7 @@ def test_the_draft_length_is_the_assistants_own_or_six(own, expected, tmp_path):
     assistant = tiny.gemma4_assistant(model)
     assistant.generation_config.num_assistant_tokens = own
     assistant.save_pretrained(tmp_path)
-    assert Generator(model, processor, drafter=tmp_path)._inference.facts["draft_tokens"] == expected
+    assert Generator(model, processor, drafter=tmp_path)._llm.built.facts["draft_tokens"] == expected
 
 
 def test_a_job_counts_its_drafts_and_may_change_its_drafter(job, tmp_path):

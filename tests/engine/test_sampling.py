@@ -9,7 +9,7 @@ from shardgen.engine.sampling import choose
 from shardgen.kernels.cpu.native import native_kernels
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.sampling import Filters, draw, filtered
-from shardgen.records import Prepared
+from shardgen.records import PreparedRequest
 from support import tiny
 from support.jobs import prompts, write_shard
 from support.oracle import chat_inputs
@@ -60,7 +60,7 @@ def test_frequencies_match_the_filtered_distribution(varied):
     logits = random_logits(1, 700)
     if varied == "row":
         params = SamplingParams(frozenset(), **settings)
-        outputs = [SequenceOutput(Prepared(0, [1], 1, identity=str(number)), params) for number in range(count)]
+        outputs = [SequenceOutput(PreparedRequest(0, [1], 1, identity=str(number)), params) for number in range(count)]
         tokens = choose(native_kernels() or Kernels(), outputs, (), logits.expand(count, -1))
     else:
         tokens = draw(

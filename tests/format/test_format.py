@@ -5,11 +5,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
+from support import interface
 from support.jobs import status_of
 
 
@@ -37,3 +40,29 @@ def test_a_newer_format_is_refused(job, old):
     (old["output"] / "_shardgen/manifest/00000001.json").write_text(json.dumps({"format": 2}))
     outcome = job(**old)
     assert outcome.code == 2 and "has format 2" in outcome.end["error"] and "upgrade" in outcome.end["error"]
+
+
+RELEASE = Path(__file__).with_name("ecff41c")
+
+
+def test_a_folder_that_the_first_release_left_half_done_resumes(job, old, tmp_path):
+    """It has a published shard, a checkpoint with failed rows, a crash record and a dead run's lease."""
+    folder = shutil.copytree(RELEASE, tmp_path / "release")
+    settings = {"input": folder / "input", "output": folder / "output", "model": old["model"], "token_ids": True}
+    before = status_of(settings["output"])
+    assert 10 < before["rows_done"] < before["rows"] == 20 and before["errors"]
+    outcome = job(**settings)
+    assert outcome.code == 0 and outcome.end["rows_generated"] == 20 - before["rows_done"]
+    assert outcome.table == job(**settings | {"output": tmp_path / "fresh"}).table
+    assert status_of(settings["output"])["audit"]["ok"]
+    assert not [*settings["output"].glob("_shardgen/running/*"), *settings["output"].glob("_shardgen/crashes/*")]
+
+
+def test_a_program_for_the_first_release_sees_what_it_saw_then(old, tmp_path):
+    printed = subprocess.check_output([sys.executable, RELEASE / "program.py", old["model"], tmp_path])
+    assert json.loads(printed) == json.loads((RELEASE / "printed.json").read_text())
+
+
+def test_all_of_the_released_interface_is_still_there():
+    released = set((RELEASE / "interface.txt").read_text().splitlines())
+    assert len(released) > 300 and released - set(interface.facts()) == set()

@@ -26,6 +26,8 @@ from support.families import (
 )
 from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
 
+pytestmark = pytest.mark.slow
+
 
 def fused_decoder(family):
     model, processor = FAMILIES[family]()

@@ -7,11 +7,11 @@ from shardgen.engine.build import EngineConfig, build_engine
 from shardgen.engine.planner import Limits
 from shardgen.errors import UnfitMachineError
 from shardgen.models.loading import LoadedModel, ModelName, load_model
-from shardgen.records import Prepared
+from shardgen.records import PreparedRequest
 from support import tiny
 from support.gpu import DEVICE, DTYPE, needs_gpu
 
-pytestmark = needs_gpu
+pytestmark = [pytest.mark.slow, needs_gpu]
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_a_real_oom_is_halved_and_only_a_huge_row_that_cannot_be_cut_fails(name,
     # A token's activations take about 1.5 MB: one row of 100 fits in the room left, and neither 8 nor 900 do.
     model, tokenizer = tiny.text_model(intermediate_size=256_000, initializer_range=0.02)
     loaded, events = LoadedModel(model.to(DEVICE, DTYPE), tokenizer), []
-    requests = [Prepared(key, [key + 1] * length, 2) for key, length in enumerate([100] * 8 + [900])]
+    requests = [PreparedRequest(key, [key + 1] * length, 2) for key, length in enumerate([100] * 8 + [900])]
     wishes = EngineConfig(name, 8, Limits(8, 1000, 1.25, 1024))
     built = build_engine(loaded, wishes, requests[:2], lambda event, **_: events.append(event))
     assert built.facts["engine"] == name and not events

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from shardgen import Generator
 from shardgen.errors import BadJobError, UnfitMachineError
 from shardgen.models.loading import LoadedModel, ModelName, load_model
 from support import tiny
@@ -85,7 +86,7 @@ def test_a_revision_of_a_local_folder_is_refused(llama_folder):
 
 
 @pytest.mark.parametrize(("status", "code", "message"), [(404, 2, "check its name"), (501, 1, "could not fetch")])
-def test_an_unknown_model_is_a_bad_job_and_a_failing_hub_is_a_passing_fault(tmp_path, status, code, message):
+def test_an_unknown_model_is_a_bad_job_and_a_failing_hub_is_a_transient_fault(tmp_path, status, code, message):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             self.send_error(status)
@@ -100,3 +101,12 @@ def test_an_unknown_model_is_a_bad_job_and_a_failing_hub_is_a_passing_fault(tmp_
         hub.shutdown()
     assert outcome.code == outcome.end["exit_code"] == code
     assert message in outcome.stderr and "nobody/nothing" in outcome.stderr and "Traceback" not in outcome.stderr
+
+
+def test_the_weights_are_not_carved_from_one_block(llama_folder, monkeypatch):
+    calls = []
+    monkeypatch.setattr(transformers.modeling_utils, "caching_allocator_warmup", lambda *_: calls.append(1))
+    Generator(llama_folder, device="cpu")
+    assert not calls
+    transformers.AutoModelForCausalLM.from_pretrained(llama_folder, device_map="cpu")
+    assert calls

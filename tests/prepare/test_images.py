@@ -8,11 +8,11 @@ from PIL import Image
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
-from shardgen.prepare.media import Reach
+from shardgen.prepare.media import MediaPolicy
 from shardgen.stores.location import Stores
 from support.media import encoded, picture
 
-HERE = Reach(Stores().at("."))
+HERE = MediaPolicy(Stores().at("."))
 PLAIN = picture().quantize(200).convert("RGB")  # few enough colours for a palette
 GREY = Image.linear_gradient("L").resize((48, 40))
 pillow_heif.register_heif_opener()

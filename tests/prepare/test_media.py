@@ -6,12 +6,12 @@ import pytest
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
-from shardgen.prepare.media import Reach
+from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.video import load_video
 from shardgen.stores.location import Stores
 from support.media import encoded, noise_clip, picture
 
-HERE = Reach(Stores().at("."))
+HERE = MediaPolicy(Stores().at("."))
 
 
 def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
@@ -19,7 +19,7 @@ def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     (tmp_path / "a.png").write_bytes(data)
     forms = [data, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
     forms += [b"a.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"]
-    assert {load_image(form, Reach(HERE.folder / str(tmp_path))).tobytes() for form in [*forms, picture()]} == {
+    assert {load_image(form, MediaPolicy(HERE.folder / str(tmp_path))).tobytes() for form in [*forms, picture()]} == {
         picture().tobytes()
     }
 
@@ -46,7 +46,7 @@ def test_bad_media_is_invalid_with_the_cause(tmp_path, load, value, message):
     (tmp_path / "empty.bin").touch()
     (tmp_path / "page.jpg").write_text("<html>Not found</html>")
     with pytest.raises(InvalidRowError, match=message):
-        load(value, Reach(HERE.folder / str(tmp_path)))
+        load(value, MediaPolicy(HERE.folder / str(tmp_path)))
 
 
 def test_the_limit_on_bytes_holds_before_the_file_is_read(tmp_path):
@@ -65,9 +65,9 @@ def test_a_media_root_confines_paths(tmp_path, path):
         picture().save(tmp_path / name)
     (tmp_path / "root/link.png").symlink_to(tmp_path / "outside.png")
     root, path = HERE.folder / str(tmp_path / "root"), path.format(tmp=tmp_path)
-    assert load_image("inside.png", Reach(root, [root])) == load_image(path, Reach(root))
+    assert load_image("inside.png", MediaPolicy(root, [root])) == load_image(path, MediaPolicy(root))
     with pytest.raises(InvalidRowError, match="outside --media-root"):
-        load_image(path, Reach(root, [root]))
+        load_image(path, MediaPolicy(root, [root]))
 
 
 @pytest.fixture
@@ -100,9 +100,9 @@ def test_only_allowed_hosts_are_contacted(servers):
     direct, redirected = f"http://{own.host}/a.png", f"http://{own.host}/to/http://{other.host}/a.png"
     for url, hosts, message in [(direct, [], "--allow-host 127.0.0.1"), (direct, ["*"], "a private address")]:
         with pytest.raises(InvalidRowError, match=message):
-            load_image(url, Reach(HERE.folder, hosts=hosts))
+            load_image(url, MediaPolicy(HERE.folder, hosts=hosts))
     assert not own.asked
-    reach = Reach(HERE.folder, hosts=[own.host])
+    reach = MediaPolicy(HERE.folder, hosts=[own.host])
     assert load_image(direct, reach).tobytes() == picture().tobytes()
     for url, message in [
         (redirected, "redirects"),
@@ -112,7 +112,7 @@ def test_only_allowed_hosts_are_contacted(servers):
         with pytest.raises(InvalidRowError, match=message):
             load_image(url, reach)
     assert not other.asked
-    assert load_image(redirected, Reach(HERE.folder, hosts=[own.host, other.host])).size == picture().size
+    assert load_image(redirected, MediaPolicy(HERE.folder, hosts=[own.host, other.host])).size == picture().size
 
 
 @pytest.mark.parametrize(
@@ -128,5 +128,5 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch, servers, text):
     (tmp_path / "real.mkv").write_bytes(noise_clip())
     (tmp_path / "a.m3u8").write_text(text.format(host=servers[0].host))
     with pytest.raises(InvalidRowError, match="playlist"):
-        load_video("a.m3u8", Reach(HERE.folder / str(tmp_path), hosts=[servers[0].host]), 1, 8)
+        load_video("a.m3u8", MediaPolicy(HERE.folder / str(tmp_path), hosts=[servers[0].host]), 1, 8)
     assert not servers[0].asked

@@ -6,10 +6,10 @@ import torch
 
 from shardgen import Request
 from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.inputs.template import Template
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
-from shardgen.storage.template import Template
 from shardgen.stores.location import Stores
 from support import tiny
 from support.media import encoded, noise_clip, picture

@@ -7,13 +7,13 @@ import pytest
 from PIL import Image
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.media import Reach
+from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.timeline import Timeline
 from shardgen.prepare.video import load_video
 from shardgen.stores.location import Stores
 from support.media import clip, encoded, picture
 
-HERE = Reach(Stores().at("."))
+HERE = MediaPolicy(Stores().at("."))
 
 
 def numbered(count):

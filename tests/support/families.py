@@ -14,7 +14,7 @@ from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
 from shardgen.engine.sizing import CacheSizer
 from shardgen.models.decoder import CacheSize
-from shardgen.records import Prepared
+from shardgen.records import PreparedRequest
 from support import tiny
 from support.media import picture
 from support.oracle import chat_inputs, logits_after
@@ -55,7 +55,7 @@ FAMILIES = {
 def prepared(inputs, max_new_tokens=3, key=0):
     media = {name: tensor for name, tensor in inputs.items() if name not in ("input_ids", "attention_mask")}
     per_token = {name: media.pop(name) for name in list(media) if name.endswith("token_type_ids")}
-    return Prepared(key, inputs["input_ids"][0].tolist(), max_new_tokens, media, per_token)
+    return PreparedRequest(key, inputs["input_ids"][0].tolist(), max_new_tokens, media, per_token)
 
 
 def mixed_rows(processor, longest_output=70):
@@ -144,7 +144,7 @@ def run_engine(
 
     bounds, sizer = Limits(batch_size, budget, 1000, **limits), CacheSizer(decoder.spec, size)
     engine = ContinuousEngine(
-        decoder, sizer, SamplingParams(frozenset()), bounds, lambda *_, **__: None, lambda: None, sampler, drafter
+        decoder, sizer, SamplingParams(frozenset()), bounds, lambda *_, **__: None, lambda _: None, sampler, drafter
     )
     sizer.note_output, sizer._mean_output = lambda tokens: None, 0  # so that pages do run out
     requests = [prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)]

@@ -8,13 +8,16 @@ import os
 import signal
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 POISON_SIZE = (33, 31)
 POISON_TEXT, POISON_TOKEN = "~~~", 93
+WORKERS = ("shardgen.executors.child", "shardgen.llm.media_processes")
 
 
 def environment(folder, fault):
+    assert all(map(find_spec, WORKERS)), "a module has moved, so no fault would be injected"
     (folder / "site").mkdir(exist_ok=True)
     (folder / "site/faults.py").write_text(Path(__file__).read_text())
     (folder / "site/sitecustomize.py").write_text(f"import faults; faults.install({fault!r})")
@@ -61,7 +64,7 @@ def install(fault):
         psutil.virtual_memory = lambda: (
             real()._replace(available=1) if Path(__file__).with_name("full").exists() else real()
         )
-    if not any("shardgen.runner." in argument for argument in sys.orig_argv):  # a worker, or its helpers
+    if not any(name in argument for name in WORKERS for argument in sys.orig_argv):
         return
     if place == "noise":
         os.write(1, b"noise\n")

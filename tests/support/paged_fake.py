@@ -9,7 +9,7 @@ from shardgen.engine.output import SamplingParams
 from shardgen.engine.sizing import CacheSizer
 from shardgen.kernels.step import SCRATCH
 from shardgen.models.decoder import CacheSize, CacheSpec
-from shardgen.records import EmbeddedMedia, Prepared
+from shardgen.records import EmbeddedMedia, PreparedRequest
 from support.families import Oracle
 from support.jobs import Events
 
@@ -19,7 +19,7 @@ MIN_SLIDING_PAGES = 6
 
 
 def request(key, length, limit, media=False):
-    return Prepared(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
+    return PreparedRequest(key, [100 + key] * length, limit, {"pixels": torch.zeros(1, 1)} if media else {})
 
 
 def alone(request):
@@ -148,7 +148,7 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
     drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
     sizer = CacheSizer(decoder.spec, CacheSize(limits.batch_size, (sliding_pages, pages)), memory)
     params = SamplingParams(frozenset([END]))
-    engine = ContinuousEngine(decoder, sizer, params, limits, events, lambda: None, lambda *given: given[2], drafter)
+    engine = ContinuousEngine(decoder, sizer, params, limits, events, lambda _: None, lambda *given: given[2], drafter)
     for _ in range(20_000):
         if not engine.has_waiting:
             engine.add(waiting[:window])

@@ -16,9 +16,7 @@ def program(name):
 
 def needs(*names):
     missing = ", ".join(name for name in names if not program(name))
-    return pytest.mark.skipif(
-        bool(missing), reason=f"needs {missing}; see 'Working on the code' in docs/architecture.md"
-    )
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/development.md")
 
 
 def free_ports(count):

@@ -5,12 +5,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from shardgen.errors import BadJobError, JobError
+from shardgen.errors import BadJobError, JobError, counted
+from shardgen.outputs.folder import OutputFolder
 from shardgen.records import STATUSES
-from shardgen.storage.export import Published, write_csv, write_jsonl
-from shardgen.storage.output import OutputFolder
-from shardgen.storage.sidecars import UNCHANGED, WRITTEN, write_sidecars
 from shardgen.stores.location import Stores
+from shardgen.tools.export import PublishedResults, write_csv, write_jsonl
+from shardgen.tools.sidecars import UNCHANGED, WRITTEN, write_sidecars
 
 WRITERS = {"jsonl": write_jsonl, "csv": write_csv}
 
@@ -24,20 +24,20 @@ def export_results(
     form = form or (target.name.rpartition(".")[2].lower() if target else "jsonl")
     if target and (form not in WRITERS or target.name.lower().endswith((".gz", ".zst", ".bz2"))):
         raise BadJobError("-o takes a plain .jsonl or .csv file, or any name with --format jsonl or csv")
-    published = Published(OutputFolder(stores.at(output)))
+    published = PublishedResults(OutputFolder(stores.at(output)))
     if published.rows_missing:
-        yield f"The job is not finished: {published.rows_missing:,} rows have no published result, and are left out."
+        yield f"The job is not finished, so this leaves out {counted(published.rows_missing, 'row')}."
 
     if form == "txt":
         outcomes = write_sidecars(published, statuses or ["ok"], overwrite)
-        yield f"{outcomes.counts[WRITTEN]:,} .txt files written."
+        yield f"{counted(outcomes.counts[WRITTEN], '.txt file')} written."
         for outcome, count in outcomes.counts.items():
             if outcome != WRITTEN:
                 yield f"{count:,} {outcome}" + (
                     "." if outcome == UNCHANGED else f". One is {outcomes.examples[outcome]}"
                 )
         if others := published.rows - outcomes.counts.total():
-            yield f"{others:,} rows were left out for their status; --status chooses which to take."
+            yield f"{counted(others, 'row')} left out because of status; --status chooses which to take."
         return
 
     batches = published.batches(statuses or STATUSES)
@@ -48,7 +48,7 @@ def export_results(
         finally:
             stream.detach()
         return
-    if target.resolved().below(published.output.place.resolved()):
+    if target.resolved().below(published.output.location.resolved()):
         raise BadJobError(f"{target} lies in the output folder, whose readers would take it for a result")
     if target.stat() and not overwrite:
         raise BadJobError(f"{target} exists; add --overwrite to replace it")
@@ -60,4 +60,4 @@ def export_results(
             target.put(stream.detach(), target.parent, replace=overwrite)
     except OSError as error:
         raise JobError(f"cannot write {target}: {error.strerror or error}") from error
-    yield f"{rows:,} rows written to {target}"
+    yield f"{counted(rows, 'row')} written to {target}"

@@ -16,20 +16,19 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
     settings = validate(SingleSettings, values)
     if not (request.prompt or "").strip():
         raise BadJobError("the prompt is empty")
+    from shardgen.llm.generator import StreamingGenerator
     from shardgen.models.loading import silence_progress_bars
-    from shardgen.runner.single import Responder
 
     silence_progress_bars()
-    answer, thinking = _Typist(sys.stdout, settings.stop), _Typist(sys.stderr, ())
-
-    def show(text: str, reasoning: str) -> None:
-        thinking.show(reasoning, is_final=bool(text))
-        answer.show(text)
+    answer, thinking = _TextStreamer(sys.stdout, settings.stop), _TextStreamer(sys.stderr, ())
 
     with redirect_stdout(sys.stderr):
-        responder = Responder(**{name: getattr(settings, name) for name in settings.model_fields_set})
+        generator = StreamingGenerator(**{name: getattr(settings, name) for name in settings.model_fields_set})
         started = time.perf_counter()
-        result, drafted, accepted = responder.reply(request, on_text=None if as_json else show)
+        for _, result, finished in generator.outputs(request, stream=not as_json):
+            if not finished:
+                thinking.show(result.reasoning or "", is_final=bool(result.generated_text))
+                answer.show(result.generated_text or "")
         seconds = time.perf_counter() - started
     if result.status in FAILED:
         raise (BadJobError if result.status == "invalid" else JobError)(result.error)
@@ -41,7 +40,7 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
             "tokens_per_second": round(result.completion_tokens / seconds, 2),
         }
         report |= {"reasoning": result.reasoning, "status": result.status, "finish_reason": result.finish_reason}
-        print(json.dumps(report | {"drafted_tokens": drafted, "accepted_tokens": accepted}))
+        print(json.dumps(report | {name: generator.savings[name] for name in ("drafted_tokens", "accepted_tokens")}))
     else:
         thinking.show(result.reasoning or "", is_final=True)
         answer.show(result.generated_text or "", is_final=True)
@@ -49,7 +48,7 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
         print(f"shardgen: {result.status}: {result.error}", file=sys.stderr)
 
 
-class _Typist:
+class _TextStreamer:
     """Writes a growing text once, holding back an ending that may yet change."""
 
     def __init__(self, stream: TextIO, stops: Sequence[str]) -> None:

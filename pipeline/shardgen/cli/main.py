@@ -12,13 +12,19 @@ from typing import Any
 
 import click
 
-from shardgen.cli.options import flags_for, gather
+from shardgen.cli.options import GroupedCommand, flags_for, gather
 from shardgen.errors import BadJobError, ExitCode, JobError, printable, without_secrets
 from shardgen.records import STATUSES, Request
 from shardgen.settings import DeviceSettings, JobSpec, SingleSettings, validate
 
 SAMPLE_ROWS = 1024
 ONLY_FOR_MANY = ("prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size")
+RUN_EXAMPLE = """\b
+Example:
+  shardgen run --input photos/ --output captions/ \\
+    --model HuggingFaceTB/SmolVLM2-256M-Video-Instruct \\
+    --prompt "Describe this image in one sentence."
+"""
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -27,15 +33,15 @@ def main() -> None:
     """Offline batch captioning and generation over Parquet, JSONL, CSV and media folders."""
 
 
-@main.command(params=flags_for(JobSpec))
+@main.command(cls=GroupedCommand, params=flags_for(JobSpec), epilog=RUN_EXAMPLE)
 @click.argument("job_file", metavar="[JOB.toml]", required=False)
 def run(job_file: str | None, **flags: Any) -> None:
-    """Answer every row of the input. Running it again resumes.
+    """Answer every row of the input, or resume doing so.
 
     Each flag is also a job-file key (max_new_tokens) and a variable (SHARDGEN_MAX_NEW_TOKENS).
     Flags beat variables, which beat the file.
     """
-    from shardgen.runner.job import refuse_job, run_job
+    from shardgen.executors.launch import refuse_job, run_job
 
     # What a refusal needs, in case the job file cannot be read.
     values = {
@@ -50,7 +56,7 @@ def run(job_file: str | None, **flags: Any) -> None:
     sys.exit(run_job(spec, isolate=True))
 
 
-@main.command(params=flags_for(JobSpec))
+@main.command(cls=GroupedCommand, params=flags_for(JobSpec))
 @click.argument("job_file", metavar="[JOB.toml]", required=False)
 @click.option("--sample", type=click.IntRange(1), metavar="N", help=f"Rows to read. Default: {SAMPLE_ROWS}.")
 @click.option("--all", "read_all", is_flag=True, help="Read every row.")
@@ -60,12 +66,12 @@ def run(job_file: str | None, **flags: Any) -> None:
 def plan(
     job_file: str | None, sample: int | None, read_all: bool, gpu: str, earlier: str | None, as_json: bool, **flags: Any
 ) -> None:
-    """What `run` would do and cost with these settings. Loads no weights, and writes nothing.
+    """Check a job's rows, memory and cost before you run it.
 
-    With --output, it plans what is left of that job.
+    It takes the settings of `run`, loads no weights, and writes nothing. With --output, it plans what is left.
     """
     from shardgen.cli.plan_text import plan_lines
-    from shardgen.runner.plan import make_plan
+    from shardgen.tools.plan import make_plan
 
     if sample and read_all:
         raise click.UsageError("give --sample or --all, not both")
@@ -75,7 +81,7 @@ def plan(
     _say([json.dumps(asdict(made))] if as_json else plan_lines(made))
 
 
-@main.command(params=flags_for(SingleSettings, without=ONLY_FOR_MANY))
+@main.command(cls=GroupedCommand, params=flags_for(SingleSettings, without=ONLY_FOR_MANY))
 @click.argument("text", metavar="PROMPT")
 @click.option("--image", "images", metavar="FILE", multiple=True, help="A picture to go with the prompt. Repeatable.")
 @click.option("--video", metavar="FILE", help="A clip to go with the prompt.")
@@ -92,7 +98,7 @@ def generate(text: str, images: tuple[str, ...], video: str | None, as_json: boo
 @main.command(params=flags_for(DeviceSettings))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check(device: str | None, as_json: bool) -> None:
-    """Is this machine ready for the fast kernels? Exits 3 if not."""
+    """Test the fast GPU kernels on this machine. Exits 3 if they are not ready."""
     try:
         settings = validate(DeviceSettings, {"device": device or os.environ.get("SHARDGEN_DEVICE") or "auto"})
     except JobError as error:
@@ -117,9 +123,9 @@ def check(device: str | None, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--all-shards", is_flag=True, help="List every shard, not just the first that are not done.")
 def status(output: str, as_json: bool, all_shards: bool) -> None:
-    """Progress, verdicts, and an audit that each input row has exactly one result. Exits 4 if not."""
+    """Show a job's progress, and audit its results. Exits 4 unless each input row has exactly one result."""
     from shardgen.cli.status_text import status_lines
-    from shardgen.runner.status import read_status
+    from shardgen.tools.status import read_status
 
     with _reporting_errors():
         found = read_status(output)
@@ -142,7 +148,7 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 def export(output: str, form: str | None, to: str | None, statuses: tuple[str, ...], overwrite: bool) -> None:
-    """Results as JSONL, as CSV, or with --format txt as a .txt beside each image or video."""
+    """Write the results as JSONL, CSV or .txt files. A .txt goes beside each image or video."""
     from shardgen.cli.export import export_results
 
     if form == "txt" and to:
@@ -155,10 +161,10 @@ def export(output: str, form: str | None, to: str | None, statuses: tuple[str, .
 @click.argument("output")
 @click.option("-o", "--to", metavar="FILE.html", default="report.html", help="Default: report.html.")
 def report(output: str, to: str) -> None:
-    """Write one self-contained HTML page: totals, throughput, lengths, and results beside their pictures."""
-    from shardgen.runner.report.page import make_report
-    from shardgen.storage.output import OutputFolder
+    """Write an HTML report on a job. It shows totals, throughput, lengths, and results beside their pictures."""
+    from shardgen.outputs.folder import OutputFolder
     from shardgen.stores.location import Stores
+    from shardgen.tools.report.page import make_report
 
     with _reporting_errors():
         source, target = map(Stores().at, (output, to))

@@ -12,28 +12,53 @@ import click
 
 from shardgen.errors import BadJobError, suggestion
 from shardgen.settings import JobSpec, Settings, flag
-from shardgen.values import Within, parse_options
+from shardgen.values import Range, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
 REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
 METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
-# The order in which help starts; the other settings follow as they are declared.
-FIRST_IN_HELP = ("input", "output", "model", "prompt")
+# The sections of `--help`, in order. Every setting is in one.
+GROUPS = {
+    "Main options": "input output model prompt max_new_tokens",
+    "Input and results": "limit id_column prompt_column image_column video_column media_root allow_host token_ids",
+    "Prompt": "prompt_template system raw thinking",
+    "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
+    "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
+    "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
+    "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",
+    "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite",
+    "Many workers": "workers ray worker_count worker_index",
+    "Failures": "max_failed strict stall_seconds store_retry_seconds",
+    "Monitoring": "heartbeat_file termination_log log_prefix",
+}
+
+
+class GroupedCommand(click.Command):
+    """Shows `--help` in sections. Options that are not settings go in the first."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = {param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))}
+        groups = {
+            title: [records.pop(name) for name in names.split() if name in records] for title, names in GROUPS.items()
+        }
+        groups["Main options"] += records.values()
+        for title in filter(groups.get, groups):
+            with formatter.section(title):
+                formatter.write_dl(groups[title])
 
 
 def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click.Parameter]:
     """Values stay text and default to None here: the settings validate them, wherever they came from."""
     options: list[click.Parameter] = []
-    for name in dict.fromkeys([*(name for name in FIRST_IN_HELP if name in kind.model_fields), *kind.model_fields]):
-        field = kind.model_fields[name]
+    for name, field in kind.model_fields.items():
         if name in without:
             continue
         if field.annotation is bool:
             options.append(click.Option([f"{flag(name)}/--no-{flag(name)[2:]}"], default=None, help=field.description))
             continue
-        metavar = METAVARS.get(name, "N" if any(isinstance(mark, Within) for mark in field.metadata) else "TEXT")
+        metavar = METAVARS.get(name, "N" if any(isinstance(mark, Range) for mark in field.metadata) else "TEXT")
         if get_origin(field.annotation) is Literal:
             metavar = "|".join(get_args(field.annotation))
         shown = f" Default: {field.default}." if not field.is_required() and field.default else ""
@@ -62,8 +87,7 @@ def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[
 def _read_job_file(name: str) -> dict[str, Any]:
     try:
         data = Path(name).read_bytes()
-        # Windows editors and PowerShell write byte-order marks, and UTF-16.
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))  # Windows writes byte-order marks, and UTF-16
     except OSError as error:
         raise BadJobError(f"cannot read job file {name}: {error.strerror}") from error
     except UnicodeError as error:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from shardgen.runner.plan import Plan
+from shardgen.errors import counted
+from shardgen.tools.plan import Plan
 
 BAR_WIDTH = 30
 SHOWN_CAUSES = SHOWN_WARNINGS = 10
@@ -10,11 +11,12 @@ SHOWN_CAUSES = SHOWN_WARNINGS = 10
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     yield f"Model:    {plan.model} in {plan.dtype}, {plan.engine} engine, batch size {plan.batch_size}"
-    yield f"Input:    {plan.rows:,} rows in {plan.shards:,} shards, from {plan.files:,} files"
+    shards, files = counted(plan.shards, "shard"), counted(plan.files, "file")
+    yield f"Input:    {counted(plan.rows, 'row')} in {shards}, from {files}"
     if plan.rows_left < plan.rows:
-        yield f"Left:     {plan.rows_left:,} rows in {plan.shards_left:,} shards"
+        yield f"Left:     {counted(plan.rows_left, 'row')} in {counted(plan.shards_left, 'shard')}"
     if plan.rows_read:
-        read = f"a sample of {plan.rows_read:,} rows; --all reads every one" if plan.sampled else "every row"
+        read = f"a sample of {counted(plan.rows_read, 'row')}; --all reads every one" if plan.sampled else "every row"
         yield f"Read:     {read}"
         yield from _bad_rows(plan)
     yield from _lengths(plan)
@@ -44,14 +46,14 @@ def _lengths(plan: Plan) -> Iterator[str]:
     yield ""
     yield f"Prompts:  {tokens.min:,} to {tokens.max:,} tokens; median {tokens.median:,}, 95% within {tokens.p95:,}"
     yield f"{'tokens':>19}{'rows':>10}{'visual':>8}"
-    most = max(bin.rows for bin in plan.histogram)
+    limit = max(bin.rows for bin in plan.histogram)
     for bin in plan.histogram:
-        bar = "#" * -(-BAR_WIDTH * bin.rows // most)
+        bar = "#" * -(-BAR_WIDTH * bin.rows // limit)
         yield f"{f'{bin.low}-{bin.high}':>19}{bin.rows:>10,}{bin.visual_tokens / (bin.tokens or 1):>8.0%}  {bar}"
     groups = plan.groups
     waste = f"padding {'would waste' if groups.packed else 'wastes'} {groups.padding_waste:.1%} of their tokens"
     yield (
-        f"Groups:   {groups.count:,} of up to {groups.largest:,} rows; {waste}"
+        f"Groups:   {groups.count:,} of up to {counted(groups.largest, 'row')}; {waste}"
         + ", but they are packed" * groups.packed
     )
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from shardgen.runner.status import JobStatus, ShardStatus
+from shardgen.tools.status import JobStatus, ShardStatus
 
 SHOWN_SHARDS = 20
 

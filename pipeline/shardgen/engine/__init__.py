@@ -1,1 +1,1 @@
-"""Planning groups, the two engines, OOM halving and verdicts."""
+"""Generating tokens: the scheduler, the KV cache, sampling, speculative decoding, and the two engines."""

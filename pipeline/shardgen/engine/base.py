@@ -2,47 +2,41 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.planner import Shape
 from shardgen.models.decoder import Digest
-from shardgen.records import Completion, Emit, MediaPlaceholder, Prepared
-
-
-class Observer(NamedTuple):
-    """What an engine tells its caller in the middle of a step."""
-
-    starting: Callable[[Sequence[int]], None] = lambda keys: None  # the model is about to work on these rows
-    finished: Callable[[Completion], None] = lambda completion: None  # ahead of its group; `step` still returns it
-    may_stop: Callable[[], None] = lambda: None  # raises to end a long step
-    grew: Callable[[SequenceOutput], None] | None = None
+from shardgen.records import Completion, Emit, MediaPlaceholder, PreparedRequest
 
 
 class Engine(Protocol):
     """Every request that is added comes back from `step` as exactly one completion, in any order."""
 
-    counts: Counter[str]  # `generated_tokens`, and those that events have of drafts and reuse
-    observer: Observer
+    counts: Counter[str]  # `generated_tokens`, and the counters in `SAVINGS`
+    on_launch: Callable[[Sequence[int]], None]  # gets the keys of the rows that the model is about to work on
     params: SamplingParams  # for the requests that are added from now on; change them only while it is idle
 
     @property
     def has_waiting(self) -> bool:
-        """Whether some requests have not been started."""
+        """Whether the engine has enough requests for now."""
 
     @property
     def busy(self) -> bool:
         """Whether some requests have not come back."""
 
-    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
-        """What lets rows share its media; none if they cannot. Safe on any thread."""
+    def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
+        """Returns where a request's media is, with digests, so that requests can share it. Safe on any thread."""
 
-    def add(self, window: Sequence[Prepared]) -> None: ...
+    def add(self, window: Sequence[PreparedRequest]) -> None: ...
 
-    def step(self) -> list[Completion]: ...
+    def step(self) -> list[Completion]:
+        """Runs the model once, and returns the requests that have ended."""
 
-    def clear(self) -> None:
-        """Forgets the requests of a run that was abandoned."""
+    def running_outputs(self) -> list[SequenceOutput]: ...
+
+    def close(self) -> None:
+        """Drops all requests. The engine can be used again."""
 
 
 def report_group(emit: Emit, shape: Shape, output_limit: int, generated: list[int], elapsed: float) -> None:

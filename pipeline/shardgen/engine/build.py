@@ -29,7 +29,7 @@ from shardgen.models.families import build_decoder
 from shardgen.models.graphs import cuda_capture
 from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
-from shardgen.records import Emit, Prepared
+from shardgen.records import Emit, PreparedRequest
 
 # Shares of free memory, where peaks are only estimated. A host must also hold prepared requests, and kills a
 # process that asks for too much.
@@ -41,7 +41,7 @@ MEASURED_CACHE_SHARE = 0.94
 MAX_ROWS = {"cpu": 128, "cuda": 1024}
 MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
 # About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
-OPENING_PRODUCTS_A_CORE = 6 * 10**11
+FIRST_BATCH_PRODUCTS_PER_CORE = 6 * 10**11
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class EngineConfig:
     params: SamplingParams | None = None  # by default greedy, up to an end token
     drafter: Any = None  # "ngram", or a loaded assistant
     draft_tokens: int | None = None
-    neighbours: int = 1  # the workers that share the device's memory
-    early_answers: bool = False  # whether anyone sees a result before all are done
+    workers_per_device: int = 1  # they share its memory
+    early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
 
     def max_rows(self, device_type: str) -> int:
         """For the continuous engine, where memory allows."""
@@ -68,13 +68,16 @@ class BuiltEngine:
     engine: Engine
     limits: Limits
     facts: dict[str, Any]  # for the `model_loaded` event
+    slow_paths: list[str]  # what fell back to slower code. It grows if graphs cannot be captured again
 
 
 def is_on_gpu(loaded: LoadedModel) -> bool:
     return bool(loaded.model.device.type == "cuda")
 
 
-def build_engine(loaded: LoadedModel, config: EngineConfig, samples: Sequence[Prepared], emit: Emit) -> BuiltEngine:
+def build_engine(
+    loaded: LoadedModel, config: EngineConfig, samples: Sequence[PreparedRequest], emit: Emit
+) -> BuiltEngine:
     """`samples` are a few short requests of unequal length, for measuring memory and for the canary."""
     config = replace(config, params=config.params or SamplingParams(loaded.end_tokens))
     if config.engine == "padded":
@@ -103,26 +106,29 @@ def build_engine(loaded: LoadedModel, config: EngineConfig, samples: Sequence[Pr
     recover(loaded.model.device)  # out here, where the failed decoder's caches can be freed
     message = f"using the slower padded engine{', which does not draft' * (config.drafter is not None)}: {reason}"
     emit("engine_fallback", level="warning", engine="padded", reason=reason, message=message)
-    return _build_padded(loaded, config, emit)
+    return replace(_build_padded(loaded, config, emit), slow_paths=["engine"])
 
 
 def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> BuiltEngine:
     assert config.params
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
-    limits = padded_limits(loaded, config, kind, min(map(free_memory, devices)) // config.neighbours, len(devices))
+    limits = padded_limits(
+        loaded, config, kind, min(map(free_memory, devices)) // config.workers_per_device, len(devices)
+    )
     kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
     return BuiltEngine(
         PaddedEngine(loaded, config.params, limits, emit),
         limits,
         _facts("padded", limits, limits.cache_tokens or 0, kernels),
+        [],
     )
 
 
 def padded_limits(loaded: LoadedModel, config: EngineConfig, kind: str, free: int, devices: int) -> Limits:
     """`free` is the memory of the tightest of the devices."""
     # Half, as `generate` copies its cache to grow it. A spread model spreads its cache too.
-    cache_tokens = int(free * devices * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_a_token)
+    cache_tokens = int(free * devices * CACHE_SHARE[kind] / 2 / loaded.cache_bytes_per_token)
     rows = config.batch_size or max(
         config.limits.fixed_batch_size or 1, min(MAX_PADDED_ROWS[kind], cache_tokens // TYPICAL_ROW_TOKENS)
     )
@@ -131,7 +137,7 @@ def padded_limits(loaded: LoadedModel, config: EngineConfig, kind: str, free: in
 
 
 def _build_continuous(
-    loaded: LoadedModel, config: EngineConfig, samples: Sequence[Prepared], emit: Emit
+    loaded: LoadedModel, config: EngineConfig, samples: Sequence[PreparedRequest], emit: Emit
 ) -> BuiltEngine:
     model, on_gpu = loaded.model, is_on_gpu(loaded)
     assert config.params
@@ -141,18 +147,21 @@ def _build_continuous(
     if on_gpu:
         budget, peak = _measure_budget(loaded, decoder, config, max_rows, samples)
         if decoder.vision:
-            decoder.vision.encoded.most_bytes = min(decoder.vision.encoded.most_bytes, free_memory(model.device) // 32)
-            peak += decoder.vision.encoded.most_bytes
+            decoder.vision.encoded.max_bytes = min(decoder.vision.encoded.max_bytes, free_memory(model.device) // 32)
+            peak += decoder.vision.encoded.max_bytes
         memory = int((free_memory(model.device) - peak) * MEASURED_CACHE_SHARE)
     else:
-        free = free_memory(model.device) // config.neighbours
+        free = free_memory(model.device) // config.workers_per_device
         budget, memory = estimate_budget(loaded, config, free), int(free * CACHE_SHARE["cpu"])
     cache = CacheMemory(decoder, memory, min(max_rows, budget), loaded.context_length or 2**24)
     size = cache.allocate(np.array([TYPICAL_ROW_TOKENS]), 0)
 
+    slow_paths: list[str] = []
+
     def report_slow(kernel: str, message: str) -> None:
         if config.require_fast_kernels:
             raise UnfitMachineError(f"the fast kernels are required, but {message}")
+        slow_paths.append(kernel)
         emit("slow_kernels", level="warning", kernel=kernel, message=message)
 
     if on_gpu:
@@ -168,14 +177,14 @@ def _build_continuous(
     # The most that can ever be in flight: as many of the shortest sequences as fit.
     limits = replace(config.limits, batch_size=cache.best_size(np.array([1]), 0).rows, max_padded_tokens=budget)
     if config.early_answers and not on_gpu and not limits.pads_shapes:
-        products = OPENING_PRODUCTS_A_CORE * torch.get_num_threads()
-        limits = replace(limits, opening_tokens=max(1, products // decoder.text_model.weights))
+        products = FIRST_BATCH_PRODUCTS_PER_CORE * torch.get_num_threads()
+        limits = replace(limits, first_batch_tokens=max(1, products // decoder.text_model.weights))
     sizer, sampler = CacheSizer(decoder.spec, size, cache), partial(choose, decoder.kernels)
     engine = ContinuousEngine(
-        decoder, sizer, config.params, limits, emit, partial(recover, model.device), sampler, drafter
+        decoder, sizer, config.params, limits, emit, lambda _: recover(model.device), sampler, drafter
     )
     facts = _facts("continuous", limits, decoder.spec.tokens_in(size), decoder.kernel_names)
-    return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens})
+    return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens}, slow_paths)
 
 
 def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -> tuple[Drafter | None, int]:
@@ -196,11 +205,11 @@ def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, st
 
 
 def estimate_budget(loaded: LoadedModel, config: EngineConfig, free: int) -> int:
-    return min(config.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_a_token)))
+    return min(config.limits.max_padded_tokens, max(1, int(free * PREFILL_SHARE / loaded.prefill_bytes_per_token)))
 
 
 def _measure_budget(
-    loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig, rows: int, samples: Sequence[Prepared]
+    loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig, rows: int, samples: Sequence[PreparedRequest]
 ) -> tuple[int, int]:
     """A token budget whose peak leaves at least half of the free memory for the cache, and that peak."""
     device, budget = loaded.model.device, config.limits.max_padded_tokens

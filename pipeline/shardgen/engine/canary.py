@@ -21,15 +21,16 @@ from shardgen.engine.drafting import DecodesOf
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
+from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import CacheSizer
 from shardgen.kernels.checking import OperationCheck
 from shardgen.kernels.device import inputs_for, on_device
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.packer import MIN_SAVED_PAGES
 from shardgen.models.paged import PagedDecoder
-from shardgen.records import Prepared
+from shardgen.records import Failure, PreparedRequest
 
-OUTPUT_TOKENS = 8
+OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 8, 16
 # Small enough that the long request is cut into chunks, which share steps with the others' decodes.
 STEP_TOKENS = 256
 # The long request ends this far past the sliding window, unless that is wider than the next.
@@ -46,8 +47,10 @@ class CanaryError(Exception):
 
 
 class Canary:
+    """A start-up test of a decoder on a GPU, which `build_engine` runs."""
+
     def __init__(
-        self, decoder: PagedDecoder, model: Any, samples: Sequence[Prepared], draft_tokens: int, budget: int
+        self, decoder: PagedDecoder, model: Any, samples: Sequence[PreparedRequest], draft_tokens: int, budget: int
     ) -> None:
         """`samples` are short requests, and one is text alone. The decoder's caches are overwritten."""
         self._decoder, self._model, self._draft_tokens, self._budget = decoder, model, draft_tokens, budget
@@ -56,8 +59,12 @@ class Canary:
         long = list(islice(cycle(text), max(window, MIN_SAVED_PAGES * PAGE_SIZE) + TOKENS_PAST_WINDOW))
         # The long ones share all but their ends.
         self._short = self._fitting(samples)
-        self._long = self._fitting([Prepared(0, long + text[start : start + 3], 0) for start in range(3)])
-        self._tiny = [Prepared(0, (text * 6)[start : start + 3], 3) for start in range(3)]
+        self._long = self._fitting([PreparedRequest(0, long + text[start : start + 3], 0) for start in range(3)])
+        # A full batch can take several steps to prefill, and its first rows must still be decoding after that.
+        steps = 2 + -(-decoder.size.rows // min(MAX_CHUNKS_WITH_STATE, max(1, (budget - decoder.size.rows) // 3)))
+        self._tiny = [
+            PreparedRequest(0, (text * 6)[start : start + 3], min(steps, MAX_OUTPUT_TOKENS)) for start in range(3)
+        ]
         if not self._short:
             raise MemoryError("the cache cannot hold a few short requests")
 
@@ -82,18 +89,20 @@ class Canary:
         full_batch = list(islice(cycle(self._tiny), self._decoder.size.rows))
         return max(self._compare([self._short, self._long], STEP_TOKENS), self._compare([full_batch], self._budget))
 
-    def _compare(self, waves: list[list[Prepared]], budget: int) -> float:
+    def _compare(self, waves: list[list[PreparedRequest]], budget: int) -> float:
         requests = [request for wave in waves for request in wave]
         distinct = {id(request): request for request in requests}
-        expected = {key: own_logits(self._model, one, _forced(one)[:-1]) for key, one in distinct.items()}
+        expected = {
+            key: reference_logits(self._model, request, _forced(request)[:-1]) for key, request in distinct.items()
+        }
         errors: list[dict[int, float]] = [{} for _ in requests]  # by place; one after a wrong guess is replaced later
 
-        def note(places: list[tuple[int, int]], logits: Tensor) -> None:
+        def compare(places: list[tuple[int, int]], logits: Tensor) -> None:
             theirs = torch.stack([expected[id(requests[key])][place] for key, place in places])
             for (key, place), error in zip(places, logit_errors(logits, theirs).tolist(), strict=True):
                 errors[key][place] = error
 
-        self._answer(waves, budget, note)
+        self._answer(waves, budget, compare)
         # The median, as rounding now and then sends a token to other experts.
         medians, limits = [statistics.median(by_place.values()) for by_place in errors], dict[int, float]()
         for request, error in zip(requests, medians, strict=True):
@@ -109,12 +118,12 @@ class Canary:
 
     def _answer(
         self,
-        waves: list[list[Prepared]],
+        waves: list[list[PreparedRequest]],
         budget: int,
-        note: Callable[[list[tuple[int, int]], Tensor], None],
+        compare: Callable[[list[tuple[int, int]], Tensor], None],
         around_step: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """Each wave joins a step after the one before. `note` gets each line's request and place, and the logits."""
+        """Each wave joins a step after the one before. `compare` gets each line's request and index, and the logits."""
         decoder, forced = self._decoder, [_forced(request) for wave in waves for request in wave]
 
         def sampler(outputs: Sequence[SequenceOutput], drafts: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
@@ -123,18 +132,17 @@ class Canary:
                 for output, draft in zip(outputs, drafts or [()] * len(outputs), strict=True)
                 for ahead in range(len(draft) + 1)
             ]
-            note(places, logits)
+            compare(places, logits)
             return torch.tensor([forced[key][place] for key, place in places], dtype=torch.int32, device=logits.device)
 
-        def refuse_split(event: str, level: str = "info", **fields: Any) -> None:
-            if event.endswith("_split"):
-                raise CanaryError(fields["error"]) if "error" in fields else MemoryError("in the canary")
+        def fail(failure: Failure) -> None:
+            raise (MemoryError if failure.status == "oom" else CanaryError)(failure.message)
 
         # With so wide a rectangle all requests are admitted at once, and the step's budget alone cuts them.
         limits = Limits(decoder.size.rows, 2**31, 2**31, step_tokens=min(budget, self._budget))
         drafter = ScriptedDrafter(decoder, forced, self._draft_tokens) if self._draft_tokens else None
         sizer, params = CacheSizer(decoder.spec, decoder.size), SamplingParams(frozenset())
-        engine = ContinuousEngine(decoder, sizer, params, limits, refuse_split, lambda: None, sampler, drafter)
+        engine = ContinuousEngine(decoder, sizer, params, limits, lambda *_, **__: None, fail, sampler, drafter)
         engine.scheduler.allocator.take_highest_first()  # where an offset would overflow
         keys = iter(range(len(forced)))
         while waves or engine.busy:
@@ -143,9 +151,9 @@ class Canary:
             with around_step():
                 failure = next((done.failure for done in engine.step() if done.failure), None)
             if failure:
-                raise (MemoryError if failure.status == "oom" else CanaryError)(failure.cause)
+                fail(failure)
 
-    def _fitting(self, requests: Sequence[Prepared]) -> list[Prepared]:
+    def _fitting(self, requests: Sequence[PreparedRequest]) -> list[PreparedRequest]:
         decoder, context = self._decoder, self._model.config.get_text_config().max_position_embeddings
         return [
             replace(request, max_new_tokens=OUTPUT_TOKENS)
@@ -168,7 +176,7 @@ class ScriptedDrafter:
             self._decoder.draft(decodes_of(rows), 1)
         return [[*self._forced[row.key][len(row.output.tokens) :][:2], 0][: self._length] for row in rows]
 
-    def learn(self, row: sequence.Sequence, draft: list[int], run: list[int]) -> None:
+    def learn(self, row: sequence.Sequence, draft: list[int], new_tokens: list[int]) -> None:
         pass
 
     def retire(self, row: sequence.Sequence) -> None:
@@ -181,7 +189,7 @@ def logit_errors(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def own_logits(model: Any, request: Prepared, generated: Sequence[int]) -> Tensor:
+def reference_logits(model: Any, request: PreparedRequest, generated: Sequence[int]) -> Tensor:
     """[len(generated) + 1, vocabulary]: after the prompt, and after each generated token."""
     tokens = torch.tensor([[*request.tokens, *generated]])
     per_token = {name: F.pad(tensor, (0, len(generated))) for name, tensor in request.per_token.items()}
@@ -190,7 +198,7 @@ def own_logits(model: Any, request: Prepared, generated: Sequence[int]) -> Tenso
     return logits
 
 
-def rounding_noise(model: Any, request: Prepared) -> float:
+def rounding_noise(model: Any, request: PreparedRequest) -> float:
     """How far the model's own logits move when each linear layer's output is rounded another way."""
     generated, generator = _forced(request)[:-1], torch.Generator(model.device).manual_seed(0)
 
@@ -200,13 +208,13 @@ def rounding_noise(model: Any, request: Prepared) -> float:
 
     hooks = [module.register_forward_hook(jitter) for module in model.modules() if isinstance(module, nn.Linear)]
     try:
-        jittered = own_logits(model, request, generated)
+        jittered = reference_logits(model, request, generated)
     finally:
         for hook in hooks:
             hook.remove()
-    return float(logit_errors(jittered, own_logits(model, request, generated)).median().nan_to_num(0, 0))
+    return float(logit_errors(jittered, reference_logits(model, request, generated)).median().nan_to_num(0, 0))
 
 
-def _forced(request: Prepared) -> list[int]:
+def _forced(request: PreparedRequest) -> list[int]:
     """The output that a request is given: its own last tokens, as the model's choice could be a media placeholder."""
     return list(islice(cycle(request.tokens[-4:]), request.max_new_tokens))

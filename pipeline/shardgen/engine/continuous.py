@@ -6,11 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardgen.engine.base import Observer
 from shardgen.engine.drafting import Drafter
+from shardgen.engine.first_batch import first_batch_rows
 from shardgen.engine.groups import GroupLog
-from shardgen.engine.halving import BatchSplitter, Ceiling, guarded, report_split
-from shardgen.engine.opening import opening_rows
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits
@@ -18,18 +16,19 @@ from shardgen.engine.prefixes import find_prefixes
 from shardgen.engine.scheduler import ScheduledStep, Scheduler
 from shardgen.engine.sequence import Sequence
 from shardgen.engine.sizing import CacheSizer
+from shardgen.engine.splitting import BatchLimit, BatchSplitter, guarded, report_split
 from shardgen.errors import BrokenDeviceError
 from shardgen.models.decoder import Decoder, Digest, SampledTokens
-from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, MediaPlaceholder, Prepared
+from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, MediaPlaceholder, PreparedRequest
 
 # As `sampling.choose`: the outputs, their drafts and the logits give the tokens, which stay on the device.
 Sampler = Callable[[abc.Sequence[SequenceOutput], abc.Sequence[abc.Sequence[int]], Any], Any]
 
 # A chunk that runs out of memory alone is halved, while it is longer than this.
 MIN_CHUNK_TOKENS = 256
-# Drafting needs the last step's tokens, so it stops the overlap. When tries give no drafts, it pauses for one step
-# per this many rows.
-ROWS_A_PAUSED_STEP = 32
+# Drafting waits for the previous step, so host and GPU no longer overlap. After two empty proposals in a row, it
+# is skipped for (batch size // this) steps.
+ROWS_PER_PAUSED_STEP = 32
 
 
 class LaunchedStep(NamedTuple):
@@ -40,6 +39,8 @@ class LaunchedStep(NamedTuple):
 
 
 class ContinuousEngine:
+    """The fast `Engine`. `step` is its whole loop: admit, schedule, launch, and collect the step before."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -47,26 +48,27 @@ class ContinuousEngine:
         params: SamplingParams,
         limits: Limits,
         emit: Emit,
-        recover: Callable[[], None],
+        recover: Callable[[Failure], None],
         sampler: Sampler,
         drafter: Drafter | None = None,
     ) -> None:
-        self.counts, self.observer, self.params = Counter[str](), Observer(), params
+        self.counts, self.params = Counter[str](), params
+        self.on_launch: Callable[[abc.Sequence[int]], None] = lambda keys: None
         self.decoder, self.drafter = decoder, drafter
         self._sizer, self._limits, self._sampler = sizer, limits, sampler
         self._emit, self._recover = emit, recover
         self._vision = BatchSplitter("vision", limits.batch_size, emit, recover)
-        self._ceilings = {stage: Ceiling(limits.batch_size) for stage in ("prefill", "decode")}
-        self._ceilings_before_fault: dict[str, int | None] = {}
-        self.clear()
+        self._batch_limits = {stage: BatchLimit(limits.batch_size) for stage in ("prefill", "decode")}
+        self._limits_before_fault: dict[str, int | None] = {}
+        self.close()
 
-    def clear(self) -> None:
+    def close(self) -> None:
         self.scheduler = Scheduler(Allocator(self.decoder.spec, self._sizer.size), self._limits)
         self._groups = GroupLog(self._emit)
         self._launched: LaunchedStep | None = None
         self._finished: list[Completion] = []
         self._is_new = True
-        self._opening_rows: int | None = None  # the batch size until a sequence has ended
+        self._first_batch_rows: int | None = None  # the batch size until a sequence has ended
         self._fruitless_drafts = self._drafting_pause = 0
         self._sizer.clear()
         self.decoder.forget_media()
@@ -79,34 +81,37 @@ class ContinuousEngine:
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running or self._launched)
 
-    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+    def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return self.decoder.placeholders(request, digest)
 
-    def add(self, window: abc.Sequence[Prepared]) -> None:
+    def add(self, window: abc.Sequence[PreparedRequest]) -> None:
         pairs = zip(window, find_prefixes(window), strict=True)
         sequences = [Sequence.of(request, self.params, prefix) for request, prefix in pairs]
         self.scheduler.add(sequences)
         self._sizer.add(sequences, self.scheduler.waiting)
-        if self._is_new and window and (tokens := self._limits.opening_tokens):
+        if self._is_new and window and (tokens := self._limits.first_batch_tokens):
             # The queue's end has the lowest limits and the shortest prompts.
             self._is_new, waiting = False, self.scheduler.waiting
-            self._opening_rows = opening_rows(list(reversed(waiting)), tokens, self.decoder.media_work)
-            waiting.rotate(self._opening_rows or 0)
+            self._first_batch_rows = first_batch_rows(list(reversed(waiting)), tokens, self.decoder.media_work)
+            waiting.rotate(self._first_batch_rows or 0)
 
     def step(self) -> list[Completion]:
-        """Launches a step, and returns the completions of the one before it. A CPU's own step is done by then too."""
+        """Launches a step, and returns the requests that ended in the previous one. On a CPU, also in this one."""
+        self._report_in_flight([])
         if may_draft := self._may_draft():
             self._collect()
         self._admit()
-        scheduled = self.scheduler.schedule(self._ceilings["prefill"].rows, self._ceilings["decode"].rows)
+        scheduled = self.scheduler.schedule(self._batch_limits["prefill"].rows, self._batch_limits["decode"].rows)
         if scheduled.prefills or scheduled.decodes:
             self._launch(scheduled, may_draft and not scheduled.prefills)
         else:
             self._collect()
-        if self._launched and self._launched.tokens.is_ready():
-            self._collect()
+        self._collect(wait=False)
         finished, self._finished = self._finished, []
         return finished
+
+    def running_outputs(self) -> list[SequenceOutput]:
+        return [sequence.output for sequence in self.scheduler.running]
 
     def _admit(self) -> None:
         scheduler = self.scheduler
@@ -117,21 +122,23 @@ class ContinuousEngine:
             scheduler.use(Allocator(spec, size := self._sizer.resize()))
             seconds = round(time.perf_counter() - started, 3)
             self._emit("cache_resized", batch_size=size.rows, cache_tokens=spec.tokens_in(size), elapsed_s=seconds)
-        max_running = min(filter(None, (self._limits.batch_size, self._ceilings["decode"].rows, self._opening_rows)))
+        max_running = min(
+            filter(None, (self._limits.batch_size, self._batch_limits["decode"].rows, self._first_batch_rows))
+        )
         while True:
             while sequence := scheduler.take_oversized():
-                cause = f"the KV cache cannot hold the row's {sequence.length} tokens even alone; use more memory"
-                self._finish(sequence, Failure("oom", cause))
-            group = scheduler.admit(max_running, self._ceilings["prefill"].rows, self._sizer.expected_output)
+                message = f"the KV cache cannot hold the row's {sequence.length} tokens even alone; use more memory"
+                self._finish(sequence, Failure("out_of_memory", message))
+            group = scheduler.admit(max_running, self._batch_limits["prefill"].rows, self._sizer.expected_output)
             if not group:
                 return
             self._groups.open(group)
             self._embed_media([sequence for sequence in group if sequence.unembedded])
 
     def _embed_media(self, sequences: list[Sequence]) -> None:
-        def embed(some: abc.Sequence[Sequence]) -> list[EmbeddedMedia]:
-            self._announce([sequence.key for sequence in some])
-            return self.decoder.embed_media([sequence.unembedded for sequence in some if sequence.unembedded])
+        def embed(part: abc.Sequence[Sequence]) -> list[EmbeddedMedia]:
+            self._report_in_flight([sequence.key for sequence in part])
+            return self.decoder.embed_media([sequence.unembedded for sequence in part if sequence.unembedded])
 
         for sequence, outcome in zip(sequences, self._vision.run(sequences, embed) if sequences else (), strict=True):
             if isinstance(outcome, Failure):
@@ -143,7 +150,7 @@ class ContinuousEngine:
 
     def _launch(self, scheduled: ScheduledStep, with_drafts: bool) -> None:
         sequences, stage = scheduled.sequences, "prefill" if scheduled.prefills else "decode"
-        self._announce(keys := [sequence.key for sequence in sequences])
+        self._report_in_flight(keys := [sequence.key for sequence in sequences])
         if with_drafts:
             self._draft(scheduled)
         inputs, started = self.scheduler.inputs(scheduled), time.perf_counter()
@@ -155,7 +162,7 @@ class ContinuousEngine:
         if isinstance(outcome, Failure):
             self._retry(scheduled, stage, outcome)
             return
-        self._ceilings[stage].note_success()
+        self._batch_limits[stage].note_success()
         if scheduled.padded_shape:
             self._groups.note_padding(scheduled.prefills, scheduled.padded_shape)
         for sequence in scheduled.prefills.keys() - scheduled.unfinished:
@@ -167,34 +174,33 @@ class ContinuousEngine:
         outputs = [sequence.output for sequence in sequences]
         return self.decoder.commit(forward, self._sampler(outputs, drafts, forward.logits))
 
-    def _announce(self, keys: list[int]) -> None:
-        """The step that is on the device counts too: its faults show only later. So a key may come twice."""
-        self.observer.starting(self._launched.keys + keys if self._launched else keys)
+    def _report_in_flight(self, keys: list[int]) -> None:
+        """The previous step's rows are included, because CUDA errors surface late. So keys may repeat."""
+        self.on_launch(self._launched.keys + keys if self._launched else keys)
 
-    def _collect(self) -> None:
-        """Waits for the launched step's tokens, and records them."""
+    def _collect(self, wait: bool = True) -> None:
+        """Records the launched step's tokens. Without `wait`, only if they have arrived."""
         if not (launched := self._launched):
             return
-        self._announce([])
         try:
-            runs = launched.tokens.wait()
+            if not (wait or launched.tokens.is_ready()):
+                return
+            tokens_by_sequence = launched.tokens.wait()
         except RuntimeError as error:
             raise BrokenDeviceError(error) from error
-        scheduled, grew, generated, self._launched = launched.scheduled, self.observer.grew, 0, None
+        scheduled, generated, self._launched = launched.scheduled, 0, None
         if launched.drafting_started is not None:
-            self._learn(scheduled, runs, time.perf_counter() - launched.drafting_started)
-        for sequence, run in zip(scheduled.sequences, runs, strict=True):
+            self._learn(scheduled, tokens_by_sequence, time.perf_counter() - launched.drafting_started)
+        for sequence, new_tokens in zip(scheduled.sequences, tokens_by_sequence, strict=True):
             output = sequence.output
             # An end is seen one step late, and the token of that step is dropped.
             if output.has_ended or sequence in scheduled.unfinished:
                 continue
-            for token in run:
+            for token in new_tokens:
                 generated += 1
                 if output.add(token):
                     self._finish(sequence)
                     break
-            if grew:
-                grew(output)
         self.counts["generated_tokens"] += generated
 
     def _finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
@@ -202,29 +208,33 @@ class ContinuousEngine:
         self._groups.finish(sequence)
         self._finished.append(sequence.output.completion(failure))
         if not failure:
-            self._opening_rows = None
+            self._first_batch_rows = None
             self._sizer.note_output(len(sequence.output.tokens))
         if self.drafter and self.params.drafts and sequence.output.tokens:
             self.drafter.retire(sequence)
 
     def _retry(self, scheduled: ScheduledStep, stage: str, failure: Failure) -> None:
-        """Has a failed step tried again in halves. Only a sequence that fails with nothing beside it is given up."""
-        self._recover()
-        scheduler, blamed, is_oom = self.scheduler, [*scheduled.prefills] or scheduled.decodes, failure.status == "oom"
+        """Queues a failed step's sequences again, in halves. A sequence is given up only when it fails alone."""
+        self._recover(failure)
+        scheduler, suspects, is_oom = (
+            self.scheduler,
+            [*scheduled.prefills] or scheduled.decodes,
+            failure.status == "oom",
+        )
         if not scheduler.retries:
-            self._ceilings_before_fault = {name: ceiling.rows for name, ceiling in self._ceilings.items()}
-        half, is_alone = (len(blamed) + 1) // 2, len(scheduled.sequences) == 1
+            self._limits_before_fault = {name: limit.rows for name, limit in self._batch_limits.items()}
+        half, is_alone = (len(suspects) + 1) // 2, len(scheduled.sequences) == 1
         for sequence in scheduler.prefilling:
             self._groups.remove(sequence)
-        scheduler.undo(scheduled, {sequence: half for sequence in blamed if not sequence.output.has_ended})
+        scheduler.undo(scheduled, {sequence: half for sequence in suspects if not sequence.output.has_ended})
         if not is_alone or scheduled.drafts or scheduled.padded_shape:
             if is_oom:
-                self._ceilings[stage].lower(max(half, (scheduled.padded_shape or [0])[0] // 2))
-            report_split(self._emit, stage, len(blamed), failure)
+                self._batch_limits[stage].lower(max(half, (scheduled.padded_shape or [0])[0] // 2))
+            report_split(self._emit, stage, len(suspects), failure)
             return
-        (sequence,), chunk = blamed, scheduled.prefills.get(blamed[0])
+        (sequence,), chunk = suspects, scheduled.prefills.get(suspects[0])
         if is_oom:  # the sequence was too large, not the steps before
-            self._ceilings[stage].rows = self._ceilings_before_fault[stage]
+            self._batch_limits[stage].rows = self._limits_before_fault[stage]
         if is_oom and chunk and MIN_CHUNK_TOKENS < len(chunk.tokens) <= (sequence.max_chunk or len(chunk.tokens)):
             sequence.max_chunk = len(chunk.tokens) // 2
             report_split(self._emit, stage, 1, failure)
@@ -232,10 +242,10 @@ class ContinuousEngine:
             self._finish(sequence, failure)
 
     def _may_draft(self) -> bool:
-        """Not while memory is short or a fault is being traced, and not beside prefills."""
+        """Drafting is off after an OOM, during retries, and in steps with prefills."""
         scheduler, self._drafting_pause = self.scheduler, max(0, self._drafting_pause - 1)
-        is_calm = not (self._ceilings["decode"].rows or scheduler.retries or self._drafting_pause)
-        return bool(self.drafter and self.params.drafts and is_calm and not scheduler.prefilling)
+        is_healthy = not (self._batch_limits["decode"].rows or scheduler.retries or self._drafting_pause)
+        return bool(self.drafter and self.params.drafts and is_healthy and not scheduler.prefilling)
 
     def _draft(self, scheduled: ScheduledStep) -> None:
         assert self.drafter
@@ -243,18 +253,22 @@ class ContinuousEngine:
         if not isinstance(drafts, Failure):
             self.scheduler.add_drafts(scheduled, drafts)
         elif drafts.status == "oom":
-            self._recover()
+            self._recover(drafts)
         else:
-            raise RuntimeError(f"the drafter's {drafts.cause}")
+            raise RuntimeError(f"the drafter's {drafts.message}")
         self._fruitless_drafts = 0 if scheduled.drafts else self._fruitless_drafts + 1
         if self._fruitless_drafts > 1:
-            self._drafting_pause = len(scheduled.decodes) // ROWS_A_PAUSED_STEP
+            self._drafting_pause = len(scheduled.decodes) // ROWS_PER_PAUSED_STEP
 
-    def _learn(self, scheduled: ScheduledStep, runs: list[list[int]], seconds: float) -> None:
+    def _learn(self, scheduled: ScheduledStep, tokens_by_sequence: list[list[int]], seconds: float) -> None:
         assert self.drafter
         drafted = sum(map(len, scheduled.drafts))
-        self.drafter.cost.note(len(runs), drafted, seconds)
-        self.counts.update(drafted_tokens=drafted, accepted_tokens=sum(map(len, runs)) - len(runs))
-        for sequence, draft, run in zip(scheduled.decodes, scheduled.drafts or [[]] * len(runs), runs, strict=True):
-            self.drafter.learn(sequence, draft, run)
-            self.scheduler.accept(sequence, len(run) - 1)
+        self.drafter.cost.record(len(tokens_by_sequence), drafted, seconds)
+        self.counts.update(
+            drafted_tokens=drafted, accepted_tokens=sum(map(len, tokens_by_sequence)) - len(tokens_by_sequence)
+        )
+        for sequence, draft, new_tokens in zip(
+            scheduled.decodes, scheduled.drafts or [[]] * len(tokens_by_sequence), tokens_by_sequence, strict=True
+        ):
+            self.drafter.learn(sequence, draft, new_tokens)
+            self.scheduler.accept(sequence, len(new_tokens) - 1)

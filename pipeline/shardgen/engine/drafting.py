@@ -1,4 +1,4 @@
-"""What a drafter does, and the one that asks Gemma 4's assistant. A wrong draft costs time, and changes nothing."""
+"""Speculative decoding: the drafter interface, and Gemma 4's assistant. A wrong draft costs only time."""
 
 import time
 from collections.abc import Callable
@@ -11,20 +11,22 @@ from shardgen.engine.sequence import Sequence
 from shardgen.kernels.step import Decodes
 
 ASSUMED_ACCEPTANCE = 0.7
-# A batch's first step, and one in so many, drafts a token deeper than seems to pay, to learn whether that has changed.
+# At this interval, draft one token more than seems worthwhile, to notice when acceptance improves.
 PROBE_STEPS = 64
 
 DecodesOf = Callable[[list[Sequence]], Decodes]
 
 
 class Drafter(Protocol):
+    """Guesses each sequence's next tokens, which the continuous engine then verifies in one step."""
+
     cost: StepCost
 
     def propose(self, rows: list[Sequence], decodes_of: DecodesOf) -> list[list[int]]:
-        """Tokens that may follow each row's newest."""
+        """Returns a draft for each sequence."""
 
-    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
-        """`run` is what was accepted of the row's draft, and one token more."""
+    def learn(self, row: Sequence, draft: list[int], new_tokens: list[int]) -> None:
+        """`new_tokens` holds the draft's accepted tokens, and the token sampled after them."""
 
     def retire(self, row: Sequence) -> None: ...
 
@@ -50,9 +52,9 @@ class AssistantDrafter:
         self._seconds_a_token = min(seconds, 0.8 * (self._seconds_a_token or seconds) + 0.2 * seconds)
         return [drafts.get(row, []) for row in rows]
 
-    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
-        for depth, (guess, token) in enumerate(zip(draft, run, strict=False)):
-            self._acceptance.note(depth, guess == token)
+    def learn(self, row: Sequence, draft: list[int], new_tokens: list[int]) -> None:
+        for depth, (guess, token) in enumerate(zip(draft, new_tokens, strict=False)):
+            self._acceptance.record(depth, guess == token)
 
     def retire(self, row: Sequence) -> None:
         pass

@@ -34,7 +34,7 @@ class Forecast:
 
 
 def estimate_peak(model: LoadedModel, budget: int, rows: int) -> int:
-    return budget * model.prefill_bytes_a_token + 4 * rows * model.vocabulary_size
+    return budget * model.prefill_bytes_per_token + 4 * rows * model.vocabulary_size
 
 
 def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, lengths: Sequence[int] = ()) -> Forecast:
@@ -51,7 +51,7 @@ def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, leng
         taken = size.rows * spec.slot_bytes + int(np.dot(size.pages, spec.page_bytes))
         limits = replace(config.limits, batch_size=size.rows, max_padded_tokens=budget)
         return Forecast("continuous", limits, spec, weights, working, taken if all(size.pages) else 0)
-    spec = CacheSpec(1, (None,), (2 * meta_model.cache_bytes_a_token,))
+    spec = CacheSpec(1, (None,), (2 * meta_model.cache_bytes_per_token,))
     limits = replace(padded_limits(meta_model, config, "cuda", free, 1), max_padded_tokens=budget)
     return Forecast("padded", limits, spec, weights, working, int(free * CACHE_SHARE["cuda"]))
 

@@ -45,5 +45,8 @@ class GroupLog:
         group.unfinished -= 1
         if not group.unfinished and (members := group.members):
             shape = group.padded_shape or Shape(len(members), max(len(member.prompt) for member in members))
-            limit, generated = max(one.output_limit for one in members), [len(one.output.tokens) for one in members]
+            limit, generated = (
+                max(member.output_limit for member in members),
+                [len(member.output.tokens) for member in members],
+            )
             report_group(self._emit, shape, limit, generated, time.perf_counter() - group.started)

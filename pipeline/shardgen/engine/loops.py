@@ -1,4 +1,4 @@
-"""Telling an answer that has got stuck from one that is just regular."""
+"""Detecting an answer that is stuck in a loop."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ CHECKED_EVERY = 4
 
 
 def is_looping(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
-    """Whether the tokens end in one stretch, exactly repeated for long. Numbered or differing lines never do."""
+    """Whether the tokens end in many exact repeats of one stretch. Numbered or differing lines never do."""
     if len(tokens) < MIN_TOKENS or len(tokens) % CHECKED_EVERY:
         return False
 

@@ -9,7 +9,7 @@ from shardgen.engine.sequence import Sequence
 
 DEFAULT_TOKENS = 8
 OWN_LENGTHS, JOB_LENGTHS = (8, 4, 3, 2, 1), (6, 3)  # of the endings that are looked up
-# Two such generations are kept, which take about 50 MB.
+# The current table and the one before it are kept, which take about 50 MB.
 MAX_CONTEXTS = 150_000
 SEARCHED_TOKENS = 16384
 MAX_VOTES = 3
@@ -18,7 +18,7 @@ MAX_VOTES = 3
 class Guess(NamedTuple):
     token: int
     kind: tuple[int, int]  # the length of the match, and its votes; none from the row's own text
-    chance: float  # that it is accepted, and all before it
+    chance: float  # the probability that it and all guesses before it are accepted
 
 
 class NgramDrafter:
@@ -33,18 +33,18 @@ class NgramDrafter:
         self._older: dict[str, tuple[int, int]] = {}
 
     def propose(self, rows: list[Sequence], decodes_of: DecodesOf) -> list[list[int]]:
-        least, known = self.cost.least_chance(len(rows)), self._texts
+        least, known = self.cost.min_chance(len(rows)), self._texts
         self._texts = {row: (text := known.get(row, "")) + _as_text(row.tokens(len(text))) for row in rows}
         self._guesses = {row: self._guess(row, least) for row in rows}
-        chances = sorted((guess.chance for own in self._guesses.values() for guess in own), reverse=True)
+        chances = sorted((guess.chance for guesses in self._guesses.values() for guess in guesses), reverse=True)
         count = self.cost.best_count(len(rows), chances)
         least = chances[count - 1] if count else 2
         return [[guess.token for guess in self._guesses[row] if guess.chance >= least] for row in rows]
 
-    def learn(self, row: Sequence, draft: list[int], run: list[int]) -> None:
-        # Also from the first guess that was not sent, so the odds stay fresh while nothing is drafted.
-        for guess, token in zip(self._guesses.get(row, ()), run, strict=False):
-            self._acceptance.note(guess.kind, guess.token == token)
+    def learn(self, row: Sequence, draft: list[int], new_tokens: list[int]) -> None:
+        # Also from the first guess that was not sent, to keep the rates current while nothing is drafted.
+        for guess, token in zip(self._guesses.get(row, ()), new_tokens, strict=False):
+            self._acceptance.record(guess.kind, guess.token == token)
 
     def retire(self, row: Sequence) -> None:
         text = _as_text(row.tokens(max(0, len(row.prompt) - JOB_LENGTHS[0])))

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from shardgen.engine.loops import is_looping
 from shardgen.kernels.step import NO_TOKEN
-from shardgen.records import Completion, Failure, Prepared
+from shardgen.records import Completion, Failure, PreparedRequest
 
-NOT_FINITE = Failure("error", "the model's logits were NaN or infinite; try a wider dtype, and check the weights")
+NOT_FINITE = Failure(
+    "non_finite_logits", "the model's logits were NaN or infinite; try a wider dtype, and check the weights"
+)
 # A template that opens the thinking does so within this many tokens of the prompt's end.
 PROMPT_TAIL = 8
 
 
-class Markers(NamedTuple):
+class ThinkingMarkers(NamedTuple):
     """The tokens around a model's thinking."""
 
     opening: int
@@ -40,7 +42,7 @@ class SamplingParams:
     decode: Callable[[Sequence[int]], str] = str  # special tokens included
     stop: Sequence[str] = ()
     stop_loops: bool = False
-    markers: Markers | None = None
+    markers: ThinkingMarkers | None = None
     may_think: bool = False  # whether a grammar lets the model open its thinking first
     grammar: Any = None  # an llguidance matcher at its start
     drafts: bool = True
@@ -49,7 +51,7 @@ class SamplingParams:
 class SequenceOutput:
     """The tokens generated for one request. An engine adds them one at a time, until the output has ended."""
 
-    def __init__(self, request: Prepared, params: SamplingParams) -> None:
+    def __init__(self, request: PreparedRequest, params: SamplingParams) -> None:
         self.params, self.tokens, self.has_ended = params, list[int](), False
         self.key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
         self._failure: Failure | None = None
@@ -94,7 +96,9 @@ class SequenceOutput:
         if not is_text or (len(self.tokens) - 1 == self._text_start > 0 and params.decode([token]).isspace()):
             self._text_start = len(self.tokens)
         if is_text and self._matcher and not self._matcher.consume_token(token):
-            self._failure = Failure("error", f"the JSON schema could not be followed: {self._matcher.get_error():.200}")
+            self._failure = Failure(
+                "json_schema", f"the JSON schema could not be followed: {self._matcher.get_error():.200}"
+            )
         elif params.stop and self._has_stop():
             self._ending = "stop"
         elif params.stop_loops and is_looping(self.tokens, params.decode):

@@ -1,15 +1,15 @@
-"""How much to draft: as much as raises tokens a second, by measured acceptance and measured step times."""
+"""Choosing how many tokens to draft, from measured acceptance rates and step times."""
 
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
 import numpy as np
 
-# Of a measurement's weight, what is left after the next.
+# Each new measurement multiplies the weight of the older ones by this.
 MEMORY = 0.99
 # Until measured, a step is taken to cost as much for its weights as for this many tokens.
 FREE_TOKENS = {"cpu": 16, "cuda": 200}
-# One step in so many goes without drafts, to learn what they cost.
+# At this interval a step runs without drafts, to measure what they cost.
 PLAIN_STEPS = 32
 
 
@@ -23,7 +23,7 @@ class AcceptanceRate:
         right, tried = self._counts.get(kind, (0, 0))
         return (right + 2 * prior) / (tried + 2)
 
-    def note(self, kind: Hashable, is_right: bool) -> None:
+    def record(self, kind: Hashable, is_right: bool) -> None:
         right, tried = self._counts.get(kind, (0, 0))
         self._counts[kind] = right * MEMORY + is_right, tried * MEMORY + 1
 
@@ -39,7 +39,7 @@ class StepCost:
     def seconds(self, rows: int, drafted: int = 0) -> float:
         return self._fixed + self._per_token * (rows + drafted) + self._surcharge * bool(drafted)
 
-    def note(self, rows: int, drafted: int, seconds: float) -> None:
+    def record(self, rows: int, drafted: int, seconds: float) -> None:
         self._drafted_steps = self._drafted_steps + 1 if drafted else 0
         features = np.array([1, rows + drafted, bool(drafted)], float)
         self._moments = MEMORY * self._moments + np.outer(features, features)
@@ -53,12 +53,12 @@ class StepCost:
         explained = self._per_token * tokens + self._surcharge * self._moments[0, 2] / weight
         self._fixed = max(0, mean - explained)
 
-    def least_chance(self, rows: int) -> float:
+    def min_chance(self, rows: int) -> float:
         """Below this chance of being accepted, a drafted token cannot pay."""
         return self._per_token * rows / self.seconds(rows)
 
     def best_count(self, rows: int, chances: Sequence[float], each: int = 1, seconds_each: float = 0) -> int:
-        """How many of the falling `chances` to take. Each stands for `each` tokens, which take so long to draft."""
+        """Returns how many of the descending `chances` are worth drafting. Each stands for `each` tokens."""
         if self._drafted_steps >= PLAIN_STEPS:
             return 0
         gains = accumulate(chances, initial=0)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,48 +12,69 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from shardgen.engine.base import Observer, report_group
-from shardgen.engine.halving import BatchSplitter
+from shardgen.engine.base import report_group
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
 from shardgen.engine.sampling import choose
+from shardgen.engine.splitting import BatchSplitter
 from shardgen.kernels.device import inputs_for, recover
 from shardgen.kernels.portable import Kernels
 from shardgen.models.decoder import Digest
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Completion, Emit, Failure, MediaPlaceholder, Prepared
+from shardgen.records import Completion, Emit, Failure, MediaPlaceholder, PreparedRequest
 
 
 class PaddedEngine:
+    """The reference `Engine`, for any decoder-only model. It runs one padded group at a time."""
+
     def __init__(self, loaded: LoadedModel, params: SamplingParams, limits: Limits, emit: Emit) -> None:
-        self.counts, self.observer, self.params = Counter[str](), Observer(), params
+        self.counts, self.params = Counter[str](), params
+        self.on_launch: Callable[[Sequence[int]], None] = lambda keys: None
         self._loaded, self._limits, self._emit = loaded, limits, emit
-        self._splitter = BatchSplitter("generate", limits.batch_size, emit, partial(recover, loaded.model.device))
-        self._waiting: deque[Prepared] = deque()
+        self._splitter = BatchSplitter("generate", limits.batch_size, emit, lambda _: recover(loaded.model.device))
+        self._waiting: deque[PreparedRequest] = deque()
         self._kernels = Kernels()  # plain torch, as this engine has to work where the fast kernels do not
+        self._coroutine: Any = None  # true while a group is running
+        self._running: dict[int, SequenceOutput] = {}  # by index in the group
+        self._returned: set[int] = set()  # keys; a group that is tried again in halves ends some rows twice
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._coroutine)  # no request can join a running group, so none is needed yet
 
-    busy = has_waiting  # a step finishes all that it starts
+    busy = has_waiting
 
-    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+    def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return [MediaPlaceholder(0, request.length, digest([*request.media.values(), *request.per_token.values()]))]
 
-    def add(self, window: Sequence[Prepared]) -> None:
+    def add(self, window: Sequence[PreparedRequest]) -> None:
         self._waiting.extend(in_plan_order(window))
 
-    def clear(self) -> None:
-        self._waiting.clear()
-
     def step(self) -> list[Completion]:
-        group = next_group(self._waiting, self._limits, self._splitter.ceiling.rows)
+        """`model.generate` has a loop of its own. It runs as a coroutine, which is suspended after each token."""
+        from greenlet import greenlet
+
+        self._coroutine = self._coroutine or greenlet(self._run_group)
+        completions = [done for done in self._coroutine.switch() if done.key not in self._returned]
+        self._returned = self._returned | {done.key for done in completions} if self._coroutine else set()
+        return completions
+
+    def running_outputs(self) -> list[SequenceOutput]:
+        return list(self._running.values()) if self._coroutine else []
+
+    def close(self) -> None:
+        if self._coroutine:
+            self._coroutine.throw()
+        self._waiting.clear()
+        self._running, self._returned = {}, set()
+
+    def _run_group(self) -> list[Completion]:
+        group = next_group(self._waiting, self._limits, self._splitter.limit.rows)
         for _ in group:
             self._waiting.popleft()
         reports = []
 
-        def attempt(rows: Sequence[Prepared], shape: Shape | None = None) -> list[Completion]:
+        def attempt(rows: Sequence[PreparedRequest], shape: Shape | None = None) -> list[Completion]:
             started, shape = time.perf_counter(), shape or bare_shape(rows)
             completions = self._generate(rows, shape)
             counts = [len(completion.tokens) for completion in completions]
@@ -71,49 +92,48 @@ class PaddedEngine:
         ]
 
     @torch.inference_mode()
-    def _generate(self, rows: Sequence[Prepared], shape: Shape) -> list[Completion]:
+    def _generate(self, rows: Sequence[PreparedRequest], shape: Shape) -> list[Completion]:
         loaded, model = self._loaded, self._loaded.model
         # Filler repeats a real row, so that it suits any model's media inputs.
         filler = shape.rows - len(rows)
         inputs = inputs_for(model, _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token))
         outputs = [SequenceOutput(row, self.params) for row in rows]
-        active = list(range(len(rows)))
+        running, ended, keys = dict(enumerate(outputs)), list[Completion](), [row.key for row in rows]
+        self._running = running
 
         def pick(_: Tensor, scores: Tensor) -> Tensor:
-            """Leaves `generate` only our own choice. Each row is handed over as it ends, to be saved at once."""
+            """Returns scores that leave `generate` only the token that we have chosen."""
             tokens = [loaded.pad_token] * len(scores)
-            logits = scores if len(active) == len(scores) else scores[active]
-            chosen = choose(self._kernels, [outputs[index] for index in active], (), logits).tolist()
-            for index, token in zip(list(active), chosen, strict=True):
-                ended = outputs[index].add(token)
-                self.counts["generated_tokens"] += 1
-                if self.observer.grew:
-                    self.observer.grew(outputs[index])
-                if ended:
-                    active.remove(index)
-                    self.observer.finished(outputs[index].completion())
+            logits = scores if len(running) == len(scores) else scores[list(running)]
+            chosen = choose(self._kernels, list(running.values()), (), logits).tolist()
+            self.counts["generated_tokens"] += len(chosen)
+            for index, token in zip(list(running), chosen, strict=True):
+                if running[index].add(token):
+                    ended.append(running.pop(index).completion())
                 else:
                     tokens[index] = token
             return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
 
-        def all_ended(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-            self.observer.may_stop()
-            return tokens.new_full((len(tokens),), not active, dtype=torch.bool)
+        def end_step(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+            self._coroutine.parent.switch(ended)  # `step` returns these, and its next call goes on from here
+            ended.clear()
+            self.on_launch(keys)
+            return tokens.new_full((len(tokens),), not running, dtype=torch.bool)
 
-        self.observer.starting([row.key for row in rows])
+        self.on_launch(keys)
         with _greedy(loaded, max(row.max_new_tokens for row in rows)):
-            model.generate(**inputs, logits_processor=[pick], stopping_criteria=[all_ended])
+            model.generate(**inputs, logits_processor=[pick], stopping_criteria=[end_step])
         return [output.completion() for output in outputs]
 
 
-def _collate(rows: Sequence[Prepared], width: int, pad_token: int) -> dict[str, Tensor]:
+def _collate(rows: Sequence[PreparedRequest], width: int, pad_token: int) -> dict[str, Tensor]:
     def left_padded(tensors: list[Tensor], value: int = 0) -> Tensor:  # [1, length, ...] each
         return torch.cat([F.pad(t, (0, 0) * (t.ndim - 2) + (width - t.shape[1], 0), value=value) for t in tensors])
 
     tokens = [torch.tensor([row.tokens]) for row in rows]
     return {
         "input_ids": left_padded(tokens, pad_token),
-        "attention_mask": left_padded([torch.ones_like(own) for own in tokens]),
+        "attention_mask": left_padded([torch.ones_like(row) for row in tokens]),
         **{name: left_padded([row.per_token[name] for row in rows]) for name in rows[0].per_token},
         **{name: torch.cat([row.media[name] for row in rows]) for name in rows[0].media},
     }
@@ -123,7 +143,7 @@ def _collate(rows: Sequence[Prepared], width: int, pad_token: int) -> dict[str, 
 def _greedy(loaded: LoadedModel, max_new_tokens: int) -> Iterator[None]:
     """`generate` fills whatever it is not told from the model's own config, penalties included. So swap that."""
     model: Any = loaded.model
-    own = model.generation_config
+    original = model.generation_config
     model.generation_config = transformers.GenerationConfig(
         do_sample=False,
         use_cache=True,
@@ -133,4 +153,4 @@ def _greedy(loaded: LoadedModel, max_new_tokens: int) -> Iterator[None]:
     try:
         yield
     finally:
-        model.generation_config = own
+        model.generation_config = original

@@ -1,4 +1,4 @@
-"""Who owns which page of the KV cache, and which slot of recurrent state."""
+"""Tracking who owns each page of the KV cache, and which slot of recurrent state."""
 
 from collections import Counter
 from collections.abc import Iterable

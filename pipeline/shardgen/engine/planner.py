@@ -1,4 +1,4 @@
-"""From lengths to groups. Pure functions, shared by both engines."""
+"""Forming groups: requests of similar length that start together. Both engines use these functions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,13 +19,15 @@ P = TypeVar("P", bound=Plannable)
 
 @dataclass(frozen=True)
 class Limits:
+    """The bounds on a group and on a step, from the settings and the free memory."""
+
     batch_size: int
     max_padded_tokens: int
     max_padding_ratio: float
     context_length: int | None = None
     cache_tokens: int | None = None  # the room in memory for a padded group's prompts and outputs
     step_tokens: int | None = None  # a continuous step's budget, where it is to be smaller than `max_padded_tokens`
-    opening_tokens: int | None = None  # the most prefill before the first answer, as `opening.py` counts it
+    first_batch_tokens: int | None = None  # the most prefill before the first answer, as `first_batch.py` counts it
 
     padding_multiple: int = 1
     minimum_width: int = 0
@@ -43,12 +45,12 @@ class Shape(NamedTuple):
 
 
 def in_plan_order(requests: Iterable[P]) -> list[P]:
-    """Like with like, and longest first: a lack of memory shows early, and long rows do not finish alone."""
+    """Sorts by kind of media, then longest first, so that an OOM shows early and long rows do not finish alone."""
     return sorted(requests, key=lambda request: (request.kind, -request.length))
 
 
 def next_group(ordered: Iterable[P], limits: Limits, max_rows: int | None = None) -> list[P]:
-    """The longest run from the front of `ordered` that keeps every bound. The first request always goes."""
+    """Takes as many requests from the front as fit the limits, and always at least one."""
     most = min(bound for bound in (limits.batch_size, limits.fixed_batch_size, max_rows) if bound is not None)
     group: list[P] = []
     shortest = longest = output = 0

@@ -15,17 +15,19 @@ MAX_CACHED_PREFIXES = 64
 
 
 class PrefixCache:
+    """Holds the pages of shared prefixes for the scheduler, and evicts the least recently used."""
+
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._capacity = len(allocator.free_prefix_slots) if allocator.has_state else MAX_CACHED_PREFIXES
         self.tables: dict[bytes, BlockTable] = {}  # by key, least recently used first
-        self._claims: dict[Sequence, Prefix] = {}  # the prefix that each is computing for the others
+        self._claims: dict[Sequence, Prefix] = {}  # the shared prefix that each sequence is computing
 
     def longest_cached(self, sequence: Sequence) -> Prefix | None:
         return next((prefix for prefix in sequence.prefixes if prefix.key in self.tables), None)
 
     def is_coming(self, sequence: Sequence) -> bool:
-        """Whether another sequence is computing a longer prefix of it than the cache has."""
+        """Whether another sequence is computing a prefix of this one that is not cached yet."""
         if sequence in self._claims or not (missing := self._missing(sequence)):
             return False
         return not self._claimed().isdisjoint(prefix.key for prefix in missing)
@@ -55,7 +57,7 @@ class PrefixCache:
         return self._claims[sequence].length if sequence in self._claims else None
 
     def keep(self, sequence: Sequence, table: BlockTable) -> None:
-        """Caches the sequence's claim, if it has computed just that much."""
+        """Caches the prefix that the sequence has claimed, if its last chunk ended there."""
         if (prefix := self._claims.get(sequence)) and prefix.length == sequence.prefilled:
             del self._claims[sequence]
             if self._allocator.fork(table, copy := self._allocator.table_for_prefix(), prefix.length):

@@ -1,4 +1,4 @@
-"""Finding the beginnings that a window's prompts share. Each is prefilled once, and rows go on from it."""
+"""Finding the prefixes that a window's prompts share, so that each is prefilled only once."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardgen.records import Prepared
+from shardgen.records import PreparedRequest
 
 # A prefix costs a step of its own. So it must be this much longer than the one that it extends, and save this much.
 MIN_TOKENS = 16
@@ -32,7 +32,7 @@ class Prefix:
         return chain
 
 
-def identity(request: Prepared) -> NDArray[Any]:
+def identity(request: PreparedRequest) -> NDArray[Any]:
     """Its tokens, with each picture's placeholders replaced by negative numbers made of its digest."""
     tokens = np.array(request.token_array, np.int32)
     for start, stop, digest in request.placeholders:
@@ -40,8 +40,8 @@ def identity(request: Prepared) -> NDArray[Any]:
     return tokens
 
 
-def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
-    """For each request, the longest prefix worth sharing. Its last token is always its own, for the logits."""
+def find_prefixes(requests: Sequence[PreparedRequest]) -> list[Prefix | None]:
+    """For each request, the longest prefix worth sharing. The last token is never shared: it gives the logits."""
     identities = [identity(request)[: _shareable(request)] for request in requests]
     order = sorted(range(len(requests)), key=lambda index: identities[index].tobytes())
     common = [_common_length(identities[a], identities[b]) for a, b in pairwise(order)]
@@ -66,7 +66,7 @@ def find_prefixes(requests: Sequence[Prepared]) -> list[Prefix | None]:
     return found
 
 
-def _shareable(request: Prepared) -> int:
+def _shareable(request: PreparedRequest) -> int:
     """A picture is never cut, as its tokens may see each other both ways. Unmarked media could be anything."""
     if request.media and not request.placeholders:
         return 0

@@ -17,7 +17,7 @@ Drafts = Sequence[Sequence[int]]
 
 
 def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor) -> Tensor:
-    """`logits` has a line for each output's next token, followed by one for each token of its draft.
+    """`logits` is [positions, vocabulary]: for each output, its next token and then each of its draft tokens.
 
     There is a draft for each output, or none at all. The outputs share their parameters, and are not changed.
     """
@@ -30,12 +30,18 @@ def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, 
         if params.grammar:
             _forbid(logits, [mask for output, draft in pairs for mask in output.masks(draft)])
     if params.temperature:
-        # A draw depends only on its sequence's seed and its place in the output: not on the batch, engine or draft.
-        places = np.array([[output.seed for output in outputs], [len(output.tokens) for output in outputs]], np.uint64)
+        # A draw depends only on its sequence's seed and its position in the output: not on the batch, engine or draft.
+        seeds_and_positions = np.array(
+            [[output.seed for output in outputs], [len(output.tokens) for output in outputs]], np.uint64
+        )
         if drafts:
-            places = places.repeat([len(draft) + 1 for draft in drafts], axis=1)
-            places[1] += np.array([ahead for draft in drafts for ahead in range(len(draft) + 1)], np.uint64)
-        tokens = kernels.sample(logits, Filters(params.temperature, params.top_k, params.top_p, params.min_p), places)
+            seeds_and_positions = seeds_and_positions.repeat([len(draft) + 1 for draft in drafts], axis=1)
+            seeds_and_positions[1] += np.array(
+                [ahead for draft in drafts for ahead in range(len(draft) + 1)], np.uint64
+            )
+        tokens = kernels.sample(
+            logits, Filters(params.temperature, params.top_k, params.top_p, params.min_p), seeds_and_positions
+        )
     else:
         tokens = kernels.greedy(logits)
     return tokens if is_finite is None else torch.where(is_finite, tokens, NO_TOKEN)
@@ -48,8 +54,8 @@ def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int
         for ahead in range(len(draft) + 1)
     ]
     tokens = np.frombuffer(b"".join(seen), np.int32)
-    lines = np.arange(len(seen), dtype=np.int32).repeat([len(line) // tokens.itemsize for line in seen])
-    where = tuple(upload(torch.from_numpy(np.stack([lines, tokens])), logits.device))
+    rows = np.arange(len(seen), dtype=np.int32).repeat([len(row) // tokens.itemsize for row in seen])
+    where = tuple(upload(torch.from_numpy(np.stack([rows, tokens])), logits.device))
     values = logits[where]
     logits[where] = torch.where(values < 0, values * penalty, values / penalty)
 

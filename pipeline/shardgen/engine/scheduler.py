@@ -12,7 +12,7 @@ from shardgen.engine.prefix_cache import PrefixCache
 from shardgen.engine.sequence import Sequence
 from shardgen.kernels.step import Chunk, Decodes, Step
 
-# A step with a prefill is not replayed from a graph, so wait until this share of the batch is free.
+# Steps with a prefill cannot use CUDA graphs, so admit new sequences only once this share of the batch is free.
 ADMISSION_SHARE = 1 / 16
 # Each chunk works on a copy of its recurrent state, which is far larger than a short prompt's activations.
 MAX_CHUNKS_WITH_STATE = 256
@@ -38,7 +38,7 @@ class Scheduler:
 
     Each step has one token budget. Decodes come first, and chunks of prompts fill the rest. A sequence is admitted
     when there are free pages for the length that it is expected to reach. If they run out all the same, cached
-    prefixes go first. Then the newest sequence is preempted and prefilled again later, so the oldest always gets on.
+    prefixes go first. Then the newest sequence is preempted and prefilled again later, so the oldest always advances.
     """
 
     def __init__(self, allocator: Allocator, limits: Limits) -> None:
@@ -55,11 +55,11 @@ class Scheduler:
         """Changes the cache, while nothing is running."""
         self.allocator, self.prefix_cache = allocator, PrefixCache(allocator)
         self._full_at = allocator.rows  # how many were running when memory last had no room for more
-        # By slot, for the sequences that are decoding.
+        # Per decoding slot: the next token's position, the maximum length, the rotary offset, and the shared pages.
         self._starts, self._max_lengths, self._shifts, self._shared_pages = np.zeros((4, allocator.rows), int)
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Like with like; the highest limits and the longest first, so as not to finish alone; sharers together."""
+        """Queues long requests first, so that they do not finish alone, and those with a shared prefix together."""
 
         def order(sequence: Sequence) -> tuple[str, int, int, bytes, int]:
             prefixes, length = sequence.prefixes, sequence.length
@@ -94,22 +94,22 @@ class Scheduler:
         return admitted
 
     def schedule(self, max_prefills: int | None = None, max_decodes: int | None = None) -> ScheduledStep:
-        """Takes the pages for the next step. While there is a maximum or a retry, steps are not mixed."""
+        """Chooses the next step's chunks and decodes, and allocates their pages. After a failure, only one kind."""
         self._grow()
         step, retry_size = ScheduledStep(), min(self.retries.values(), default=None)
         if retry_size and (suspects := [other for other in self.retries if other in self.decoding]):
             suspects.sort(key=self.retries.__getitem__)
             step.decodes = suspects[: min(self.retries[suspects[0]], max_decodes or len(suspects))]
             return step
-        is_careful = bool(retry_size or max_prefills or max_decodes)
-        is_mixed = not (is_careful or self._limits.pads_shapes)
+        is_restricted = bool(retry_size or max_prefills or max_decodes)
+        is_mixed = not (is_restricted or self._limits.pads_shapes)
         max_prefills = retry_size or max_prefills or self.allocator.rows
         max_prefills = min(max_prefills, MAX_CHUNKS_WITH_STATE) if self.allocator.has_state else max_prefills
         self._add_prefills(step, self._budget - len(self.decoding) * is_mixed, max_prefills)
         if is_mixed or not step.prefills:
             step.decodes = list(islice(self.decoding, max_decodes))
-        elif not is_careful and not step.unfinished:
-            # Packed prompts need no padding. Where shapes are asked for, filler fixes the step's token count.
+        elif not is_restricted and not step.unfinished:
+            # With the shape-padding flags, dummy tokens bring the step to rows * width tokens.
             shape = padded_shape(list(step.prefills), self._limits)
             step.padded_shape = shape if shape.rows * shape.width <= self._limits.max_padded_tokens else None
         return step
@@ -134,9 +134,10 @@ class Scheduler:
         return Step(list(step.prefills.values()), decodes, self.allocator.take_update(), pad_to)
 
     def advance(self, step: ScheduledStep, decodes: Decodes | None) -> None:
-        """Counts a step as done once it is launched. Sequences that reach their limit in it give their pages up."""
+        """Moves positions on as soon as a step is launched, and frees the sequences that reach their limit in it."""
         if decodes:
             self._starts[decodes.slots] += 1
+            # The 2 are this step's input token and the token that it samples.
             for index in np.flatnonzero(decodes.starts + 2 >= self._max_lengths[decodes.slots]).tolist():
                 self.release(step.decodes[index])
         for sequence, chunk in step.prefills.items():
@@ -154,9 +155,9 @@ class Scheduler:
             self._starts[self.decoding[sequence]] += drafted_tokens
 
     def undo(self, step: ScheduledStep, retries: dict[Sequence, int]) -> None:
-        """After a step that failed at an unknown point. Its pages may be written again, but not its recurrent state."""
-        spoilt = set(step.decodes if self.allocator.has_state else ()).union(self.prefilling)
-        for sequence in [sequence for sequence in reversed(self.running) if sequence in spoilt]:
+        """Rolls back a failed step. KV writes can be repeated, but sequences with recurrent state are preempted."""
+        invalid = set(step.decodes if self.allocator.has_state else ()).union(self.prefilling)
+        for sequence in [sequence for sequence in reversed(self.running) if sequence in invalid]:
             self._preempt(sequence)
         while self.prefix_cache.evict():
             pass
@@ -257,15 +258,19 @@ class Scheduler:
         self._shifts[slot] = sequence.media.position_shift if sequence.media else 0
         # Decoding reads one of its prefixes together with the other sequences: the one that saves most.
         size = self.allocator.page_size
-        shared = [(one.length // size, one.rows) for one in sequence.prefixes if one.length <= sequence.shared_length]
+        shared = [
+            (prefix.length // size, prefix.rows)
+            for prefix in sequence.prefixes
+            if prefix.length <= sequence.shared_length
+        ]
         self._shared_pages[slot] = max(shared, key=lambda pair: pair[0] * (pair[1] - 1), default=(0, 0))[0]
         return None
 
 
 def _outside_pictures(sequence: Sequence, start: int, stop: int, is_alone: bool) -> int:
-    """Moves a chunk's end back to the start of a picture whose tokens see each other both ways.
+    """Keeps a chunk from ending inside a picture with bidirectional attention.
 
-    A picture at the chunk's start waits for a step with room. It goes whole when no step could have more room.
+    If the chunk starts with that picture, it waits for a later step, or exceeds the budget if it is alone in this one.
     """
     if not (sequence.media and sequence.media.two_way):
         return stop

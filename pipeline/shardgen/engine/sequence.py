@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.prefixes import Prefix
-from shardgen.records import EmbeddedMedia, Prepared
+from shardgen.records import EmbeddedMedia, PreparedRequest
 
 
 @dataclass(eq=False)
 class Sequence:
+    """A request while it is in the continuous engine: its prompt, its output so far, and its prefill position."""
+
     key: int
     kind: str
     prompt: "array[int]"
     output_limit: int
     output: SequenceOutput
-    unembedded: Prepared | None  # held only until its pixels have been through the vision encoder
+    unembedded: PreparedRequest | None  # held only until its pixels have been through the vision encoder
     prefixes: list[Prefix]  # that it shares with other requests, longest first
     media: EmbeddedMedia | None = None
     prefilled: int = 0  # how many of its tokens are in the cache, until it decodes
@@ -24,7 +26,7 @@ class Sequence:
     max_chunk: int | None = None  # set when a longer chunk has run out of memory alone
 
     @classmethod
-    def of(cls, request: Prepared, params: SamplingParams, prefix: Prefix | None = None) -> "Sequence":
+    def of(cls, request: PreparedRequest, params: SamplingParams, prefix: Prefix | None = None) -> "Sequence":
         output, unembedded = SequenceOutput(request, params), request if request.media else None
         prefixes = prefix.chain() if prefix else []
         return cls(request.key, request.kind, request.token_array, request.max_new_tokens, output, unembedded, prefixes)

@@ -15,7 +15,7 @@ from shardgen.models.decoder import CacheSize, CacheSpec, Decoder
 # Assumed until the job's own lengths are known.
 TYPICAL_ROW_TOKENS = 1024
 TYPICAL_OUTPUT_TOKENS = 256
-# The lengths of so many of the latest requests count.
+# How many of the latest requests' lengths are used.
 HISTORY_ROWS = 4096
 # Resizing empties the batch and captures the graphs again. So it must let this many times more sequences run, and
 # come after enough new requests to pay for itself.
@@ -83,7 +83,7 @@ class CacheMemory:
 
 
 class CacheSizer:
-    """Follows the lengths of a job's prompts and outputs, and tells the engine when another division would pay."""
+    """Follows the lengths of a job's prompts and outputs, and tells the engine when to divide memory again."""
 
     def __init__(self, spec: CacheSpec, size: CacheSize, memory: CacheMemory | None = None) -> None:
         """Without `memory` the cache stays as it is."""

@@ -52,8 +52,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         controllers, _, path = entry.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = Path(path.lstrip("/"))
-            yield from (mount / level for level in (own, *own.parents))
+            cgroup = Path(path.lstrip("/"))
+            yield from (mount / level for level in (cgroup, *cgroup.parents))
 
 
 def _words(path: Path) -> list[str]:

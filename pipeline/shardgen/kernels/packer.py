@@ -143,7 +143,10 @@ class Packer:
     def _prompt_arrays(self, chunks: Sequence[Chunk]) -> tuple[Arrays, list[Tensor]]:
         """With the embeddings of the chunks' pictures."""
         lengths, starts, slots, shifts = np.array(
-            [(len(one.tokens), one.start, one.slot, one.media.position_shift if one.media else 0) for one in chunks]
+            [
+                (len(chunk.tokens), chunk.start, chunk.slot, chunk.media.position_shift if chunk.media else 0)
+                for chunk in chunks
+            ]
         ).T
         bounds, owners, reach = TokenRuns.of(lengths)
         places = starts[owners] + reach

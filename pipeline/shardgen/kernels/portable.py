@@ -155,10 +155,10 @@ class Kernels:
         output = convolved.new_zeros(len(convolved), layer.value_heads, layer.value_size)
         for offset in range(int(counts.max())):
             rows = (counts > offset).nonzero()[:, 0]
-            tokens, own = starts[rows] + offset, state[rows]
+            tokens, row_states = starts[rows] + offset, state[rows]
             q, k, v, g, beta = (tensor[tokens] for tensor in inputs)
-            output[tokens] = delta.delta_step(q, k, v, g, beta, own).to(output.dtype)
-            state[rows] = own
+            output[tokens] = delta.delta_step(q, k, v, g, beta, row_states).to(output.dtype)
+            state[rows] = row_states
         if kept is not None:
             layer.state[slots] = state
         return output

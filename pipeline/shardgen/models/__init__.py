@@ -1,1 +1,1 @@
-"""Loading models, and one thin decoder a family."""
+"""Loading models, and a text model and a vision encoder for each family."""

@@ -21,7 +21,7 @@ LOOKBACK = 2
 
 
 def check_assistant(name: str, config: Any, target_config: Any) -> None:
-    """From the configs alone."""
+    """Raises if the assistant does not suit the model. It needs only their configs."""
     target = target_config.get_text_config()
     if config.model_type != MODEL_TYPE:
         problem = f"it is a {config.model_type}, and a drafter is ngram or a {MODEL_TYPE}"
@@ -31,9 +31,9 @@ def check_assistant(name: str, config: Any, target_config: Any) -> None:
         problem = (
             f"it is for a backbone width of {config.backbone_hidden_size}, and the model's is {target.hidden_size}"
         )
-    elif (own := config.get_text_config()).vocab_size != target.vocab_size:
-        problem = f"its vocabulary has {own.vocab_size} tokens, and the model's {target.vocab_size}"
-    elif missing := set(own.layer_types) - set(
+    elif (text_config := config.get_text_config()).vocab_size != target.vocab_size:
+        problem = f"its vocabulary has {text_config.vocab_size} tokens, and the model's {target.vocab_size}"
+    elif missing := set(text_config.layer_types) - set(
         target.layer_types[: len(target.layer_types) - target.num_kv_shared_layers]
     ):
         problem = f"the model has no donor layer of type {min(missing)} for it"
@@ -75,7 +75,7 @@ class Assistant:
         return decodes._replace(starts=decodes.starts - 1)
 
     def advance(self, batch: Batch) -> Tensor:
-        """One guess a row. It is left in the batch, and its hidden state in the slot, for the next call."""
+        """Drafts one token per row. It is left in the batch, and its hidden state in the slot, for the next call."""
         scores, tokens = self.scores(batch)
         best = scores.argmax(-1, keepdim=True)
         return batch.tokens.copy_((best if tokens is None else tokens.gather(1, best))[:, 0])

@@ -17,7 +17,7 @@ from shardgen.kernels.portable import Kernels
 from shardgen.models.decoder import UnsupportedModelError
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-# The others choose their frequencies by the longest row in the batch.
+# Other types choose their frequencies by the batch's longest row, so answers would depend on the batch.
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 Linear = Callable[[Tensor], Tensor]
@@ -25,6 +25,8 @@ Linear = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Backend:
+    """The kernels that a model's layers run on."""
+
     kernels: Kernels
     pack: bool  # whether to keep a second copy of the weights, laid out for the CPU
 

@@ -1,4 +1,4 @@
-"""The border between the continuous engine and a model family."""
+"""The interface between the continuous engine and a model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardgen.kernels.step import Step
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, Prepared
+from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
 Digest = Callable[[Sequence[Any]], bytes]  # of tensors
 
@@ -19,16 +19,16 @@ class UnsupportedModelError(Exception):
 
 class CacheSize(NamedTuple):
     rows: int  # slots for running sequences
-    pages: tuple[int, ...]  # one count a pool
+    pages: tuple[int, ...]  # one count per pool
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What sequences cost a decoder. Layers with the same attention window share a pool of pages."""
+    """The memory that a sequence needs in a decoder. Layers with the same attention window share a pool of pages."""
 
     page_size: int  # tokens
-    windows: tuple[int | None, ...]  # one a pool; None, for full attention, comes last
-    page_bytes: tuple[int, ...]  # one a pool
+    windows: tuple[int | None, ...]  # one per pool; None, for full attention, comes last
+    page_bytes: tuple[int, ...]  # one per pool
     slot_bytes: int = 0  # a sequence's recurrent state
     lookback: int = 0  # tokens behind a window that are still read
 
@@ -67,18 +67,20 @@ class SampledTokens(Protocol):
 
 
 class Decoder(Protocol):
+    """What the continuous engine needs of a model. `PagedDecoder` is the real one, and tests have a fake."""
+
     spec: CacheSpec
 
     def allocate(self, size: CacheSize) -> None: ...
 
     def release(self) -> None: ...
 
-    def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]: ...
+    def embed_media(self, requests: Sequence[PreparedRequest]) -> list[EmbeddedMedia]: ...
 
-    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+    def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         """Safe on any thread."""
 
-    def media_work(self, request: Prepared) -> int:
+    def media_work(self, request: PreparedRequest) -> int:
         """The vision tower's, in tokens of the text model. The request has placeholders."""
 
     def forget_media(self) -> None: ...

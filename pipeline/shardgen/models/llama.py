@@ -60,7 +60,7 @@ class LlamaModel(PreNormModel):
         super().__init__(backbone, head, backend)
         self.layers, self.final_norm = [], norm_of(backbone.norm)
         for module in backbone.layers:
-            # Mistral has one window for all layers, Qwen one a layer, and Llama none whatever its config says.
+            # Mistral has one window for all layers, Qwen one per layer, and Llama none whatever its config says.
             window = getattr(config if config.model_type == "mistral" else module.self_attn, "sliding_window", None)
             attention = Attention(module.self_attn, window, backend)
             mlp = GatedMLP(module.mlp, config.hidden_act, backend)

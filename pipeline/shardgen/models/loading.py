@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -14,11 +15,11 @@ from shardgen.errors import (
     BadJobError,
     JobError,
     UnfitMachineError,
-    causes,
     describe,
+    exception_chain,
     http_status,
     is_out_of_memory,
-    is_passing_download_fault,
+    is_transient_download_fault,
     one_line,
 )
 from shardgen.kernels.device import free_memory
@@ -32,6 +33,8 @@ WEIGHTS_SHARE = 0.9
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A transformers model with its processor, as the engines and the preparer take it."""
+
     model: Any
     processor: Any  # a multimodal processor, or a text model's tokenizer
     revision: str | None = None  # the hub commit
@@ -72,14 +75,14 @@ class LoadedModel:
         return next((int(length) for length in declared if length and 0 < length < LARGEST_REAL_CONTEXT), None)
 
     @property
-    def cache_bytes_a_token(self) -> int:
-        """An estimate that suits any family, as is the next."""
+    def cache_bytes_per_token(self) -> int:
+        """An estimate that suits any model family."""
         heads, hidden = self._size("num_attention_heads", 1), self._hidden_size
         per_layer = self._size("num_key_value_heads", heads) * self._size("head_dim", hidden // heads)
         return int(2 * self._size("num_hidden_layers", 32) * per_layer * self.model.dtype.itemsize)
 
     @property
-    def prefill_bytes_a_token(self) -> int:
+    def prefill_bytes_per_token(self) -> int:
         widest = self._size("intermediate_size", 4 * self._hidden_size)
         return int((8 * self._hidden_size + 4 * widest) * self.model.dtype.itemsize)
 
@@ -95,7 +98,7 @@ class LoadedModel:
 
 
 def silence_progress_bars() -> None:
-    """They would litter a pod's log, and fight our own bar on a terminal."""
+    """transformers' bars would clutter a pod's log, and overwrite ours on a terminal."""
     transformers.utils.logging.disable_progress_bar()
 
 
@@ -111,7 +114,12 @@ def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.
     def with_weights(model_class: Any, _: Any, source: dict[str, Any]) -> Any:
         # Each weight goes straight to its device, so the host never holds the whole model.
         placing = _spread_over(devices) if len(devices) > 1 else {"device_map": devices[0]}
-        model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True, **source, **placing)
+        # transformers would first reserve one block for all weights. Fusing them frees the originals, and CUDA cannot
+        # take a part of a block back, so the KV cache would lose that memory.
+        with patch.object(transformers.modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, create=True):
+            model, report = model_class.from_pretrained(
+                name, dtype=dtype, output_loading_info=True, **source, **placing
+            )
         if len(devices) > 1 and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         _require_all_weights(f"model {name}", report)
@@ -196,11 +204,14 @@ def _resolve_commit(name: str, revision: str | None, config: str = "config.json"
 
 
 def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
-    own = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    remote_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
     if not config.is_encoder_decoder:
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in own:
+        if (
+            type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            or "AutoModelForImageTextToText" in remote_classes
+        ):
             return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-        if "AutoModelForCausalLM" in own:  # which tries the tokenizer when there is no processor
+        if "AutoModelForCausalLM" in remote_classes:  # which tries the tokenizer when there is no processor
             return transformers.AutoModelForCausalLM, transformers.AutoProcessor
         # BERT and its kin have a causal class too, which means nothing unless they were trained as decoders.
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
@@ -224,9 +235,9 @@ def _explained(name: str, revision: str | None, noun: str = "model") -> Iterator
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
             ) from error
-        if passing := next(filter(is_passing_download_fault, causes(error)), None):
-            raise JobError(f"could not fetch {model}: {describe(passing)}") from error
-        if status := next(filter(None, map(http_status, causes(error))), None):
+        if transient := next(filter(is_transient_download_fault, exception_chain(error)), None):
+            raise JobError(f"could not fetch {model}: {describe(transient)}") from error
+        if status := next(filter(None, map(http_status, exception_chain(error))), None):
             advice = "check its name, and set HF_TOKEN if it is private or gated"
             raise BadJobError(f"{model} is not a local folder, and the hub answers {status}; {advice}") from error
         if "trust_remote_code=True" in str(error):

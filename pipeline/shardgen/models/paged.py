@@ -19,7 +19,7 @@ from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import CacheSize, CacheSpec, Digest, SampledTokens
 from shardgen.models.graphs import Capture, DecodeGraphs
 from shardgen.models.vision.base import Vision
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, Prepared
+from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
 # Filler goes in chunks of this length, so that its attention costs little.
 FILLER_TOKENS = 256
@@ -50,6 +50,8 @@ class Accepted(NamedTuple):
 
 
 class PagedDecoder:
+    """Runs the scheduler's steps: it owns the KV cache, packs each batch, and calls a `TextModel`."""
+
     def __init__(self, text_model: TextModel, vision: Vision | None, assistant: Any = None) -> None:
         """`assistant` is a loaded Gemma 4 assistant."""
         self.text_model, self.vision, self.kernels = text_model, vision, text_model.backend.kernels
@@ -111,7 +113,7 @@ class PagedDecoder:
                 self._assistant_graphs = DecodeGraphs(self.assistant.advance, self.packer, capture, rows, rows)
             self._graphs = graphs
 
-    def profile_run(self, step: Step, samples: Sequence[Prepared], sample: Callable[[Tensor], Any]) -> None:
+    def profile_run(self, step: Step, samples: Sequence[PreparedRequest], sample: Callable[[Tensor], Any]) -> None:
         """Runs a step and the largest vision pass, so that their peak memory can be measured."""
         sample(self.forward(step).logits)
         for request in samples:
@@ -120,16 +122,16 @@ class PagedDecoder:
                 self.embed_media([request] * max(1, pictures))
 
     @torch.inference_mode()
-    def embed_media(self, requests: Sequence[Prepared]) -> list[EmbeddedMedia]:
+    def embed_media(self, requests: Sequence[PreparedRequest]) -> list[EmbeddedMedia]:
         if self.vision is None:
             raise ValueError(f"this model takes only tokens, not {', '.join(requests[0].media)}")
         with on_device(self.device):
             return self.vision.embed(requests)
 
-    def placeholders(self, request: Prepared, digest: Digest) -> list[MediaPlaceholder]:
+    def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return self.vision.placeholders(request, digest) if self.vision else []
 
-    def media_work(self, request: Prepared) -> int:
+    def media_work(self, request: PreparedRequest) -> int:
         assert self.vision
         return self.vision.patches(request.media) * self.vision.weights // self.text_model.weights
 

@@ -67,14 +67,14 @@ class ControlTokens:
         backend = tokenizer.backend_tokenizer
         steps = [normalizers.Replace(MARK, ""), *([backend.normalizer] if backend.normalizer else [])]
         backend.normalizer = normalizers.Sequence(steps)
-        own = {n: token for n, token in backend.get_added_tokens_decoder().items() if token.content in self._tokens}
-        for token in own.values():
+        control = {n: token for n, token in backend.get_added_tokens_decoder().items() if token.content in self._tokens}
+        for token in control.values():
             if token.normalized:  # it would be looked for only after the marks have gone
                 flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
                 backend.add_tokens([AddedToken(token.content, normalized=False, **flags)])
-        marked = [token.content[0] + MARK + token.content[1:] for token in own.values() if len(token.content) > 1]
+        marked = [token.content[0] + MARK + token.content[1:] for token in control.values() if len(token.content) > 1]
         spelt = {n for text in marked for n in backend.encode(text, add_special_tokens=False).ids}
-        return None if spelt & own.keys() - {tokenizer.unk_token_id} else tokenizer
+        return None if spelt & control.keys() - {tokenizer.unk_token_id} else tokenizer
 
 
 def _any_of(tokens: Iterable[str], shortest: int = 2) -> re.Pattern[str]:

@@ -28,6 +28,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
+    """A request as chat turns, which the preparer gives to the chat template."""
+
     turns: list[Turn]
 
     def values(self, kind: str) -> list[Any]:
@@ -62,14 +64,14 @@ def build_conversation(request: Request, default_prompt: str | None, default_sys
         prompt = _text(request.prompt, "prompt")
         turns = [Turn("user", [("text", prompt if prompt.strip() else default_prompt or "")])]
         if not prompt.strip() and not default_prompt:
-            raise InvalidRowError("the prompt is blank or missing; fill it in, or set --prompt")
+            raise InvalidRowError("missing_value", "the prompt is blank or missing; fill it in, or set --prompt")
 
     first_user = next((turn for turn in turns if turn.role == "user"), None)
     if first_user is None or turns[-1].role == "assistant":
-        raise InvalidRowError("messages must have a user turn, and must not end with the assistant's")
+        raise InvalidRowError("bad_messages", "messages must have a user turn, and must not end with the assistant's")
     first_user.parts[:0] = [(kind, value) for kind in MEDIA_TYPES for value in spare[kind]]
     if all(kind == "text" and not value.strip() for kind, value in turns[-1].parts):
-        raise InvalidRowError("the last of the messages is blank")
+        raise InvalidRowError("missing_value", "the last of the messages is blank")
 
     system = _text(request.system, "system text")
     system = system if system.strip() else default_system or ""
@@ -99,14 +101,14 @@ def _text(value: Any, noun: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str | bytes):
-        raise InvalidRowError(f"the {noun} must be text, not {type(value).__name__}")
+        raise InvalidRowError("bad_value", f"the {noun} must be text, not {type(value).__name__}")
     try:
         if isinstance(value, bytes):
             return value.decode()
         value.encode()
         return value
     except UnicodeError:
-        raise InvalidRowError(f"the {noun} is not valid UTF-8") from None
+        raise InvalidRowError("bad_value", f"the {noun} is not valid UTF-8") from None
 
 
 def _parsed(messages: Any) -> Sequence[Any]:
@@ -114,15 +116,15 @@ def _parsed(messages: Any) -> Sequence[Any]:
         try:
             messages = json.loads(messages) if messages.strip() else None
         except (ValueError, RecursionError) as error:
-            raise InvalidRowError(f"messages is text, but not JSON: {error}") from None
+            raise InvalidRowError("bad_messages", f"messages is text, but not JSON: {error}") from None
     if not isinstance(messages, list | tuple | None):
-        raise InvalidRowError(f"messages must be a list, not {type(messages).__name__}")
+        raise InvalidRowError("bad_messages", f"messages must be a list, not {type(messages).__name__}")
     return messages or ()
 
 
 def _turn(message: Any, spare: dict[str, deque[Any]]) -> Turn:
     if not isinstance(message, Mapping) or not message.get("role") or not {"content", "tool_calls"} & set(message):
-        raise InvalidRowError("each of the messages needs a role and a content")
+        raise InvalidRowError("bad_messages", "each of the messages needs a role and a content")
     role, content = _text(message["role"], "role of a message").strip().lower(), message.get("content")
     parts = [_part(part, spare) for part in (content if isinstance(content, list | tuple) else [content])]
     # Parquet gives every struct all of the column's fields, with null in the unused ones.
@@ -138,7 +140,7 @@ def _part(part: Any, spare: dict[str, deque[Any]]) -> tuple[str, Any]:
     if kind == "text":
         return "text", _text(part.get("text"), "content of a message")
     if kind not in MEDIA_TYPES:
-        raise InvalidRowError(f"a message part's type must be text, image or video, not {kind[:40]!r}")
+        raise InvalidRowError("bad_messages", f"a message part's type must be text, image or video, not {kind[:40]!r}")
     for key in (kind, f"{kind}_url", "bytes", "path", "url"):
         value = part.get(key)
         if isinstance(value, Mapping) and "url" in value:
@@ -146,5 +148,5 @@ def _part(part: Any, spare: dict[str, deque[Any]]) -> tuple[str, Any]:
         if value is not None:
             return kind, {"bytes": value} if key == "bytes" else value
     if not spare[kind]:
-        raise InvalidRowError(f"messages has more {kind} parts than the row has {kind}s")
+        raise InvalidRowError("bad_messages", f"messages has more {kind} parts than the row has {kind}s")
     return kind, spare[kind].popleft()

@@ -38,11 +38,11 @@ class DecodedMedia:
             return decode()
         is_inline = isinstance(value, Mapping) and bool(value.get("bytes"))
         data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
-        key, own = (context, is_inline, type(content), xxhash.xxh3_128_digest(data)), Future[Any]()
+        key, future = (context, is_inline, type(content), xxhash.xxh3_128_digest(data)), Future[Any]()
         with self._lock:
             decoded: Decoded | None = self._cache.get(key)
-            first = own if decoded is not None else self._under_way.setdefault(key, own)
-        if first is not own:
+            first = future if decoded is not None else self._under_way.setdefault(key, future)
+        if first is not future:
             decoded = first.result()
             return decode() if decoded is None else decoded
         if decoded is not None:
@@ -55,4 +55,4 @@ class DecodedMedia:
                 if decoded is not None:
                     self._cache.put(key, decoded, ENTRY_BYTES + nbytes(decoded))
                 del self._under_way[key]
-            own.set_result(decoded)
+            future.set_result(decoded)

@@ -16,11 +16,11 @@ from urllib.parse import quote, urljoin, urlsplit
 
 from shardgen.errors import InvalidRowError, describe
 from shardgen.prepare.limits import MAX_DOWNLOAD_BYTES, require_within
-from shardgen.stores.base import PassingError
+from shardgen.stores.base import TransientError
 
 PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 SILENCE_S, WHOLE_S = 30, 300
 
 
@@ -32,9 +32,9 @@ def host_of(url: str) -> str:
 
 
 def download(url: str, hosts: Sequence[str], noun: str) -> io.BytesIO:
-    """One try. Raises PassingError where another could succeed."""
+    """One try. Raises TransientError where another could succeed."""
     how = "is a URL"
-    for _ in range(MOST_REDIRECTS):
+    for _ in range(MAX_REDIRECTS):
         _require_allowed(url, hosts, f"the {noun} {how}")
         try:
             with _OPENER.open(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), timeout=SILENCE_S) as response:
@@ -44,30 +44,36 @@ def download(url: str, hosts: Sequence[str], noun: str) -> io.BytesIO:
             if error.code in REDIRECTS and error.headers["Location"]:
                 url, how = urljoin(url, error.headers["Location"]), "is a URL that redirects to one"
             elif error.code >= 500 or error.code in (408, 429):
-                raise PassingError(f"the server answers {error.code}") from None
+                raise TransientError(f"the server answers {error.code}") from None
             else:
                 raise OSError(f"the server answers {error.code} {error.reason}") from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
                 raise
-            raise PassingError(describe(error)) from None
-    raise OSError(f"it redirects over {MOST_REDIRECTS} times")
+            raise TransientError(describe(error)) from None
+    raise OSError(f"it redirects over {MAX_REDIRECTS} times")
 
 
 def _require_allowed(url: str, hosts: Sequence[str], subject: str) -> None:
     # The URL is never quoted: it may hold a credential.
     parts = urlsplit(url)
     if parts.scheme not in PORTS or not parts.hostname or "@" in parts.netloc:
-        raise InvalidRowError(f"{subject} of a kind that is not fetched: only http and https are, with no user name")
+        raise InvalidRowError(
+            "media_not_allowed", f"{subject} of a kind that is not fetched: only http and https are, with no user name"
+        )
     with_port = host_of(url)
     name = with_port.rpartition(":")[0]
     if name in hosts or with_port in hosts:
         return
     if not any("*" in host and (fnmatchcase(name, host) or fnmatchcase(with_port, host)) for host in hosts):
-        raise InvalidRowError(f"{subject} on {name}, which is not fetched without --allow-host {name}")
+        raise InvalidRowError(
+            "media_not_allowed", f"{subject} on {name}, which is not fetched without --allow-host {name}"
+        )
     with suppress(socket.gaierror):  # behind a proxy no name resolves here
         if not all(ipaddress.ip_address(found[4][0]).is_global for found in socket.getaddrinfo(parts.hostname, None)):
-            raise InvalidRowError(f"{subject} on {name}, a private address, which --allow-host must name with no *")
+            raise InvalidRowError(
+                "media_not_allowed", f"{subject} on {name}, a private address, which --allow-host must name with no *"
+            )
 
 
 def _body(response: Any, noun: str) -> io.BytesIO:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_PIXELS, require_within
-from shardgen.prepare.media import Reach, explain_unknown, open_media
+from shardgen.prepare.media import MediaPolicy, explain_unknown, open_media
 
 Turn = Image.Transpose
 TURNS = {  # by EXIF orientation
@@ -36,12 +36,12 @@ PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 _LOADING = threading.Lock()
 
 
-def load_image(value: Any, reach: Reach, pixels_before: int = 0) -> Image.Image:
+def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image.Image:
     """`pixels_before` are those of the row's earlier pictures."""
     if isinstance(value, Image.Image):
         with _LOADING:
             return _as_seen(value)
-    with open_media(value, reach, "image") as stream:
+    with open_media(value, policy, "image") as stream:
         image = _identify(stream)
         if (pixels := image.width * image.height) > MAX_PIXELS:
             raise ValueError(

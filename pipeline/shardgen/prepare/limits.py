@@ -9,9 +9,11 @@ MAX_BYTES = {"image": 2**30, "video": 2**36}
 MAX_DOWNLOAD_BYTES = 2**30
 MAX_CHARACTERS = 2**23
 # No real text averages this many, so a longer one cannot fit the context and need not be tokenized.
-MOST_CHARACTERS_A_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def require_within(amount: int, limit: int, unit: str, subject: str) -> None:
     if amount > limit:
-        raise InvalidRowError(f"{subject} is too large: it has {amount:,} {unit}, and the limit is {limit:,}")
+        raise InvalidRowError(
+            "too_large", f"{subject} is too large: it has {amount:,} {unit}, and the limit is {limit:,}"
+        )

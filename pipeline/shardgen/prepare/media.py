@@ -13,7 +13,7 @@ from typing import IO, Any
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory
 from shardgen.prepare.download import download, host_of
 from shardgen.prepare.limits import MAX_BYTES, require_within
-from shardgen.stores.base import PassingError
+from shardgen.stores.base import TransientError
 from shardgen.stores.location import URL, Location
 
 # In these a URL names a bucket, so a row cannot choose the address that is contacted.
@@ -29,8 +29,8 @@ PATH_AS_BYTES = re.compile(rb"[^\x00-\x1f<>]{1,4096}\.[A-Za-z0-9]{2,5}|https?://
 
 
 @dataclass(frozen=True)
-class Reach:
-    """Where a row's media may come from."""
+class MediaPolicy:
+    """Where a row's media may come from. `open_media` enforces it."""
 
     folder: Location  # where relative paths start
     roots: Sequence[Location] = ()  # with links followed; if there are any, every path lies below one
@@ -38,7 +38,7 @@ class Reach:
 
 
 @contextmanager
-def open_media(value: Any, reach: Reach, noun: str) -> Iterator[IO[bytes]]:
+def open_media(value: Any, policy: MediaPolicy, noun: str) -> Iterator[IO[bytes]]:
     """Whatever goes wrong while the file is being decoded becomes an InvalidRowError that names it."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, Mapping) else (None, value)
     if isinstance(path, bytes) and PATH_AS_BYTES.fullmatch(path):
@@ -46,21 +46,25 @@ def open_media(value: Any, reach: Reach, noun: str) -> Iterator[IO[bytes]]:
     elif isinstance(path, bytes | bytearray | memoryview) or (isinstance(path, str) and DATA_URL.match(path)):
         data, path = path, None
     if not isinstance(path, str | os.PathLike | None):
-        raise InvalidRowError(f"the {noun} must be bytes, a path or {{bytes, path}}, not {type(path).__name__}")
+        raise InvalidRowError(
+            "bad_value", f"the {noun} must be bytes, a path or {{bytes, path}}, not {type(path).__name__}"
+        )
     if not data and not path:
-        raise InvalidRowError(f"the {noun} is empty")
+        raise InvalidRowError("missing_value", f"the {noun} is empty")
 
-    name = f"{noun} {path or 'bytes'}"
+    name, stream = f"{noun} {path or 'bytes'}", None
     try:
-        with _inline(data, noun) if data else _open(str(path), reach, noun) as stream:
+        with _inline(data, noun) if data else _open(str(path), policy, noun) as stream:
             yield stream
     except Exception as error:  # decoders raise many kinds on damaged files
         if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
             raise
         if type(error).__module__ == "builtins" and is_mount_fault(error):  # FFmpeg says EIO of damaged files too
             raise JobError(f"cannot read {name}: {describe(error)}") from error
-        cause = error if type(error) in (ValueError, OSError, PassingError) else describe(error)
-        raise InvalidRowError(f"cannot read {name}: {cause}") from error
+        reason = error if type(error) in (ValueError, OSError, TransientError) else describe(error)
+        raise InvalidRowError(
+            "media_undecodable" if stream else "media_unreadable", f"cannot read {name}: {reason}"
+        ) from error
 
 
 def explain_unknown(stream: IO[bytes], noun: str) -> ValueError:
@@ -83,29 +87,29 @@ def _inline(data: Any, noun: str) -> IO[bytes]:
     return io.BytesIO(data)
 
 
-def _open(path: str, reach: Reach, noun: str) -> IO[bytes]:
-    folder, url = reach.folder, URL.fullmatch(path)
+def _open(path: str, policy: MediaPolicy, noun: str) -> IO[bytes]:
+    folder, url = policy.folder, URL.fullmatch(path)
     if url is None:
-        place = replace(folder, origin="", path=path) if path.startswith("/") else folder / path
-        place = replace(place, path=posixpath.normpath(place.path)) if place.origin else place
+        location = replace(folder, origin="", path=path) if path.startswith("/") else folder / path
+        location = replace(location, path=posixpath.normpath(location.path)) if location.origin else location
     elif url["scheme"].lower() in ("http", "https") and url["origin"] != folder.origin:
-        return _from_allowed_host(path, reach, noun)
+        return _from_allowed_host(path, policy, noun)
     else:
-        place = _in_a_store(url, folder, noun)
-    if reach.roots and not any(map(_really(place).below, reach.roots)):
-        raise InvalidRowError(f"{noun} {place} lies outside --media-root")
-    if place.origin.startswith("http"):  # the input's own server, which is waited for like any store
-        hosts = [*reach.hosts, host_of(place.origin)]
-        return folder.stores.attempt(place, lambda _, whole: download(whole, hosts, noun))
+        location = _in_a_store(url, folder, noun)
+    if policy.roots and not any(map(_really(location).below, policy.roots)):
+        raise InvalidRowError("media_not_allowed", f"{noun} {location} lies outside --media-root")
+    if location.origin.startswith("http"):  # the input's own server, which is waited for like any store
+        hosts = [*policy.hosts, host_of(location.origin)]
+        return folder.stores.attempt(location, lambda _, whole: download(whole, hosts, noun))
     try:
-        return _open_file(place, noun)
+        return _open_file(location, noun)
     except FileNotFoundError:
         hint = " (write / between folders, not a backslash)" * ("\\" in path)
-        raise InvalidRowError(f"{noun} file not found: {place}{hint}") from None
+        raise InvalidRowError("media_not_found", f"{noun} file not found: {location}{hint}") from None
 
 
-def _really(place: Location) -> Location:
-    return replace(place, path=posixpath.normpath(place.path)) if place.origin else place.resolved()
+def _really(location: Location) -> Location:
+    return replace(location, path=posixpath.normpath(location.path)) if location.origin else location.resolved()
 
 
 def _in_a_store(url: re.Match[str], folder: Location, noun: str) -> Location:
@@ -114,29 +118,33 @@ def _in_a_store(url: re.Match[str], folder: Location, noun: str) -> Location:
         with suppress(BadJobError):
             return folder.stores.at(url[0])
     # Not quoted: a URL may hold a credential.
-    raise InvalidRowError(f"the {noun} is a URL of a kind that is not fetched; use a path, a bucket or http(s)")
+    raise InvalidRowError(
+        "media_not_allowed", f"the {noun} is a URL of a kind that is not fetched; use a path, a bucket or http(s)"
+    )
 
 
-def _from_allowed_host(url: str, reach: Reach, noun: str) -> IO[bytes]:
-    stores = reach.folder.stores
+def _from_allowed_host(url: str, policy: MediaPolicy, noun: str) -> IO[bytes]:
+    stores = policy.folder.stores
     with stores.waiting():
         for pause in DOWNLOAD_PAUSES_S:
-            with suppress(PassingError):
-                return download(url, reach.hosts, noun)
+            with suppress(TransientError):
+                return download(url, policy.hosts, noun)
             stores.pause(pause)
-        return download(url, reach.hosts, noun)
+        return download(url, policy.hosts, noun)
 
 
-def _open_file(place: Location, noun: str) -> IO[bytes]:
-    if place.origin:  # one request for most files. Whatever is wrong shows again below
+def _open_file(location: Location, noun: str) -> IO[bytes]:
+    if location.origin:  # one request for most files. Whatever is wrong shows again below
         with suppress(OSError):
-            if 0 < len(data := place.read(0, WHOLE_IN_STORE_BYTES)) < WHOLE_IN_STORE_BYTES:
+            if 0 < len(data := location.read(0, WHOLE_IN_STORE_BYTES)) < WHOLE_IN_STORE_BYTES:
                 return io.BytesIO(data)
-    if (entry := place.stat()) is None:
+    if (entry := location.stat()) is None:
         raise FileNotFoundError
     if not entry.size or entry.is_folder:
-        raise InvalidRowError(f"{noun} {place} is {'not a file' if entry.is_folder else 'empty, or not a file'}")
-    require_within(entry.size, MAX_BYTES[noun], "bytes", f"{noun} {place}")
+        raise InvalidRowError(
+            "missing_value", f"{noun} {location} is {'not a file' if entry.is_folder else 'empty, or not a file'}"
+        )
+    require_within(entry.size, MAX_BYTES[noun], "bytes", f"{noun} {location}")
     if entry.size <= WHOLE_ON_DISK_BYTES:
-        return io.BytesIO(place.read())
-    return place.in_pieces(entry.size, PIECE_IN_STORE_BYTES if place.origin else PIECE_ON_DISK_BYTES)
+        return io.BytesIO(location.read())
+    return location.in_pieces(entry.size, PIECE_IN_STORE_BYTES if location.origin else PIECE_ON_DISK_BYTES)

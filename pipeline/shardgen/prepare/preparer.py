@@ -18,10 +18,10 @@ from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.control import ControlTokens
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
-from shardgen.prepare.limits import MAX_CHARACTERS, MOST_CHARACTERS_A_TOKEN
+from shardgen.prepare.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
 from shardgen.prepare.tokens import encode_text
 from shardgen.prepare.visuals import VisualLoader
-from shardgen.records import Filled, Prepared, Request, Result
+from shardgen.records import FilledTemplate, PreparedRequest, Request, RowResult
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -47,11 +47,13 @@ class ModelInputs:
 
 
 class Preparer:
+    """Makes a `PreparedRequest` from a `Request`, for the `LLM` and for `shardgen plan`. Safe on many threads."""
+
     def __init__(
-        self, model: LoadedModel | ModelInputs, settings: GeneratorSettings, stores: Stores, raised_limit: int = 0
+        self, model: LoadedModel | ModelInputs, settings: GeneratorSettings, stores: Stores, retry_limit: int = 0
     ) -> None:
         loaded = ModelInputs.of(model) if isinstance(model, LoadedModel) else model
-        self._loaded, self._settings, self._raised_limit = loaded, settings, raised_limit
+        self._loaded, self._settings, self._retry_limit = loaded, settings, retry_limit
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
         self._device, self._dtype = loaded.device, loaded.dtype
         self._multimodal = self._processor is not self._tokenizer
@@ -61,7 +63,7 @@ class Preparer:
         self._template = str(templated.chat_template) if templated else ""
         self._template_owner = templated
         self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
-        self._most_characters = min(MAX_CHARACTERS, MOST_CHARACTERS_A_TOKEN * (loaded.context_length or MAX_TOKENS))
+        self._max_characters = min(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * (loaded.context_length or MAX_TOKENS))
 
     @property
     def has_chat_template(self) -> bool:
@@ -90,39 +92,41 @@ class Preparer:
                 return None
         return {name: tensor.dtype for name, tensor in tensors.items()}
 
-    def following(self, settings: GeneratorSettings) -> "Preparer":
+    def with_settings(self, settings: GeneratorSettings) -> "Preparer":
         """With other settings for the prompt and for generation."""
         other = copy(self)
         other._settings = settings
         return other
 
-    def outcome(self, key: int, request: Request | InvalidRowError) -> Prepared | Result:
+    def outcome(self, key: int, request: Request | InvalidRowError) -> PreparedRequest | RowResult:
         """The prepared request, or the result that says why there is none."""
         try:
             if isinstance(request, InvalidRowError):
                 raise request
             return self.prepare(key, request)
         except InvalidRowError as error:
-            return Result(status="invalid", error=one_line(str(error)))
+            return RowResult(status="invalid", cause=error.cause, error=one_line(str(error)))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return Result(status="oom", error=f"out of memory while decoding its media ({describe(error)})")
+            return RowResult(
+                status="oom", cause="out_of_memory", error=f"out of memory while decoding its media ({describe(error)})"
+            )
 
-    def prepare(self, key: int, request: Request) -> Prepared:
-        own_limit = _own_limit(request.max_new_tokens)
-        limit = own_limit or self._settings.max_new_tokens
+    def prepare(self, key: int, request: Request) -> PreparedRequest:
+        row_limit = _row_limit(request.max_new_tokens)
+        limit = row_limit or self._settings.max_new_tokens
         try:
             conversation = (
                 None
                 if request.tensors is not None
                 else build_conversation(request, self._settings.prompt, self._settings.system)
             )
-            tensors = self._encode(request, conversation) if conversation else _own_tensors(request)
+            tensors = self._encode(request, conversation) if conversation else _request_tensors(request)
             if isinstance(tensors, list):
                 zeros = (self._text_tensors if self._multimodal else None) or {}
                 per_token = {name: torch.zeros(1, len(tensors), dtype=dtype) for name, dtype in zeros.items()}
-                prepared = Prepared(key, self._checked(tensors), limit, {}, per_token)
+                prepared = PreparedRequest(key, self._checked(tensors), limit, {}, per_token)
             else:
                 visuals = sum(len(conversation.values(kind)) for kind in MEDIA_TYPES) if conversation else 1
                 prepared = self._from_tensors(key, tensors, limit)
@@ -130,24 +134,28 @@ class Preparer:
         except Exception as error:
             if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
                 raise
-            raise InvalidRowError(f"the model's template or processor refused it: {describe(error)}") from error
+            raise InvalidRowError(
+                "processor_error", f"the model's template or processor refused it: {describe(error)}"
+            ) from error
         if self._settings.temperature:
             prepared = replace(prepared, identity=str(key if request.id is None else request.id))
         context = self._loaded.context_length
         if context is not None and prepared.length + limit > context:
             raise InvalidRowError(
+                "context_length",
                 f"the prompt is too long: {prepared.length} tokens plus max_new_tokens {limit} "
-                f"exceed the model's context length of {context}; shorten it or lower max_new_tokens"
+                f"exceed the model's context length of {context}; shorten it or lower max_new_tokens",
             )
-        if self._raised_limit > limit and not own_limit:
-            return replace(prepared, max_new_tokens=min(self._raised_limit, (context or 2**63) - prepared.length))
+        if self._retry_limit > limit and not row_limit:
+            return replace(prepared, max_new_tokens=min(self._retry_limit, (context or 2**63) - prepared.length))
         return prepared
 
     def _encode(self, request: Request, conversation: Conversation) -> Mapping[str, Any] | list[int]:
         """A processor's tensors, or the tokens of a text."""
-        if (characters := sum(map(len, conversation.values("text")))) > self._most_characters:
+        if (characters := sum(map(len, conversation.values("text")))) > self._max_characters:
             raise InvalidRowError(
-                f"the prompt is too long: it has {characters:,} characters, and the limit is {self._most_characters:,}"
+                "too_large",
+                f"the prompt is too long: it has {characters:,} characters, and the limit is {self._max_characters:,}",
             )
         self.visuals.check(conversation)
         text = self._raw_text(request, conversation) if self._settings.raw else self._render(conversation)
@@ -179,9 +187,11 @@ class Preparer:
 
     def _raw_text(self, request: Request, conversation: Conversation) -> str:
         if len(conversation.turns) > 1 or len(texts := conversation.values("text")) != 1 or request.messages:
-            raise InvalidRowError("messages and system texts need the chat template, which --raw turns off")
+            raise InvalidRowError(
+                "bad_messages", "messages and system texts need the chat template, which --raw turns off"
+            )
         text: str = texts[0]
-        if isinstance(text, Filled):  # only the template's own tokens are meant
+        if isinstance(text, FilledTemplate):  # only the template's own tokens are meant
             pieces = list(text.pieces)
             pieces[1::2] = self._control.shield(pieces[1::2])
             text = "".join(pieces)
@@ -189,54 +199,61 @@ class Preparer:
             token, count = str(getattr(self._processor, f"{kind}_token", None) or ""), len(conversation.values(kind))
             if self._multimodal and token and text.count(token) != count:
                 raise InvalidRowError(
-                    f"with --raw the prompt needs one {token} for each {kind}: it has {text.count(token)} for {count}"
+                    "bad_value",
+                    f"with --raw the prompt needs one {token} for each {kind}: it has {text.count(token)} for {count}",
                 )
         return text
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:
-            raise InvalidRowError("the prompt has no tokens")
+            raise InvalidRowError("missing_value", "the prompt has no tokens")
         # On CUDA a token outside the embedding table would break the context for every other row.
         if min(tokens) < 0 or max(tokens) >= self._loaded.vocabulary_size:
-            raise InvalidRowError(f"the prompt has tokens outside the model's 0 to {self._loaded.vocabulary_size - 1}")
+            raise InvalidRowError(
+                "bad_value", f"the prompt has tokens outside the model's 0 to {self._loaded.vocabulary_size - 1}"
+            )
         return tokens
 
-    def _from_tensors(self, key: int, inputs: Mapping[str, Any], limit: int) -> Prepared:
+    def _from_tensors(self, key: int, inputs: Mapping[str, Any], limit: int) -> PreparedRequest:
         tensors = {name: torch.as_tensor(value).cpu() for name, value in inputs.items() if value is not None}
         ids = torch.atleast_2d(tensors.pop("input_ids"))
         if ids.ndim != 2 or len(ids) != 1:
-            raise InvalidRowError(f"input_ids must hold one conversation, not the shape {tuple(ids.shape)}")
+            raise InvalidRowError(
+                "bad_value", f"input_ids must hold one conversation, not the shape {tuple(ids.shape)}"
+            )
         real = tensors.pop("attention_mask", torch.ones_like(ids)).flatten().bool()
         if ids.is_floating_point() and ids.numel():
-            raise InvalidRowError("input_ids must be whole numbers")
+            raise InvalidRowError("bad_value", "input_ids must be whole numbers")
         tokens = self._checked(ids[0, real].tolist())
         per_token = {
             name: torch.atleast_2d(tensors.pop(name))[:, real] for name in PER_TOKEN_TENSORS if name in tensors
         }
         # Cast and pinned here, off the engine's thread, so that their copy to a GPU holds nothing up.
         media = {name: staged(pixels_as(tensor, self._dtype), self._device) for name, tensor in tensors.items()}
-        return Prepared(key, tokens, limit, media, per_token if self._multimodal else {})
+        return PreparedRequest(key, tokens, limit, media, per_token if self._multimodal else {})
 
 
-def _own_limit(own: Any) -> int | None:
-    if own is None or own != own:  # pandas writes a missing number as NaN
+def _row_limit(value: Any) -> int | None:
+    if value is None or value != value:  # pandas writes a missing number as NaN
         return None
-    if isinstance(own, str) and re.fullmatch(r"\s*[0-9]{1,9}(\.0)?\s*", own):  # from a CSV, where 1.000 is unclear
-        own = float(own)
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}(\.0)?\s*", value):  # from a CSV, where 1.000 is unclear
+        value = float(value)
     if (
-        isinstance(own, bool)
-        or not isinstance(own, Real | Decimal)
-        or not 1 <= float(own) <= MAX_TOKENS
-        or float(own) % 1
+        isinstance(value, bool)
+        or not isinstance(value, Real | Decimal)
+        or not 1 <= float(value) <= MAX_TOKENS
+        or float(value) % 1
     ):
-        raise InvalidRowError(f"max_new_tokens must be a whole number from 1 to {MAX_TOKENS}, not {own!r:.40}")
-    return int(float(own))
+        raise InvalidRowError(
+            "bad_value", f"max_new_tokens must be a whole number from 1 to {MAX_TOKENS}, not {value!r:.40}"
+        )
+    return int(float(value))
 
 
-def _own_tensors(request: Request) -> Mapping[str, Any]:
+def _request_tensors(request: Request) -> Mapping[str, Any]:
     others = (request.prompt, request.messages, request.system, request.image, request.images, request.video)
     if any(other is not None for other in others):
-        raise InvalidRowError("a request made from tensors cannot also have text or media")
+        raise InvalidRowError("bad_value", "a request made from tensors cannot also have text or media")
     if not isinstance(request.tensors, Mapping) or "input_ids" not in request.tensors:
-        raise InvalidRowError("the request's tensors have no input_ids")
+        raise InvalidRowError("bad_value", "the request's tensors have no input_ids")
     return request.tensors

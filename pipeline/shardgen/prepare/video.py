@@ -11,7 +11,7 @@ from PIL import Image
 
 from shardgen.prepare.images import on_white, padded
 from shardgen.prepare.limits import MAX_PIXELS
-from shardgen.prepare.media import Reach, open_media
+from shardgen.prepare.media import MediaPolicy, open_media
 
 if TYPE_CHECKING:
     import av
@@ -34,11 +34,11 @@ class Clip:
         return replace(self, frames=np.stack([np.asarray(padded(Image.fromarray(frame))) for frame in self.frames]))
 
 
-def load_video(value: Any, reach: Reach, fps: float, max_frames: int, most_pixels: int = MAX_PIXELS) -> Clip:
+def load_video(value: Any, policy: MediaPolicy, fps: float, max_frames: int, most_pixels: int = MAX_PIXELS) -> Clip:
     """The frames are shrunk if together they would have over `most_pixels`. Processors keep far fewer than that."""
     from shardgen.prepare.timeline import Timeline  # a job without clips runs without PyAV
 
-    with open_media(value, reach, "video") as stream, closing(Timeline(stream)) as timeline:
+    with open_media(value, policy, "video") as stream, closing(Timeline(stream)) as timeline:
         duration, first = timeline.duration, timeline.first
         count = max(1, min(round(duration * fps), max_frames))
         shown_width = first.width * float(timeline.pixel_aspect)

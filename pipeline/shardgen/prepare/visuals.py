@@ -13,7 +13,7 @@ from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
 from shardgen.prepare.decoded import DecodedMedia
 from shardgen.prepare.images import load_image, needs_padding, padded
 from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
-from shardgen.prepare.media import Reach
+from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.video import Clip, load_video
 from shardgen.settings import MAX_FRAMES, GeneratorSettings
 from shardgen.stores.location import Location, Stores
@@ -25,7 +25,7 @@ Options = Mapping[str, Mapping[str, Any]]  # by kind of media
 DEFAULT_FPS = 1
 DEFAULT_MAX_FRAMES = 32
 # Processors work out times as a frame's number over a constant rate. With this one, they get the real times.
-TICKS_A_SECOND = 1000
+TICKS_PER_SECOND = 1000
 # Frames are sampled before the processor sees them, and its output must be tensors.
 RESERVED_OPTIONS = {
     "fps": "use --fps",
@@ -66,13 +66,15 @@ class Visuals:
 
 
 class VisualLoader:
+    """Decodes a conversation's pictures and clips for the preparer."""
+
     def __init__(self, processor: Any, settings: GeneratorSettings, stores: Stores) -> None:
         self._parts = {kind: getattr(processor, f"{kind}_processor", None) for kind in MEDIA_TYPES}
         self._options = _options_by_kind(settings.processor_option, self._parts)
         if (settings.fps or settings.max_frames) and not self.takes("video"):
             raise BadJobError("fps and max_frames cannot apply: this model takes no video")
         self._fps = settings.fps or self._own("fps") or DEFAULT_FPS
-        self._most_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
+        self._max_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
         self.decoded = DecodedMedia()
         self._stores, self._hosts = stores, settings.allow_host
         self._roots = [_media_root(stores.at(root)) for root in settings.media_root]
@@ -84,26 +86,26 @@ class VisualLoader:
         images, videos = conversation.values("image"), conversation.values("video")
         for kind, values in (("image", images), ("video", videos)):
             if values and not self.takes(kind):
-                raise InvalidRowError(f"the row has {kind} input, which this model does not take")
+                raise InvalidRowError("media_unsupported", f"the row has {kind} input, which this model does not take")
         if images and videos and "pixel_values" in self._parts["video"].model_input_names:  # type: ignore[union-attr]
-            raise InvalidRowError("this model takes images or a video in one row, not both")
+            raise InvalidRowError("media_unsupported", "this model takes images or a video in one row, not both")
         require_within(len(images) + len(videos), MAX_ROW_MEDIA, "pictures and clips", "the row")
 
     def load(self, conversation: Conversation, folder: str) -> Visuals:
         images, videos = conversation.values("image"), conversation.values("video")
         if not images and not videos:
             return Visuals([], [], self._options)
-        reach, clips = Reach(self._stores.at(folder), self._roots, self._hosts), []
+        policy, clips = MediaPolicy(self._stores.at(folder), self._roots, self._hosts), []
         for video in videos:
-            most = min(self._most_frames, MAX_FRAMES // len(videos))
-            decode = partial(load_video, video, reach, self._fps, most, MAX_PIXELS // len(videos))
+            most = min(self._max_frames, MAX_FRAMES // len(videos))
+            decode = partial(load_video, video, policy, self._fps, most, MAX_PIXELS // len(videos))
             clip = self.decoded.once(video, (folder, len(videos)), decode, lambda clip: clip.frames.nbytes)
             # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
             clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
         pictures, pixels = [], 0
         for value in images:
             picture = self.decoded.once(
-                value, folder, partial(load_image, value, reach, pixels), lambda own: 4 * own.width * own.height
+                value, folder, partial(load_image, value, policy, pixels), lambda image: 4 * image.width * image.height
             )
             pixels += picture.width * picture.height
             require_within(pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
@@ -115,9 +117,9 @@ class VisualLoader:
 
 
 def _metadata(clip: Clip) -> Any:
-    ticks = [round(time * TICKS_A_SECOND) for time in clip.times]
-    total = max(round(clip.duration * TICKS_A_SECOND), ticks[-1] + 1)
-    return VideoMetadata(total, TICKS_A_SECOND, duration=clip.duration, frames_indices=ticks)
+    ticks = [round(time * TICKS_PER_SECOND) for time in clip.times]
+    total = max(round(clip.duration * TICKS_PER_SECOND), ticks[-1] + 1)
+    return VideoMetadata(total, TICKS_PER_SECOND, duration=clip.duration, frames_indices=ticks)
 
 
 def _media_root(root: Location) -> Location:

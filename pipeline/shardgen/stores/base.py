@@ -6,15 +6,15 @@ from typing import IO, NamedTuple, Protocol
 Wanted = Callable[[str], bool]
 
 
-class PassingError(Exception):
-    """A store failed in a way that another try may not meet."""
+class TransientError(Exception):
+    """A store failed in a way that may not happen again."""
 
 
 class Entry(NamedTuple):
     name: str
     is_folder: bool
     size: int = 0
-    stamp: str = ""  # the size with the time or ETag: while it stays the same, the content is taken to
+    stamp: str = ""  # the size with the time or ETag. The content is assumed unchanged while this is
 
 
 class Store(Protocol):

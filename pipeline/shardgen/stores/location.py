@@ -1,4 +1,4 @@
-"""A file's or a folder's place, and the retries that every operation on it gets."""
+"""A file or folder on a disk or in an object store. Every operation on it is retried."""
 
 import io
 import os
@@ -15,24 +15,24 @@ from urllib.parse import unquote, urlsplit
 
 from shardgen.errors import BadJobError, JobError, describe, is_mount_fault, without_secrets
 from shardgen.records import Emit
-from shardgen.stores.base import Entry, PassingError, Store, Wanted
+from shardgen.stores.base import Entry, Store, TransientError, Wanted
 from shardgen.stores.local import LocalStore
 
 T = TypeVar("T")
 URL = re.compile(r"(?P<origin>(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/]*))(?P<path>.*)", re.DOTALL)
-DEFAULT_PATIENCE_S = 120
+DEFAULT_RETRY_SECONDS = 120
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10
 READ_AHEAD_BYTES = 64 << 10
 
 
 @dataclass
 class Stores:
-    """One job's way to its stores."""
+    """Makes `Location`s from paths and URLs, and holds a job's connections and retry settings."""
 
-    patience_s: float = DEFAULT_PATIENCE_S
+    retry_seconds: float = DEFAULT_RETRY_SECONDS
     emit: Emit | None = None
     pause: Callable[[float], None] = time.sleep  # may raise, to give up early
-    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # around time that is the store's doing
+    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered while waiting for a store
     _opened: dict[str, Store] = field(default_factory=lambda: {"": LocalStore()})  # by origin
 
     def at(self, text: str) -> "Location":
@@ -48,34 +48,36 @@ class Stores:
         path, _, query = url["path"].partition("?") if url["scheme"].startswith("http") else (url["path"], "", "")
         return Location(url["origin"], path.rstrip("/") or "/", self, query and f"?{query}")
 
-    def attempt(self, place: "Location", operation: Callable[[Store, str], T]) -> T:
-        """Raises JobError when a passing fault does not pass, so that nothing takes it for the file's own."""
-        give_up, pause = time.monotonic() + self.patience_s, FIRST_PAUSE_S
+    def attempt(self, location: "Location", operation: Callable[[Store, str], T]) -> T:
+        """Retries transient faults. It then raises JobError, so that the fault is not blamed on a row."""
+        give_up, pause = time.monotonic() + self.retry_seconds, FIRST_PAUSE_S
         with self.waiting():
             while True:
                 try:
-                    return operation(self._store(place), f"{place}{place.query}")
+                    return operation(self._store(location), f"{location}{location.query}")
                 except Exception as error:
-                    if not isinstance(error, PassingError) and not is_mount_fault(error):
+                    if not isinstance(error, TransientError) and not is_mount_fault(error):
                         raise
-                    cause = str(error) if place.origin else describe(error)
+                    cause = str(error) if location.origin else describe(error)
                     if time.monotonic() >= give_up:
-                        raise JobError(f"{place} still fails after {self.patience_s:g} s: {cause}") from error
+                        raise JobError(f"{location} still fails after {self.retry_seconds:g} s: {cause}") from error
                 if self.emit:
-                    self.emit("store_retry", "warning", location=str(place), error=cause, pause_s=round(pause, 1))
+                    self.emit("store_retry", "warning", location=str(location), error=cause, pause_s=round(pause, 1))
                 self.pause(max(0, min(pause * random.uniform(0.5, 1), give_up - time.monotonic())))
                 pause = min(2 * pause, LONGEST_PAUSE_S)
 
-    def _store(self, place: "Location") -> Store:
-        if place.origin not in self._opened:
+    def _store(self, location: "Location") -> Store:
+        if location.origin not in self._opened:
             from shardgen.stores.remote import RemoteStore
 
-            self._opened[place.origin] = RemoteStore(str(place))
-        return self._opened[place.origin]
+            self._opened[location.origin] = RemoteStore(str(location))
+        return self._opened[location.origin]
 
 
 @dataclass(frozen=True, order=True, slots=True)
 class Location:
+    """A path in a store. All reading and writing of inputs and outputs goes through this."""
+
     origin: str  # such as s3://bucket; empty on a disk
     path: str  # absolute
     stores: Stores = field(compare=False, repr=False)
@@ -142,8 +144,8 @@ class Location:
 class _Ranges(io.RawIOBase):
     """Each read is a request of its own, so a file that is open outlives the server's restart."""
 
-    def __init__(self, place: Location, size: int) -> None:
-        self._place, self._size, self._position = place, size, 0
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
 
     def readable(self) -> bool:
         return True
@@ -156,9 +158,9 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         stop = min(self._size, self._position + len(buffer))
-        data = self._place.read(self._position, stop) if self._position < stop else b""
+        data = self._location.read(self._position, stop) if self._position < stop else b""
         if len(data) > len(buffer):
-            raise BadJobError(f"the server of {self._place} cannot send a part of a file; copy the file elsewhere")
+            raise BadJobError(f"the server of {self._location} cannot send a part of a file; copy the file elsewhere")
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

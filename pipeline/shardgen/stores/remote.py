@@ -10,7 +10,7 @@ from typing import IO, Any
 import fsspec
 
 from shardgen.errors import BadJobError, causes, describe, one_line
-from shardgen.stores.base import Entry, PassingError, Wanted
+from shardgen.stores.base import Entry, TransientError, Wanted
 
 # What stores call a file's version, the surest first.
 VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "modify", "created")
@@ -28,8 +28,8 @@ class RemoteStore:
         options: dict[str, Any] = {"use_listings_cache": False}
         if scheme in ("s3", "s3a"):
             # Retries are ours, so that they are logged and a stop can end them. One request reads a whole file.
-            own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            options |= {"config_kwargs": {"retries": {"max_attempts": 0}} | own, "max_concurrency": 1}
+            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options |= {"config_kwargs": {"retries": {"max_attempts": 0}} | configured, "max_concurrency": 1}
         try:
             with _sorted_errors():
                 fsspec.get_filesystem_class(scheme)
@@ -48,8 +48,8 @@ class RemoteStore:
         # Not `find` or `glob`, which take a listing that failed for an empty one.
         with _sorted_errors():
             found = self._files.ls(self._path(url), detail=True)
-        own = self._path(url).strip("/")
-        entries = [_entry(info) for info in found if info["name"].strip("/") != own]
+        folder = self._path(url).strip("/")
+        entries = [_entry(info) for info in found if info["name"].strip("/") != folder]
         return [entry for entry in entries if entry.is_folder or wanted(entry.name)]
 
     def read(self, url: str, start: int | None, stop: int | None) -> bytes:
@@ -104,7 +104,7 @@ def _sorted_errors() -> Iterator[None]:
         unreachable = any(isinstance(cause, ConnectionError | TimeoutError) for cause in chain)
         lasting = 400 <= status < 500 and status not in PASSING_STATUSES if status else _is_lasting(error)
         if unreachable or not lasting or any(code in text for code in PASSING_CODES):
-            raise PassingError(describe(error)) from error
+            raise TransientError(describe(error)) from error
         if isinstance(error, FileNotFoundError) and status in (0, 404):
             raise FileNotFoundError(errno.ENOENT, "no such file, folder or bucket") from error
         number = errno.EEXIST if isinstance(error, FileExistsError) else errno.EINVAL

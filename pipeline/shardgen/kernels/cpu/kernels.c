@@ -35,17 +35,17 @@ void pack(const uint32_t *weight, long width, long depth, long words, uint32_t *
 // `ahead` is a part of the next panel, which is fetched from memory while this one is multiplied.
 INLINE void product(int rows, int form, const float *x, long x_stride, const float *w, long depth, const float *start,
                     long start_stride, float *out, long out_stride, const float *ahead, long ahead_step, float *kept) {
-    vec sums[ROWS][ACROSS], own[ACROSS];
+    vec sums[ROWS][ACROSS], weights[ACROSS];
     EACH(r, rows) EACH(v, ACROSS) sums[r][v] = AT(start + r * start_stride + v * LANES);
 #pragma GCC unroll 4
     for (long k = 0; k < depth; k++, w += form == WHOLE ? PANEL : PANEL / 2, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
         EACH(v, ACROSS) {
             uvec both = (uvec)AT(w + (form == WHOLE ? v : v / 2) * LANES);
-            own[v] = (vec)(form == WHOLE ? both : v % 2 ? both << 16 : both & 0xffff0000);
-            if (form == HALVES_KEPT) AT(kept + k * PANEL + v * LANES) = own[v];
+            weights[v] = (vec)(form == WHOLE ? both : v % 2 ? both << 16 : both & 0xffff0000);
+            if (form == HALVES_KEPT) AT(kept + k * PANEL + v * LANES) = weights[v];
         }
-        EACH(r, rows) EACH(v, ACROSS) sums[r][v] += x[r * x_stride + k] * own[v];
+        EACH(r, rows) EACH(v, ACROSS) sums[r][v] += x[r * x_stride + k] * weights[v];
     }
     EACH(r, rows) EACH(v, ACROSS) AT(out + r * out_stride + v * LANES) = sums[r][v];
 }
@@ -62,11 +62,11 @@ void linear(const float *x, long x_stride, long rows, long depth, const float *p
 #pragma omp for collapse(2) schedule(static) nowait  // a thread keeps its share from one k to the next
             for (long column = 0; column < width; column += PANEL) {
                 for (long pass = 0; pass < passes; pass++) {
-                    long row = first + count * pass / passes, some = first + count * (pass + 1) / passes - row;
+                    long row = first + count * pass / passes, height = first + count * (pass + 1) / passes - row;
                     const float *w = panels + (column / PANEL * depth + k) * words;
-                    float *own = out + row * width + column;
-#define PRODUCT(form, from) UP_TO_ROWS(some, product, form, x + row * x_stride + k, x_stride, from, deep, \
-            k ? own : bias + column, k ? width : 0, own, width, w + depth * words + pass * deep * step, step, kept)
+                    float *sums = out + row * width + column;
+#define PRODUCT(form, from) UP_TO_ROWS(height, product, form, x + row * x_stride + k, x_stride, from, deep, \
+            k ? sums : bias + column, k ? width : 0, sums, width, w + depth * words + pass * deep * step, step, kept)
                     if (words == PANEL || kept_column == column) PRODUCT(WHOLE, words == PANEL ? w : kept)
                     else if (passes < MANY_PASSES) PRODUCT(HALVES, w)
                     else { PRODUCT(HALVES_KEPT, w) kept_column = column; }
@@ -80,19 +80,19 @@ void norm(float *x, long stride, long rows, long size, const float *weight, cons
           long update_stride, float *out, double epsilon, double scale) {
 #pragma omp parallel for if (rows * size > 16384)
     for (long row = 0; row < rows; row++) {
-        float *own = x + row * stride, squares = 0, mean = 0;
+        float *values = x + row * stride, squares = 0, mean = 0;
         if (update)
-            for (long i = 0; i < size; i++) own[i] = (own[i] + update[row * update_stride + i]) * (float)scale;
+            for (long i = 0; i < size; i++) values[i] = (values[i] + update[row * update_stride + i]) * (float)scale;
         if (bias) {
 #pragma omp simd reduction(+ : mean)
-            for (long i = 0; i < size; i++) mean += own[i];
+            for (long i = 0; i < size; i++) mean += values[i];
             mean /= size;
         }
 #pragma omp simd reduction(+ : squares)
-        for (long i = 0; i < size; i++) squares += (own[i] - mean) * (own[i] - mean);
+        for (long i = 0; i < size; i++) squares += (values[i] - mean) * (values[i] - mean);
         float factor = 1 / sqrtf(squares / size + (float)epsilon);
         float *restrict normed = out + row * size;
-        for (long i = 0; i < size; i++) normed[i] = (own[i] - mean) * factor;
+        for (long i = 0; i < size; i++) normed[i] = (values[i] - mean) * factor;
         if (weight)
             for (long i = 0; i < size; i++) normed[i] *= weight[i];
         if (bias)
@@ -105,14 +105,14 @@ void rotate(const float *x, long token_stride, long head_stride, long tokens, lo
 #pragma omp parallel for if (tokens * heads * size > 16384)
     for (long token = 0; token < tokens; token++)
         for (long head = 0, half = rotary / sections / 2; head < heads; head++) {
-            const float *own = x + token * token_stride + head * head_stride;
+            const float *values = x + token * token_stride + head * head_stride;
             const float *c = cos + token * rotary, *s = sin + token * rotary;
             float *turned = out + (token * heads + head) * size;
             for (long low = 0, high = half; low < rotary; low += 2 * half, high += 2 * half) {
-                for (long i = low; i < high; i++) turned[i] = own[i] * c[i] - own[i + half] * s[i];
-                for (long i = high; i < high + half; i++) turned[i] = own[i] * c[i] + own[i - half] * s[i];
+                for (long i = low; i < high; i++) turned[i] = values[i] * c[i] - values[i + half] * s[i];
+                for (long i = high; i < high + half; i++) turned[i] = values[i] * c[i] + values[i - half] * s[i];
             }
-            for (long i = rotary; i < size; i++) turned[i] = own[i];
+            for (long i = rotary; i < size; i++) turned[i] = values[i];
         }
 }
 
@@ -141,10 +141,10 @@ void gate(const float *g, long g_stride, const float *x, long x_stride, long row
 #pragma omp parallel for if (rows * size > 16384)
     for (long row = 0; row < rows; row++)
         for (long i = 0; i < size; i += LANES) {
-            vec own = AT(g + row * g_stride + i), z = is_gelu ? own * (1.595769122f + 0.0713548163f * own * own) : own;
+            vec value = AT(g + row * g_stride + i), z = is_gelu ? value * (1.595769122f + 0.0713548163f * value * value) : value;
             vec small = exponential((vec)((ivec)z | INT32_MIN));
-            own *= either(z < 0, small, all(1)) / (1 + small);
-            AT(out + row * size + i) = x ? own * AT(x + row * x_stride + i) : own;
+            value *= either(z < 0, small, all(1)) / (1 + small);
+            AT(out + row * size + i) = x ? value * AT(x + row * x_stride + i) : value;
         }
 }
 
@@ -188,13 +188,13 @@ INLINE void prefetch(const Tile *tile, Cursor *cursor, long step) {
     if (++cursor->line * LINE >= half) *cursor = (Cursor){cursor->page + 1, 0};
 }
 
-INLINE void score(int lines, const Tile *tile, Stretch own, Cursor *cursor, const float **q, float (*scores)[CHUNK]) {
-    long base = own.from / PAGE * PAGE;
-    for (long place = base; place < own.to; place += PANEL) {
+INLINE void score(int lines, const Tile *tile, Stretch stretch, Cursor *cursor, const float **q, float (*scores)[CHUNK]) {
+    long base = stretch.from / PAGE * PAGE;
+    for (long place = base; place < stretch.to; place += PANEL) {
         const float *keys[ACROSS];
         EACH(v, ACROSS) {
             long at = place + v * LANES;
-            keys[v] = tile->keys + own.table[least(at, own.to - 1) / PAGE] * tile->page_stride + at % PAGE;
+            keys[v] = tile->keys + stretch.table[least(at, stretch.to - 1) / PAGE] * tile->page_stride + at % PAGE;
         }
         vec sums[ROWS][ACROSS] = {0};
         for (long i = 0; i < tile->size; i++) {
@@ -206,10 +206,10 @@ INLINE void score(int lines, const Tile *tile, Stretch own, Cursor *cursor, cons
 }
 
 // Turns a line's scores into weights. Returns the factor for what it has summed before.
-static float weigh(const Tile *tile, Stretch own, long line, float *scores) {
-    long query = line / tile->group, base = own.from / PAGE * PAGE, length = (own.to - base + LANES - 1) / LANES * LANES;
-    for (long i = 0; i < least(length, most(own.from, first_of(tile, query)) - base); i++) scores[i] = -INFINITY;
-    for (long i = most(0, least(own.to, tile->newest[query] + 1) - base); i < length; i++) scores[i] = -INFINITY;
+static float weigh(const Tile *tile, Stretch stretch, long line, float *scores) {
+    long query = line / tile->group, base = stretch.from / PAGE * PAGE, length = (stretch.to - base + LANES - 1) / LANES * LANES;
+    for (long i = 0; i < least(length, most(stretch.from, first_of(tile, query)) - base); i++) scores[i] = -INFINITY;
+    for (long i = most(0, least(stretch.to, tile->newest[query] + 1) - base); i < length; i++) scores[i] = -INFINITY;
     float before = tile->best[line];
     vec bests = all(before), sum = {0};
     for (long i = 0; i < length; i += LANES) bests = larger(AT(scores + i), bests);
@@ -219,15 +219,15 @@ static float weigh(const Tile *tile, Stretch own, long line, float *scores) {
     return fade;
 }
 
-INLINE void mix(int across, int lines, const Tile *tile, Stretch own, Cursor *cursor, float (*weights)[CHUNK],
+INLINE void mix(int across, int lines, const Tile *tile, Stretch stretch, Cursor *cursor, float (*weights)[CHUNK],
                 const float *fades, float **out, long column) {
     vec sums[ROWS][ACROSS];
     EACH(r, lines) EACH(v, across) sums[r][v] = AT(out[r] + column + v * LANES) * fades[r];
-    long base = own.from / PAGE * PAGE, size = tile->size;
-    for (long start = base; start < own.to; start += PAGE) {
-        const float *values = tile->values + own.table[start / PAGE] * tile->page_stride + column;
+    long base = stretch.from / PAGE * PAGE, size = tile->size;
+    for (long start = base; start < stretch.to; start += PAGE) {
+        const float *values = tile->values + stretch.table[start / PAGE] * tile->page_stride + column;
         // A page's other places hold stale data, which a zero weight would not cancel.
-        for (long at = most(0, own.from - start); at < least(PAGE, own.to - start); at++) {
+        for (long at = most(0, stretch.from - start); at < least(PAGE, stretch.to - start); at++) {
             prefetch(tile, cursor, at);
             EACH(r, lines) EACH(v, across) sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
         }
@@ -235,7 +235,7 @@ INLINE void mix(int across, int lines, const Tile *tile, Stretch own, Cursor *cu
     EACH(r, lines) EACH(v, across) AT(out[r] + column + v * LANES) = sums[r][v];
 }
 
-INLINE void absorb(int lines, const Tile *tile, Stretch own, Cursor *cursor, long first_line) {
+INLINE void absorb(int lines, const Tile *tile, Stretch stretch, Cursor *cursor, long first_line) {
     const float *q[ROWS];
     float *out[ROWS], fades[ROWS], scores[ROWS][CHUNK] __attribute__((aligned(64)));
     for (int r = 0; r < lines; r++) {
@@ -243,23 +243,23 @@ INLINE void absorb(int lines, const Tile *tile, Stretch own, Cursor *cursor, lon
         q[r] = tile->q + query * tile->q_token_stride + head * tile->q_head_stride;
         out[r] = tile->out + query * tile->out_stride + head * tile->size;
     }
-    score(lines, tile, own, cursor, q, scores);
-    for (int r = 0; r < lines; r++) fades[r] = weigh(tile, own, first_line + r, scores[r]);
+    score(lines, tile, stretch, cursor, q, scores);
+    for (int r = 0; r < lines; r++) fades[r] = weigh(tile, stretch, first_line + r, scores[r]);
     long column = 0;
-    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, own, cursor, scores, fades, out, column);
-    for (; column < tile->size; column += LANES) mix(1, lines, tile, own, cursor, scores, fades, out, column);
+    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, stretch, cursor, scores, fades, out, column);
+    for (; column < tile->size; column += LANES) mix(1, lines, tile, stretch, cursor, scores, fades, out, column);
 }
 
 // Computes the queued stretches that have at least `behind` pages queued behind them.
 static void drain(Tile *tile, long behind) {
     for (; tile->stretches_done < tile->stretches_queued; tile->stretches_done++) {
-        Stretch own = tile->stretches[tile->stretches_done % QUEUE];
-        if (tile->pages_queued - own.end < behind) return;
-        Cursor cursor = tile->fetched.page < own.end ? (Cursor){own.end, 0} : tile->fetched;
+        Stretch stretch = tile->stretches[tile->stretches_done % QUEUE];
+        if (tile->pages_queued - stretch.end < behind) return;
+        Cursor cursor = tile->fetched.page < stretch.end ? (Cursor){stretch.end, 0} : tile->fetched;
         // Only the first lines read the stretch from memory, so only they have prefetching to keep pace with.
-        long line = own.low * tile->group, stop = own.high * tile->group;
-        UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, own, &cursor, line)
-        while ((line += ROWS) < stop) UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, own, 0, line)
+        long line = stretch.low * tile->group, stop = stretch.high * tile->group;
+        UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, stretch, &cursor, line)
+        while ((line += ROWS) < stop) UP_TO_ROWS(least(ROWS, stop - line), absorb, tile, stretch, 0, line)
         tile->fetched = cursor;
     }
 }
@@ -285,9 +285,9 @@ static void walk(Tile *tile, long low, long high, long index) {
         if (index * PAGE >= to) continue;
         long stop = index + 1;
         for (; stop * PAGE < to; stop++) {
-            long query = low + 1, own = page_of(tile, low, stop);
-            while (query < next && page_of(tile, query, stop) == own) query++;
-            if (query < next || (own < 0) != (page < 0)) break;
+            long query = low + 1, first_page = page_of(tile, low, stop);
+            while (query < next && page_of(tile, query, stop) == first_page) query++;
+            if (query < next || (first_page < 0) != (page < 0)) break;
         }
         if (page >= 0) read_together(tile, low, next, most(from, index * PAGE), least(to, stop * PAGE));
         walk(tile, low, next, stop);

@@ -34,8 +34,8 @@ class Library:
         """A tensor or None goes as an address, an int as a long and a float as a double. Few return anything."""
         function = getattr(self._functions, name)
         if function.argtypes is None:
-            function.argtypes = [ctypes.c_double if type(own) is float else ctypes.c_void_p for own in arguments]
-        return int(function(*[own if type(own) in PLAIN else _address(own) for own in arguments]))
+            function.argtypes = [ctypes.c_double if type(value) is float else ctypes.c_void_p for value in arguments]
+        return int(function(*[value if type(value) in PLAIN else _address(value) for value in arguments]))
 
 
 def _address(tensor: Tensor) -> int:

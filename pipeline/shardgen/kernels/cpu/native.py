@@ -25,6 +25,8 @@ _LIKE = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class NativeKernels(Kernels):
+    """`Kernels` in C, for float32 on a CPU."""
+
     def __init__(self, library: Library) -> None:
         super().__init__(in_place_attention=True)
         self._library, self._call = library, library.call

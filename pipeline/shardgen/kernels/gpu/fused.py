@@ -22,6 +22,8 @@ def _optional(module: str) -> Any:
 
 
 class FusedKernels(Kernels):
+    """`Kernels` in Triton, for 16-bit dtypes on a GPU."""
+
     graph_safe = True
 
     def __init__(self, delta_rule: bool) -> None:

@@ -34,10 +34,14 @@ def _step(channels, a, b, decay_rate, decay_bias, states, slots, bounds, counts,
         count = tl.load(counts + row)
     for offset in range(count):
         token = first + offset
-        own = channels + token * channels_stride
-        q = tl.load(own + key_head * KEY_SIZE + line, line < KEY_SIZE, other=0.0).to(tl.float32)
-        k = tl.load(own + (KEY_HEADS + key_head) * KEY_SIZE + line, line < KEY_SIZE, other=0.0).to(tl.float32)
-        v = tl.load(own + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + column, column < VALUE_SIZE, other=0.0)
+        token_channels = channels + token * channels_stride
+        q = tl.load(token_channels + key_head * KEY_SIZE + line, line < KEY_SIZE, other=0.0).to(tl.float32)
+        k = tl.load(token_channels + (KEY_HEADS + key_head) * KEY_SIZE + line, line < KEY_SIZE, other=0.0).to(
+            tl.float32
+        )
+        v = tl.load(
+            token_channels + 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + column, column < VALUE_SIZE, other=0.0
+        )
         q *= tl.rsqrt(tl.sum(q * q, 0) + EPSILON) * scale
         k *= tl.rsqrt(tl.sum(k * k, 0) + EPSILON)
 

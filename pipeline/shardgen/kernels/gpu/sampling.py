@@ -14,7 +14,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels.device import upload
+from shardgen.kernels.device import on_device, upload
 from shardgen.kernels.sampling import BLOCK, MIN_TEMPERATURE, Filters
 from shardgen.kernels.step import NO_TOKEN
 
@@ -110,10 +110,11 @@ def sample(logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
     tokens = logits.new_empty(lines, dtype=torch.int32)
     # All the scores below this weigh less than 1 - top_p together, so top-p's search starts there.
     top_p_start = math.log((1 - top_p) / size) if top_p < 1 else MIN_SCORE
-    _sample[(lines,)](
-        *(logits, upload(torch.from_numpy(np.ascontiguousarray(places).view(np.int64)), logits.device), tokens),
-        *(logits.stride(0), 1 / max(temperature, MIN_TEMPERATURE), top_k if top_k < size else 0, float(top_p)),
-        *(top_p_start, math.log(min_p) if min_p else MIN_SCORE, MIN_SCORE, NO_TOKEN, size, BLOCK, BLOCKS_AT_ONCE),
-        num_warps=8,
-    )
+    with on_device(logits.device):  # the only kernel that is launched from outside the decoder
+        _sample[(lines,)](
+            *(logits, upload(torch.from_numpy(np.ascontiguousarray(places).view(np.int64)), logits.device), tokens),
+            *(logits.stride(0), 1 / max(temperature, MIN_TEMPERATURE), top_k if top_k < size else 0, float(top_p)),
+            *(top_p_start, math.log(min_p) if min_p else MIN_SCORE, MIN_SCORE, NO_TOKEN, size, BLOCK, BLOCKS_AT_ONCE),
+            num_warps=8,
+        )
     return tokens

@@ -11,7 +11,7 @@ from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import Rotation
 from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
 from shardgen.models.vision.base import Vision, VisionInput
-from shardgen.records import EmbeddedMedia, Prepared
+from shardgen.records import EmbeddedMedia, PreparedRequest
 
 
 class Layer:
@@ -63,11 +63,11 @@ class Gemma4Vision(Vision):
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
         tower, pooled, orders, first = self.tower, self._pool_size**2, [], 0
-        for one in inputs:
-            orders.append(first + self._pooling_order(one.layout.numpy()))
-            first += one.patches
+        for item in inputs:
+            orders.append(first + self._pooling_order(item.layout.numpy()))
+            first += item.patches
         order, lengths = np.concatenate(orders), list(map(len, orders))
-        places = self._upload(np.concatenate([one.layout.numpy() for one in inputs])[order])[None]
+        places = self._upload(np.concatenate([item.layout.numpy() for item in inputs])[order])[None]
         pixels = self._pixels(inputs).index_select(0, self._upload(order))[None]
         x = tower.patch_embedder(pixels, places, torch.zeros_like(places[..., 0], dtype=torch.bool))
         cos, sin = tower.encoder.rotary_emb(x, places)
@@ -81,7 +81,7 @@ class Gemma4Vision(Vision):
         tokens: Tensor = self._model.model.embed_vision(hidden.to(x.dtype))
         return list(tokens.split([length // pooled for length in lengths]))
 
-    def complete(self, request: Prepared, media: EmbeddedMedia) -> EmbeddedMedia:
+    def complete(self, request: PreparedRequest, media: EmbeddedMedia) -> EmbeddedMedia:
         return media._replace(two_way=self._config.text_config.use_bidirectional_attention == "vision")
 
     def _pooling_order(self, places: Any) -> Any:

@@ -14,7 +14,7 @@ from shardgen.kernels.layers import Rotation
 from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
 from shardgen.models.vision.base import Vision, VisionInput
 from shardgen.models.vision.vit import VisionLayer, VisionTransformer
-from shardgen.records import EmbeddedMedia, Prepared
+from shardgen.records import EmbeddedMedia, PreparedRequest
 
 
 class Qwen35Vision(Vision):
@@ -63,16 +63,18 @@ class Qwen35Vision(Vision):
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
         side, merged = round(len(self._position_table) ** 0.5), self._merge_size**2
-        layouts = (_patch_layout(*one.layout.tolist(), self._merge_size, side) for one in inputs)
+        layouts = (_patch_layout(*item.layout.tolist(), self._merge_size, side) for item in inputs)
         places, corners, weights = (self._upload(np.concatenate(parts)) for parts in zip(*layouts, strict=True))
         x = self._patch_embed(self._pixels(inputs))
         x += F.embedding_bag(corners, self._position_table, mode="sum", per_sample_weights=weights)
         angles = (places[..., None] * self._frequencies.float()).flatten(1).repeat(1, 2)
-        hidden = self._layers(x, self._pictures([one.patches for one in inputs]), Rotation(angles.cos(), angles.sin()))
+        hidden = self._layers(
+            x, self._pictures([item.patches for item in inputs]), Rotation(angles.cos(), angles.sin())
+        )
         tokens = self._merge_out(F.gelu(self._merge_in(hidden.view(len(hidden) // merged, -1))))
-        return list(tokens.split([one.patches // merged for one in inputs]))
+        return list(tokens.split([item.patches // merged for item in inputs]))
 
-    def complete(self, request: Prepared, media: EmbeddedMedia) -> EmbeddedMedia:
+    def complete(self, request: PreparedRequest, media: EmbeddedMedia) -> EmbeddedMedia:
         # Asked for each request: the model's own `rope_deltas` is shared state, left by whichever batch ran last.
         tokens = torch.from_numpy(np.array([request.token_array], np.int64))
         kinds = (tokens == self._config.image_token_id) + 2 * (tokens == self._config.video_token_id)

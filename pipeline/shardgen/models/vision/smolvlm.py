@@ -43,8 +43,8 @@ class SmolVLMVision(Vision):
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
         pixels = self._pixels(inputs)
-        if not all(one.layout.all() for one in inputs):  # the processor pads tiles only when it may not resize
-            masks = self._upload(torch.cat([one.layout for one in inputs]))
+        if not all(item.layout.all() for item in inputs):  # the processor pads tiles only when it may not resize
+            masks = self._upload(torch.cat([item.layout for item in inputs]))
             return list(self._model.get_image_features(pixels[:, None], masks[:, None], return_dict=True).pooler_output)
         grid = len(inputs), pixels.shape[2] // self._patch_size, pixels.shape[3] // self._patch_size
         x = self.tower.embeddings(pixel_values=pixels, patch_attention_mask=pixels.new_ones(grid, dtype=torch.bool))

@@ -1,0 +1,81 @@
+"""From a row's tokens to its status. Only a row that ended by itself, with text, is `ok`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardgen.engine.output import SamplingParams, ThinkingMarkers
+from shardgen.records import Completion, RowResult
+
+# Qwen's and Gemma's.
+THINKING_MARKERS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
+
+
+def thinking_markers(tokenizer: Any) -> ThinkingMarkers | None:
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    known = (markers for markers in THINKING_MARKERS if markers[0] in added and markers[1] in added)
+    return next((ThinkingMarkers(added[opening], added[closing], label) for opening, closing, label in known), None)
+
+
+class OutputProcessor:
+    """Decodes an engine's `Completion` to text and gives it a status, for the `LLM`."""
+
+    def __init__(
+        self, tokenizer: Any, params: SamplingParams, json_fault: Callable[[str], str | None] | None = None
+    ) -> None:
+        self._tokenizer, self._params, self._json_fault = tokenizer, params, json_fault
+        # Some tokenizers do not flag their end marker as special, and would print it.
+        self._unprinted = params.end_tokens & set(tokenizer.added_tokens_decoder)
+
+    def __call__(self, completion: Completion) -> RowResult:
+        tokens, ending = completion.tokens, completion.ending
+        result = RowResult(status="ok", prompt_tokens=completion.prompt_tokens, completion_tokens=len(tokens))
+        text, reasoning, still_thinking = self._texts(completion)
+        if tokens:
+            result = replace(result, generated_text=text, reasoning=reasoning or None, token_ids=list(tokens))
+        if failure := completion.failure:
+            return replace(result, status=failure.status, cause=failure.cause, error=failure.message)
+
+        result = replace(result, finish_reason=ending)
+        truncated = partial(replace, result, status="truncated")
+        if ending == "loop":
+            return truncated(
+                cause="loop", error="the answer repeats itself; try --repetition-penalty, or another prompt"
+            )
+        if ending == "length":
+            problem = "still thinking after" if still_thinking else "no end token within"
+            return truncated(cause="token_limit", error=f"{problem} {len(tokens)} tokens; raise max_new_tokens")
+        if still_thinking:
+            return truncated(cause="unclosed_thinking", error="the model ended without closing its thinking")
+        if not text:
+            error = "the model ended its answer without any text; try another prompt"
+            return replace(result, status="empty", cause="empty_answer", error=error)
+        if not self._json_fault or not (fault := self._json_fault(text)):
+            return result
+        if ending == "stop":
+            return truncated(cause="json_schema", error=f"a stop string cut the answer, which {fault}")
+        return replace(result, status="error", finish_reason=None, cause="json_schema", error=f"the answer {fault}")
+
+    def partial(self, completion: Completion) -> RowResult:
+        """Returns the text so far of a request that is still running."""
+        text, reasoning, _ = self._texts(completion)
+        return RowResult(status="truncated", generated_text=text, reasoning=reasoning)
+
+    def _texts(self, completion: Completion) -> tuple[str, str, bool]:
+        """Returns the answer, the thinking, and whether the thinking is still open."""
+        tokens, markers, thinking = completion.tokens, self._params.markers, completion.began_thinking
+        words, thoughts = tokens[:-1] if tokens and tokens[-1] in self._unprinted else tokens, list[int]()
+        if markers:
+            tokens, words = words, []
+            for token in tokens:
+                was_thinking, thinking = thinking, markers.thinks_after(token, thinking)
+                if token not in markers[:2]:
+                    (thoughts if was_thinking else words).append(token)
+        text, reasoning = (self._tokenizer.decode(part, skip_special_tokens=True) for part in (words, thoughts))
+        if completion.ending == "stop":
+            text = text.lstrip() if thoughts or completion.began_thinking else text
+            text = text[: min((text.find(stop) for stop in self._params.stop if stop in text), default=None)]
+        if markers and not completion.began_thinking:
+            reasoning = reasoning.removeprefix(markers.label)
+        return text.strip(), reasoning.strip(), thinking

@@ -1,0 +1,1 @@
+"""Finding input files, reading their rows, and making requests from them. It needs no torch."""

@@ -1,0 +1,147 @@
+"""An input file of any form: what it holds, and reading ranges of its rows."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.readers import arrow, delimited, jsonl, parquet
+from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader
+from shardgen.inputs.readers.text import suffix_of
+from shardgen.stores.base import Entry
+from shardgen.stores.location import Location
+
+# Looked for in folders, in this order.
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+ARROW_SUFFIXES = (".arrow", ".feather")
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+# For a file that is named. Any other is taken for Parquet.
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(ARROW_SUFFIXES, arrow),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls"), delimited),
+}
+
+
+class LayoutCache(Protocol):
+    def get(self, fact: str) -> Any: ...
+
+    def add(self, fact: str, value: Any) -> None: ...
+
+
+class ReadOptions(NamedTuple):
+    """How a job reads its files."""
+
+    names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
+    for_template: Sequence[str] = ()  # these may also be in a folder's name, as in day=1
+    cache: LayoutCache | None = None  # keeps what was learnt by reading a whole file
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """An inspected input file of any format. `RowReader` reads its rows."""
+
+    source: str
+    location: Location
+    entry: Entry
+    layout: Layout
+    reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
+    partition: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)  # columns in its path
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    @property
+    def schema(self) -> pa.Schema:
+        schema = self.layout.schema
+        return pa.schema([*schema, *((name, pa.string()) for name in self.partition)]) if self.partition else schema
+
+    @property
+    def signature(self) -> str:
+        return self.layout.signature
+
+    def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
+        assert self.reader
+        for first, batch in self.reader.read(self.location, self.entry, self.layout, cursor, columns):
+            for name, value in self.partition.items():
+                batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), batch.num_rows))
+            yield first, batch
+
+    def entry_now(self) -> Entry | None:
+        return self.location.stat()
+
+
+def inspect_file(location: Location, entry: Entry, source: str, read_options: ReadOptions) -> InputFile:
+    layout, reader = _scan(location, entry, read_options)
+    pairs = (folder.partition("=") for folder in location.parent.path.split("/") if "=" in folder)
+    partition = {
+        name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for name, _, value in pairs
+        if name in read_options.for_template and name not in layout.schema.names
+    }
+    return InputFile(source, location, entry, layout, reader, partition=partition)
+
+
+def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[Layout, Reader]:
+    reader = READERS.get(suffix_of(location.name), parquet)
+    fact = f"layout {location} {entry.stamp} {list(read_options.names)}"
+    if read_options.cache and (known := read_options.cache.get(fact)):
+        return Layout(**known | {"schema": parse_schema(known["schema"])}), reader
+    if reader is not parquet and entry.size > 4 and location.read(0, 4) == b"PAR1":
+        reader = parquet
+    layout = reader.scan(location, entry, read_options.names)
+    if len(set(layout.schema.names)) < len(layout.schema.names):
+        raise BadJobError(f"input {location} has two columns of one name: {', '.join(layout.schema.names)}")
+    text = schema_text(_with_labels(layout.schema).remove_metadata())
+    if read_options.cache and reader is not parquet:
+        read_options.cache.add(fact, vars(layout) | {"schema": text})
+    return replace(layout, schema=parse_schema(text)), reader
+
+
+def _with_labels(schema: pa.Schema) -> pa.Schema:
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names:
+                labelled = schema.field(name).with_metadata({LABELS: json.dumps(feature["names"])})
+                schema = schema.set(schema.get_field_index(name), labelled)
+    return schema
+
+
+class RowReader:
+    """Reads ranges of rows. Most forms cannot be entered midway, so a later range goes on from the last."""
+
+    def __init__(self) -> None:
+        self._file: InputFile | None = None
+        self._batches: Iterator[tuple[int, pa.RecordBatch]] = iter(())
+        self._position = 0  # the next row
+        self._held: tuple[int, pa.RecordBatch] | None = None  # the batch in which the last range ended
+
+    def read(self, file: InputFile, start: int, stop: int) -> Batches:
+        if file != self._file or start < self._position:
+            self._file, self._batches, self._held = file, file.batches(cursor=lambda: self._position), None
+        self._position = start
+        while self._position < stop:
+            if not (held := self._held or next(self._batches, None)):
+                raise BadJobError(f"cannot read {file.location}: it ends after {self._position} of {stop} rows")
+            (first, batch), start = held, self._position
+            end = min(stop, first + batch.num_rows)
+            self._position, self._held = max(start, end), held if end < first + batch.num_rows else None
+            if end > start:
+                yield start, batch.slice(start - first, end - start)
+
+
+def schema_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+@lru_cache(maxsize=256)  # one object for the thousands of files that have the same
+def parse_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

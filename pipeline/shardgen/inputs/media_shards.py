@@ -1,0 +1,63 @@
+"""Media files as input. They are gathered into media shards, which have one row per file.
+
+The manifest lists each shard's members, so a file that arrives later joins a new shard and moves no other row.
+"""
+
+import hashlib
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+
+from shardgen.inputs.columns import Columns
+from shardgen.inputs.files import InputFile
+from shardgen.inputs.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
+from shardgen.inputs.sources import FoundFile, media_kind
+from shardgen.stores.base import Entry
+
+# Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
+DEFAULT_MEMBERS = 2000
+
+Members = Mapping[str, int]  # by source, in row order: each file's size
+
+
+@dataclass(frozen=True)
+class MediaShard(InputFile):
+    """A set of media files that is read like a table with one row per file."""
+
+    members: Members
+    found: Mapping[str, FoundFile]  # by source; a member that has gone is not in it
+    columns: Columns
+
+    def entry_now(self) -> Entry:
+        return self.entry
+
+    def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
+        members = iter(self.members)
+        for first in range(0, self.rows, BATCH_ROWS):
+            sources = list(islice(members, BATCH_ROWS))
+            if first + len(sources) > cursor():
+                yield first, self._batch(sources)
+
+    def _batch(self, sources: Sequence[str]) -> pa.RecordBatch:
+        files = list(map(self.found.get, sources))
+        values: dict[str, Sequence[str | None]] = {self.columns.id: sources, SOURCE: sources}
+        for kind in ("image", "video"):  # as in a table, the path starts at its source's folder
+            names = [posixpath.basename(source) if media_kind(source) == kind else None for source in sources]
+            values[self.columns.fields.get(kind, kind)] = names
+        values[FOLDER] = [file and str(file.location.parent) for file in files]
+        values[PROBLEM] = [
+            None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
+        ]
+        return pa.record_batch({name: pa.array(column, pa.string()) for name, column in values.items()})
+
+
+def media_shard_of(source: str, members: Members, found: Mapping[str, FoundFile], columns: Columns) -> MediaShard:
+    """At least one member must have been found."""
+    root = next(found[member].root for member in members if member in found)
+    signature = hashlib.sha256("\0".join(members).encode()).hexdigest()[:32]
+    names = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")))
+    layout = Layout(len(members), pa.schema(dict.fromkeys(names, pa.string())), signature)
+    return MediaShard(source, root, Entry(source, True, 0, signature), layout, None, members, found, columns)

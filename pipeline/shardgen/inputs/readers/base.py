@@ -1,0 +1,80 @@
+"""What every reader of input files does."""
+
+import hashlib
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError, is_transient, one_line
+from shardgen.stores.base import Entry
+from shardgen.stores.location import Location
+
+BATCH_ROWS = 256
+BATCH_BYTES = 16 << 20
+# A request costs more than a read from a disk.
+DISK_BUFFER_BYTES, STORE_BUFFER_BYTES = 1 << 20, 8 << 20
+SIGNED_BYTES = 64 << 10
+
+# Columns that a reader may add to a batch. They are in no schema, digest or result.
+PROBLEM = "shardgen:problem"  # why the row cannot be a request
+SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
+RESERVED = (PROBLEM, SOURCE, FOLDER)
+LABELS = b"shardgen:labels"  # in a field's metadata: the names of its numbered classes, as JSON
+
+Batches = Generator[tuple[int, pa.RecordBatch], None, None]  # each with the number of its first row
+# The first row that is still wanted. It may rise between batches, and a reader passes over what it cheaply can.
+Cursor = Callable[[], int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int
+    schema: pa.Schema
+    signature: str  # cheap, and different for nearly any two files
+    dialect: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the reader's own findings, as JSON
+    remarks: Sequence[str] = field(default=(), compare=False)  # what it guessed or left out
+
+
+class Reader(Protocol):
+    """What each module in this package provides. `READERS` in `files.py` lists them by suffix."""
+
+    def scan(self, location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+        """`names` are the columns that the job looks for."""
+
+    def read(
+        self, location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None
+    ) -> Batches:
+        """At least `columns`, up to the file's end."""
+
+
+@contextmanager
+def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
+    """Whatever shows that the file is not of this form becomes an error that names it."""
+    try:
+        if not entry.size:
+            raise ValueError("it is empty, or not a plain file")
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if is_transient(error) or isinstance(error, BadJobError):
+            raise
+        raise BadJobError(f"cannot read {location} as {form}: {one_line(str(error))}") from error
+
+
+def buffer_bytes(location: Location) -> int:
+    return STORE_BUFFER_BYTES if location.origin else DISK_BUFFER_BYTES
+
+
+def signature_of_ends(location: Location, entry: Entry) -> str:
+    ends = location.read(0, min(entry.size, SIGNED_BYTES)) + location.read(
+        max(0, entry.size - SIGNED_BYTES), entry.size
+    )
+    return f"{entry.size}:{hashlib.sha256(ends).hexdigest()[:32]}"
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in letter case, spaces and invisible characters."""
+    return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", name).strip().lower())

@@ -1,0 +1,106 @@
+"""JSON Lines. A line that is not an object is a row too, whose result says so."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from shardgen.inputs.readers.base import Batches, Cursor, Layout, folded, read_as, signature_of_ends
+from shardgen.inputs.readers.openai import is_batch_request, row_of_batch_request
+from shardgen.inputs.readers.text import UNDECODED, Parsed, batches_of, lines_of, scan_text
+from shardgen.stores.base import Entry
+from shardgen.stores.location import Location
+
+MAX_COLUMNS = 10_000
+Kind = type | str  # of a value: its Python type, or WIDE
+WIDE = "a whole number that a float would round"
+TYPES: dict[frozenset[Kind], pa.DataType] = {
+    frozenset(): pa.null(),
+    frozenset({bool}): pa.bool_(),
+    frozenset({float}): pa.float64(),
+    frozenset({int, float}): pa.float64(),
+    frozenset({int}): pa.int64(),
+    frozenset({WIDE}): pa.int64(),
+    frozenset({int, WIDE}): pa.int64(),
+}  # any other mixture is text, with lists and objects as JSON
+
+
+def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+    def in_encoding(encoding: str) -> Layout:
+        kinds: defaultdict[str, set[Kind]] = defaultdict(set)
+        rows, first_problem, parser = 0, None, _Parser(names)
+        with lines_of(location, entry, encoding) as lines:
+            for line in _filled(lines):
+                values, _, problem = parser.parse(line)
+                if not rows and problem and line[1].strip() in ("{", "[", "[{"):
+                    raise ValueError("it is one JSON document; write an object a line, as `jq -c '.[]'` does")
+                rows, first_problem = rows + 1, first_problem or problem
+                for name, value in values.items():
+                    kinds[name].update(() if value is None else [_kind(value)])
+                if len(kinds) > MAX_COLUMNS:
+                    raise ValueError(f"its lines have over {MAX_COLUMNS:,} different keys")
+        if first_problem and not kinds:
+            raise ValueError(first_problem)
+        schema = pa.schema({name: TYPES.get(frozenset(seen), pa.string()) for name, seen in kinds.items()})
+        unused = ", ".join(sorted(parser.unused))
+        remarks = [f"has request options that are not used, as the job's settings decide: {unused}"] * bool(unused)
+        return Layout(rows, schema, signature_of_ends(location, entry), {"encoding": encoding, "names": names}, remarks)
+
+    with read_as("JSONL", location, entry):
+        return scan_text(location, entry, in_encoding)
+
+
+def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:
+    schema = layout.schema if columns is None else pa.schema(map(layout.schema.field, columns))
+    parser, texts = _Parser(layout.dialect["names"]), [field.name for field in schema if field.type == pa.string()]
+
+    def parse(line: tuple[int, str]) -> Parsed:
+        parsed = parser.parse(line)
+        for name in texts:
+            if not isinstance(value := parsed.values.get(name), str | None):
+                parsed.values[name] = json.dumps(value, ensure_ascii=False)
+                # As text it would pass for what the user wrote.
+                if isinstance(value, list | dict) and name in ("prompt", "system"):
+                    parsed = parsed._replace(problem=f"the {name} must be text, not {type(value).__name__}")
+        return parsed
+
+    with read_as("JSONL", location, entry), lines_of(location, entry, layout.dialect["encoding"]) as lines:
+        yield from batches_of(_filled(lines), parse, schema, cursor)
+
+
+class _Parser:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.unused: set[str] = set()  # options of batch requests
+        self._asked, self._names = {folded(name): name for name in names}, {name: name for name in names}
+
+    def parse(self, numbered: tuple[int, str]) -> Parsed:
+        number, line = numbered
+        try:
+            values = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            return Parsed({}, 0, f"line {number} is not JSON: {getattr(error, 'msg', 'it is too large or too deep')}")
+        if isinstance(values, list):
+            return Parsed({}, 0, f"line {number} is a JSON list; write an object a line, as `jq -c '.[]'` does")
+        if not isinstance(values, dict):
+            return Parsed({}, 0, f"line {number} is not a JSON object")
+        problem = None
+        if is_batch_request(values):
+            values, problem = row_of_batch_request(values, self.unused)
+        return Parsed({self._name(key, values): value for key, value in values.items()}, len(line), problem)
+
+    def _name(self, key: str, values: Mapping[str, Any]) -> str:
+        if key not in self._names:
+            self._names[key] = self._asked.get(folded(key)) or UNDECODED.sub("\ufffd", key)
+        return key if self._names[key] in values else self._names[key]
+
+
+def _filled(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
+
+
+def _kind(value: Any) -> Kind:
+    if type(value) is int and abs(value) > 2**53:
+        return WIDE if abs(value) < 2**63 else str
+    return type(value)

@@ -1,0 +1,46 @@
+"""Parquet: known by its footer, and read as a stream."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow.parquet as pq
+
+from shardgen.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batches, Cursor, Layout, buffer_bytes, read_as
+from shardgen.stores.base import Entry
+from shardgen.stores.location import Location
+
+
+def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+    with opened(location, entry) as file:
+        footer = location.read(max(0, entry.size - file.metadata.serialized_size - 8), entry.size)
+        return Layout(
+            file.metadata.num_rows, file.schema_arrow, f"{entry.size}:{hashlib.sha256(footer).hexdigest()[:32]}"
+        )
+
+
+def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:
+    return read_batches(location, entry, columns, cursor)
+
+
+def read_batches(location: Location, entry: Entry, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
+    """Small batches. A row group can only be read from its start."""
+    with opened(location, entry) as file:
+        end = 0
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            first, end = end, end + group.num_rows
+            if end > max(first, cursor()):
+                size = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+                for batch in file.iter_batches(size, [index], columns, use_threads=False):
+                    yield first, batch
+                    first += batch.num_rows
+                    if cursor() >= end:
+                        break
+
+
+@contextmanager
+def opened(location: Location, entry: Entry) -> Iterator[pq.ParquetFile]:
+    with read_as("Parquet", location, entry), location.open(entry.size) as stream:
+        # Without a buffer size, pyarrow reads each column of a row group whole, however large.
+        yield pq.ParquetFile(stream, buffer_size=buffer_bytes(location), pre_buffer=False)

@@ -1,0 +1,158 @@
+"""Reading a worker's tasks as one stream of requests, across shard borders."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+
+import pyarrow as pa
+
+from shardgen.errors import InvalidRowError, JobError
+from shardgen.inputs.columns import requests_in
+from shardgen.inputs.files import InputFile, RowReader, inspect_file
+from shardgen.inputs.hashing import RowHash
+from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.job.context import RunContext
+from shardgen.job.messages import ShardStarted
+from shardgen.job.ordering import by_media
+from shardgen.job.stats import FIRST_ROWS
+from shardgen.job.tasks import Task, Work
+from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
+from shardgen.llm.in_flight import row_key, shard_and_row
+from shardgen.outputs.fingerprint import settings_used
+from shardgen.outputs.previous import PreviousResults
+from shardgen.outputs.run_records import crash_tag, find_suspects
+from shardgen.outputs.schema import input_columns
+from shardgen.outputs.state import outdated_metadata
+from shardgen.records import FLUSH, Item, Request, RowResult
+from shardgen.stores.base import Entry
+
+# Roughly what a result from an earlier run takes in memory.
+RESULT_BYTES = 1024
+
+
+class TaskReader:
+    """Gives the `Worker` the rows that need the model, and tells the writer of every row that it reads."""
+
+    def __init__(self, run: RunContext, work: Work, writer: OutputWriter) -> None:
+        self._run, self._work, self._writer = run, work, writer
+        self._reader, self._repeats, self._first_rows_left = RowReader(), RepeatedIds(), FIRST_ROWS
+        self._read_options = work.columns.read_options(work.cache)
+        fingerprint, round_number = work.record.fingerprint(), work.round.number
+        self._tags = {
+            task.shard.number: crash_tag(fingerprint, task.file.signature, round_number) for task in work.tasks
+        }
+        self._suspects = find_suspects(work.crashes, self._tags)
+
+    def streams(self) -> Iterator[Iterable[Item]]:
+        """Usually one stream. Rows that may have crashed an earlier process get streams of their own, to run apart."""
+        for group, pairs in groupby(self._all_items(), itemgetter(0)):
+            items = (item for _, item in pairs)
+            yield items if group is None else list(items)  # so that nothing is read while suspects run
+        if repeats := self._repeats.find():
+            self._run.emit("repeated_ids", "warning", rows=repeats.rows, message=repeats.message)
+
+    def _all_items(self) -> Iterator[tuple[int | None, Item]]:
+        """Yields each item with its group of suspects, or None."""
+        in_pool = self._run.worker.in_pool
+        for task in self._work.tasks:
+            if not in_pool or self._run.claim(task.shard.number):
+                yield from self._with_suspects_apart(by_media(self._items(task)))
+                if in_pool:  # claim no more shards until the engine has room
+                    yield None, FLUSH
+            elif task is self._work.tasks[0]:  # leave the early-failure check to the worker that has the first shard
+                self._first_rows_left = 0
+
+    def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
+        """Holds back the rows suspected of a crash, and yields them in groups that are tagged with their first key."""
+        sizes, groups = self._suspects.group_sizes, dict[int, list[Item]]()
+        for item in items:
+            if not (size := sizes and item.request and sizes.get(shard_and_row(item.key))):
+                yield None, item
+                continue
+            groups.setdefault(size, []).append(item)
+            if len(groups[size]) == size:
+                yield from ((group[0].key, member) for group in [groups.pop(size)] for member in group)
+        yield from ((group[0].key, member) for group in groups.values() for member in group)
+
+    def _items(self, task: Task) -> Iterator[Item]:
+        run, work, shard = self._run, self._work, task.shard
+        file = self._checked_again(task)
+        run.crash_tags[shard.number] = self._tags[shard.number]
+        run.send(ShardStarted(shard.number, self._tags[shard.number]))
+        run.emit("shard_start", shard=shard.number, source=shard.source, first_row=shard.start, rows=task.rows_left)
+        opened, previous = OpenShard(task, file.entry.stamp), PreviousResults(task.state)
+        row_hash, settings_in_use, warned = RowHash(), set[str](), False
+        if not task.rows:  # an empty input still gets its result file
+            self._writer.add_batch(RowBatch(opened, range(shard.start, shard.start), {}, row_hash.digest(), []))
+        for first, batch in self._reader.read(file, shard.start, shard.start + task.rows):
+            rows = range(first, first + batch.num_rows)
+            row_hash.add(batch)
+            if rows.stop == shard.start + task.rows:
+                self._confirm_unchanged(file, task, row_hash.digest())
+            values, uncastable = input_columns(batch, first, file, work.columns, work.schema)
+            self._repeats.add(values)
+            if uncastable and not warned:
+                message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(uncastable)}"
+                run.emit("columns_left_out", "warning", source=shard.source, columns=uncastable, message=message)
+                warned = True
+
+            earlier = previous.take(rows.start, rows.stop)
+            kept = {row: old.result for row, old in earlier.items() if not work.round.redoes(old)}
+            to_do = [row for row in rows if row not in kept]
+            requests = dict(
+                zip(to_do, requests_in(batch, [row - first for row in to_do], file, work.columns), strict=True)
+            )
+            if run.spec.temperature:
+                requests = {row: _with_id(request, values, row - first) for row, request in requests.items()}
+            used_before = {tuple(old.metadata.uses) for old in earlier.values()}
+            settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
+            first_rows = {*[row for row in to_do if row not in earlier][: self._first_rows_left]}
+            self._first_rows_left -= len(first_rows)
+            retried = {row: earlier[row].result for row in to_do if row in earlier}
+            self._writer.add_batch(
+                RowBatch(opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried, first_rows)
+            )
+
+            held_bytes = sum(column.nbytes for column in values.values()) + RESULT_BYTES * len(earlier)
+            if not to_do:
+                yield Item(0, None, held_bytes)
+            for row, request in requests.items():
+                key = row_key(shard.number, row)
+                if error := self._suspects.confirmed.get((shard.number, row)):
+                    self._writer.add_result(key, RowResult(status="error", cause="crash", error=error))
+                else:
+                    yield Item(key, request, held_bytes // len(to_do))
+
+    def _checked_again(self, task: Task) -> InputFile:
+        """Hours may have passed since the file was checked."""
+        file = task.file
+        if (entry := file.entry_now()) == file.entry:
+            return file
+        now = inspect_file(file.location, entry, file.source, self._read_options) if entry else None
+        if now and now.signature == file.signature and not outdated_metadata(now, [task.state], self._work.cache):
+            return now
+        raise _changed(file, entry)
+
+    def _confirm_unchanged(self, file: InputFile, task: Task, digest: str) -> None:
+        """A file that is rewritten while it is read would give a result file of old and new rows."""
+        if (entry := file.entry_now()) and entry != file.entry:
+            now, row_hash = inspect_file(file.location, entry, file.source, self._read_options), RowHash()
+            for _, batch in RowReader().read(now, task.shard.start, min(now.rows, task.shard.start + task.rows)):
+                row_hash.add(batch)
+            if row_hash.digest() != digest:
+                raise _changed(file, entry)
+
+
+def _with_id(
+    request: Request | InvalidRowError, values: Mapping[str, pa.Array], index: int
+) -> Request | InvalidRowError:
+    """Adds the id that the result will have, which seeds the request's random draws."""
+    if isinstance(request, InvalidRowError):
+        return request
+    id, source, row = (values[name][index].as_py() for name in ("id", "source", "row"))
+    return replace(request, id=f"{source}:{row}" if id is None else id)
+
+
+def _changed(file: InputFile, now: Entry | None) -> JobError:
+    return JobError(f"input {file.location} was {'changed' if now else 'removed'} while the job ran; run again")

@@ -1,0 +1,196 @@
+"""Comparing a run's settings and inputs with what its output folder holds. Nothing is written here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.columns import Columns, check_columns
+from shardgen.inputs.discovery import find_files
+from shardgen.inputs.files import InputFile, inspect_file, schema_text
+from shardgen.inputs.hub import follow_versions, is_hub_name
+from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of
+from shardgen.inputs.sources import FoundFile, media_kind, name_sources
+from shardgen.job.context import RunContext
+from shardgen.outputs.fingerprint import JobRecord, record_for
+from shardgen.outputs.folder import ListedFile, OutputFolder, map_requests
+from shardgen.outputs.manifest import Manifest
+from shardgen.outputs.schema import unify_schema
+from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
+from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.stores.location import Location
+
+# Finished inputs that only have a new time are compared up to this much at the start, and the rest after the work.
+COMPARED_AT_START_BYTES = 1 << 30
+
+
+@dataclass
+class ResumeState:
+    """What a run keeps of an output folder, and what it has to change there. `Work` plans its tasks from this."""
+
+    output_state: OutputState  # with only the results that are still valid
+    manifest: Manifest  # as it is to become
+    record: JobRecord
+    sources: list[str]  # of the tables and the media shards
+    passed_over: dict[str, list[FoundFile]]
+    files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
+    outdated: list[ListedFile] = field(default_factory=list)  # results of other settings or inputs
+    reasons: list[str] = field(default_factory=list)  # why those are outdated
+    obsolete: list[ListedFile] = field(default_factory=list)  # no longer needed, though nothing has changed
+    deferred: list[str] = field(default_factory=list)  # sources that have yet to be compared
+
+
+def resume(
+    run: RunContext, output: OutputFolder, cache: VerificationCache, others_running: bool, may_defer: bool
+) -> ResumeState:
+    spec, columns = run.spec, Columns.of(dict(run.spec))
+    options, existing = columns.read_options(cache), OutputState.read(output, cache)
+    stored = existing.manifest
+    media_roots = stored.media_roots if existing.has_results_to_keep else ()
+    listed, passed_over = find_files(spec.input, output.location, columns, options, media_roots)
+    if (others := existing.orphans + (existing.foreign if stored.job is None else [])) and not spec.overwrite:
+        raise BadJobError(
+            f"output {output.location} holds {others[0].entry.name}, which is not a result of this job; "
+            "choose another --output"
+        )
+
+    record, changes = record_for(spec, stored.job, cache, run.stores)
+    others_running |= run.has_peers and not changes  # they may be loading, or have ended, and rely on the manifest
+    # A first try that saved nothing does not tie the folder to its settings or its inputs.
+    is_tied = stored.job is not None and (others_running or existing.has_results_to_keep)
+    if changes and is_tied and not spec.overwrite:
+        raise BadJobError(
+            f"output {output.location} belongs to a different job: {'; '.join(changes.values())}. Restore those "
+            "settings, choose another --output, or add --overwrite to redo what they affect"
+            + (" (--retry-failed redoes only the rows that are not ok)" if "max_new_tokens" in changes else "")
+        )
+
+    known_media = {name: size for file in stored.files.values() for name, size in file.members.items()}
+
+    def inspect(file: FoundFile, source: str) -> InputFile:
+        return inspect_file(file.location, file.entry, source, options)
+
+    def is_known_as(file: FoundFile, source: str) -> bool:
+        if media_kind(file.entry.name):
+            return known_media.get(source) == file.entry.size
+        return source in stored.files and stored.files[source].signature == inspect(file, source).signature
+
+    known_roots = follow_versions(stored.roots, {str(file.root) for file in listed}) if is_tied else {}
+    names, roots = name_sources(listed, known_roots, is_known_as)
+    tables = dict(zip(names, listed, strict=True))
+    media = {source: tables.pop(source) for source in names if media_kind(source)}
+    manifest = stored.copy() if is_tied else Manifest()
+    manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
+    manifest.roots = roots
+    resumed = ResumeState(existing, manifest, record, list(tables), passed_over)
+    resumed.outdated, resumed.reasons = list(existing.orphans), list(changes.values()) if is_tied else []
+    for shard in existing.states.values():
+        resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)
+        resumed.outdated += shard.remove(lambda metadata: not record.made(metadata))
+    media_shards = _known_media_shards(run, resumed, media, columns, others_running)
+    for source in manifest.files.keys() - tables.keys() - media_shards.keys():  # no longer among the inputs
+        if not others_running and not any(shard.saved for shard in existing.states_of(source)):
+            del manifest.files[source]
+
+    to_open = [source for source in tables if not _is_finished(run, existing, source, tables[source], cache)]
+    opened = map_requests(lambda source: inspect(tables[source], source), to_open, listed[0].location)
+    resumed.files = dict(zip(to_open, opened, strict=True))
+    _compare_inputs(run, resumed, cache, may_defer)
+    for file in opened:
+        manifest.add_file(file, spec.shard_rows)
+    media_shards |= _new_media_shards(run, manifest, media, columns)
+    resumed.sources += media_shards
+    resumed.files |= media_shards
+
+    opened, old = list(resumed.files.values()), existing.states
+    check_columns(columns, opened, all_files=len(opened) == len(resumed.sources))
+    # The schema is frozen for as long as any result has it.
+    if not any(state.saved for state in old.values()) and (not is_tied or changes or resumed.outdated):
+        resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns)))
+    existing.states = {
+        shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards
+    }
+    return resumed
+
+
+def _known_media_shards(
+    run: RunContext, resumed: ResumeState, media: Mapping[str, FoundFile], columns: Columns, others_running: bool
+) -> dict[str, MediaShard]:
+    """Returns the media shards that still have a file among the inputs, and updates them in the manifest."""
+    sizes, media_shards = {source: file.entry.size for source, file in media.items()}, {}
+    for source, known in list(resumed.manifest.files.items()):
+        if not any(member in media for member in known.members):
+            continue
+        shards = resumed.output_state.states_of(source)
+        if replaced := replaced_members(resumed.output_state, source, sizes):
+            if not run.spec.overwrite:
+                raise _changed(media[replaced[0]].location, "it has another size")
+            resumed.outdated += [file for shard in shards for file in shard.remove(lambda metadata: True)]
+            resumed.reasons.append(f"input {replaced[0]} has changed")
+        # Results are saved by position, so once there are any, a deleted file keeps its row.
+        is_fixed = others_running or any(shard.saved for shard in shards)
+        members = {name: sizes.get(name, size) for name, size in known.members.items() if is_fixed or name in sizes}
+        media_shards[source] = media_shard_of(source, members, media, columns)
+        resumed.manifest.add_file(media_shards[source], len(members))
+    return media_shards
+
+
+def _new_media_shards(
+    run: RunContext, manifest: Manifest, media: Mapping[str, FoundFile], columns: Columns
+) -> dict[str, MediaShard]:
+    taken = {member for file in manifest.files.values() for member in file.members}
+    new, media_shards = ((source, file.entry.size) for source, file in media.items() if source not in taken), {}
+    size = run.spec.shard_rows if "shard_rows" in run.spec.model_fields_set else DEFAULT_MEMBERS
+    while members := dict(islice(new, size)):
+        source = f"media-{manifest.next_number:06}"
+        media_shards[source] = media_shard_of(source, members, media, columns)
+        manifest.add_file(media_shards[source], size)
+    return media_shards
+
+
+def _is_finished(
+    run: RunContext, existing: OutputState, source: str, file: FoundFile, cache: VerificationCache
+) -> bool:
+    """Whether a file's listing alone shows that it needs no work."""
+    states = existing.states_of(source)
+    return bool(states) and all(
+        state.complete
+        and state.published
+        and is_verified(metadata := state.published.metadata, file.entry.stamp, states[-1].shard.stop, cache)
+        and not (run.spec.retry_failed and metadata.counts.get("ok", 0) < metadata.rows)
+        for state in states
+    )
+
+
+def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCache, may_defer: bool) -> None:
+    """Reads the files whose size or time is new, to see whether their results still hold."""
+    allowance, announced = COMPARED_AT_START_BYTES, False
+    for source, file in resumed.files.items():
+        shards, known = resumed.output_state.states_of(source), resumed.output_state.manifest.files.get(source)
+        saved = (saved.metadata for shard in shards for saved in shard.saved)
+        if not known or all(is_verified(metadata, file.entry.stamp, known.rows, cache) for metadata in saved):
+            continue
+        if known.signature == file.signature and all(shard.complete for shard in shards) and not run.spec.retry_failed:
+            allowance -= file.entry.size
+            if allowance < 0 and may_defer:
+                resumed.deferred.append(source)
+                continue
+        if known.rows != file.rows and not run.spec.overwrite:
+            raise _changed(file.location, f"it had {known.rows} rows, and has {file.rows}")
+        if not announced:
+            run.emit("comparing_inputs", source=source)
+            announced = True
+        if outdated := outdated_metadata(file, shards, cache):
+            if not run.spec.overwrite:
+                first, last = outdated[0].start, outdated[0].start + outdated[0].rows - 1
+                raise _changed(file.location, f"there is a difference in rows {first} to {last}")
+            resumed.outdated += [listed for shard in shards for listed in shard.remove(outdated.__contains__)]
+            resumed.reasons.append(f"input {source} has changed")
+        cache.save_if_due()
+
+
+def _changed(location: Location, how: str) -> BadJobError:
+    return BadJobError(
+        f"input {location} has changed since its results were written: {how}. "
+        "Add --overwrite to redo the shards that this affects, or choose another --output"
+    )

@@ -1,0 +1,113 @@
+"""From settings to a warm model. This is where a job first imports torch."""
+
+import gc
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardgen.errors import BadJobError, JobError
+from shardgen.job.context import RunContext
+from shardgen.job.tasks import Work
+from shardgen.kernels import gate
+from shardgen.kernels.cpu.library import compile_ahead
+from shardgen.kernels.device import choose_devices, choose_dtype
+from shardgen.kernels.tuning import tune_process
+from shardgen.outputs.fingerprint import JobRecord
+from shardgen.records import Emit
+from shardgen.settings import JobSpec
+
+if TYPE_CHECKING:
+    from shardgen.llm.llm import LLM
+
+
+def check_machine(spec: JobSpec, emit: Emit) -> None:
+    """Says what the job runs on. The fast kernels are tried only when required, as that compiles them."""
+    findings = gate.inspect_machine(spec.device) if spec.require_fast_kernels else []
+    ready = all(finding.ok for finding in findings)
+    device = choose_devices(spec.device)[0] if ready else None
+    tune_process()
+    if device and device.type == "cpu" and spec.dtype in ("auto", "float32") and spec.engine != "padded":
+        compile_ahead()
+    emit(
+        "kernel_check",
+        "info" if ready else "error",
+        device=str(device or spec.device),
+        device_name=torch.cuda.get_device_name(device) if device and device.type == "cuda" else None,
+        threads=torch.get_num_threads(),
+        versions=gate.versions(),
+        fast_kernels=("ready" if ready else "missing") if findings else "not required",
+        kernels=[finding.name for finding in findings[2:] if finding.ok],
+        checks=[asdict(finding) for finding in findings],
+    )
+    gate.refuse_unless_ready(findings)
+
+
+def with_resolved_model(record: JobRecord, resolved: Mapping[str, Any]) -> JobRecord:
+    """Fills in what a job's record leaves open until a model has been loaded."""
+    if any(getattr(record, name) not in (None, "auto", value) for name, value in resolved.items()):
+        raise JobError("another worker has just begun this job with another commit or dtype; run again to use those")
+    return replace(record, **resolved)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing makes a million objects that all stay, and searching them for garbage would take a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # the two calls move them all to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
+def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
+    """Also returns the commits and the dtype that were loaded, for `with_resolved_model`."""
+    started = time.perf_counter()
+    # Imported here, so that a machine which fails the gate does not wait for transformers.
+    from shardgen.llm.config import load
+    from shardgen.llm.llm import LLM, RuntimeHooks
+    from shardgen.models.loading import silence_progress_bars
+
+    silence_progress_bars()
+    spec = work.record.applied_to(run.spec)
+    loaded = load(spec.model, spec, work.record.adapter_commit)
+    context = loaded.context_length
+    row_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
+    if context and spec.max_new_tokens >= context and not row_limits:
+        raise BadJobError(
+            f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
+            f"is {context}, not {spec.max_new_tokens}"
+        )
+    hooks = RuntimeHooks(run.stores, run.in_flight, run.cancellation.check, work.round.limit)
+    hooks = replace(
+        hooks,
+        workers_per_machine=run.worker.workers_per_machine,
+        early_answers=True,
+        may_use_processes=run.is_supervised,
+    )
+    llm = LLM(loaded, spec, run.emit, hooks)
+    if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is
+        gc.freeze()
+
+    devices = choose_devices(spec.device)
+    dtype = str(choose_dtype(spec.dtype, devices[0])).removeprefix("torch.")
+    run.emit(
+        "model_loaded",
+        model=spec.model,
+        revision=loaded.revision,
+        device=",".join(map(str, devices)),
+        dtype=dtype,
+        context_length=context,
+        **llm.built.facts,
+        elapsed_s=round(time.perf_counter() - started, 3),
+    )
+    return llm, {"commit": loaded.revision, "adapter_commit": loaded.adapter_commit, "dtype": dtype}

@@ -1,0 +1,103 @@
+"""What a run has to do: its shards, less what the output folder already holds."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.columns import Columns
+from shardgen.inputs.files import InputFile, parse_schema
+from shardgen.job.context import RunContext
+from shardgen.job.resume import resume
+from shardgen.job.retries import choose_round
+from shardgen.job.shares import assign
+from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.manifest import Shard
+from shardgen.outputs.run_records import CrashRecord, LeaseRecord, read_records
+from shardgen.outputs.schema import check_ids
+from shardgen.outputs.state import ShardState
+from shardgen.outputs.verification_cache import VerificationCache
+
+
+@dataclass(frozen=True)
+class Task:
+    """A shard whose result file this run has to publish."""
+
+    state: ShardState
+    file: InputFile
+    rows: int  # how many of the shard's rows to cover; fewer than all under --limit
+    rows_left: int  # how many of those need the model; an upper bound in a retry
+
+    @property
+    def shard(self) -> Shard:
+        return self.state.shard
+
+
+class Work:
+    """A run's tasks, for the lifecycle and for `shardgen plan`.
+
+    Making one writes nothing, and raises for a bad input or output. Only the first pass retries failed rows, and only
+    it may defer comparing large inputs.
+    """
+
+    def __init__(
+        self, run: RunContext, output: OutputFolder, cache: VerificationCache, is_first_pass: bool = True
+    ) -> None:
+        self.output, self.cache, self.columns = output, cache, Columns.of(dict(run.spec))
+        self.leases = read_records(output, "running", LeaseRecord)
+        self.temporary_files = [file.location for file in output.files("tmp")]
+        others = (lease for location, lease in self.leases.items() if location.name != run.lease_name)
+        others_running = any(lease.shards and lease.expires > time.time() for lease in others)
+        self.resumed = resume(run, output, cache, others_running, may_defer=is_first_pass)
+        self.record, self.manifest = self.resumed.record, self.resumed.manifest
+        self.schema = parse_schema(self.record.schema)
+        self.crashes = list(read_records(output, "crashes", CrashRecord).values())
+
+        self.tasks: list[Task] = []
+        self.skipped: list[ShardState] = []
+        self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far, by status
+        self._choose_tasks(run, retry=run.spec.retry_failed and is_first_pass)
+        self.rows = sum(task.rows for task in self.tasks) + sum(state.published_rows for state in self.skipped)
+        self.rows_left = sum(task.rows_left for task in self.tasks)
+        self.files = list({task.file.source: task.file for task in self.tasks}.values())
+        for file in self.files:
+            check_ids(file, self.columns, self.schema)
+
+    def save_cache(self) -> None:
+        self.cache.save(merge=not self.resumed.deferred)
+
+    def _choose_tasks(self, run: RunContext, retry: bool) -> None:
+        spec, sources = run.spec, set(self.resumed.sources)
+        states = [state for state in self.resumed.output_state.states.values() if state.shard.source in sources]
+        if spec.start_shard > states[-1].shard.number:
+            raise BadJobError(
+                f"start_shard (--start-shard) must be from 0 to {states[-1].shard.number}, the job's last shard, "
+                f"not {spec.start_shard}"
+            )
+        allowed, wanted = spec.limit or 2**63, []  # each shard in range, with how many of its rows are
+        for state in states:
+            if state.shard.number >= spec.start_shard and allowed:
+                wanted.append((state, min(state.shard.rows, allowed)))
+                allowed -= wanted[-1][1]
+        given_limit = spec.max_new_tokens if "max_new_tokens" in spec.model_fields_set else 0
+        retry_limit = max(given_limit, self.record.settings["max_new_tokens"]) if retry else 0
+        crashed = {number for crash in self.crashes for number in crash.rounds}
+        self.round = choose_round([state for state, _ in wanted], retry_limit, crashed)
+        if spec.worker_count > 1:
+            owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
+            wanted = [(state, rows) for state, rows in wanted if owners[state.shard.number] == spec.worker_index]
+        for state, rows in wanted:
+            number, due = state.shard.number, sum(self.round.rows_due(saved.metadata) for saved in state.saved)
+            if due and rows < state.published_rows:
+                raise BadJobError(
+                    f"--limit ends inside the results of shard {number}, and --retry-failed redoes a "
+                    f"result file's failures together; raise the limit by {state.published_rows - rows}"
+                )
+            is_unfinished = not state.published or state.published_rows < rows
+            rows = max(rows, state.published_rows)  # a result file never gets shorter
+            self.counts[number] = state.counts(rows)
+            if due or is_unfinished:
+                left = min(rows, rows - self.counts[number].total() + due)
+                self.tasks.append(Task(state, self.resumed.files[state.shard.source], rows, left))
+            else:
+                self.skipped.append(state)

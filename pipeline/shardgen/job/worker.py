@@ -1,0 +1,84 @@
+"""Doing a job's tasks in this process: rows go from the reader through the LLM to the writer."""
+
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+from shardgen.errors import BrokenDeviceError, JobError, Stopped, one_line
+from shardgen.job.context import RunContext
+from shardgen.job.lease import Lease
+from shardgen.job.messages import Totals
+from shardgen.job.progress import ProgressReporter
+from shardgen.job.reader import TaskReader
+from shardgen.job.tasks import Work
+from shardgen.job.writer import OutputWriter
+from shardgen.outputs.fingerprint import JobRecord
+from shardgen.outputs.run_records import write_crash_record
+
+if TYPE_CHECKING:
+    from shardgen.llm.llm import LLM
+
+
+class Worker:
+    """The `TaskRunner` that holds a model. It imports torch only when there is work, so a finished job ends at once."""
+
+    has_shards_left = False
+
+    def __init__(self, run: RunContext) -> None:
+        self._run, self._progress = run, ProgressReporter(run)
+        self._lease: Lease | None = None
+        self._llm: LLM | None = None
+
+    def start(self, work: Work) -> None:
+        self._progress.start()
+        if work.tasks or self._run.spec.require_fast_kernels:
+            from shardgen.job.startup import check_machine
+
+            check_machine(self._run.spec, self._run.emit)
+
+    def prepare(self, work: Work) -> JobRecord:
+        if not work.tasks:
+            return work.record
+        # Writing the lease also finds an unwritable output before the model is loaded.
+        self._lease = Lease(self._run, work.output, self._progress)
+        with self._run.cancellation.interruptible():
+            from shardgen.job.startup import start_llm, with_resolved_model
+
+            if not self._llm:
+                self._llm, self._resolved = start_llm(self._run, work)
+            return with_resolved_model(work.record, self._resolved)
+
+    def run(self, work: Work) -> None:
+        if not (work.tasks and self._llm):
+            return
+        self._progress.start_timing(self._llm)
+        writer = OutputWriter(self._run, work, self._note_saved)
+        with writer.running(), self._run.cancellation.interruptible():
+            for items in TaskReader(self._run, work, writer).streams():
+                with closing(self._llm.generate(items)) as outputs:
+                    for output in outputs:
+                        writer.add_result(output.key, output.result)
+        if writer.has_open_shards:
+            raise Stopped
+        self._run.stats.rows_left = 0  # in a retry it was an upper bound
+        self._progress.stop_timing()
+        self._progress.report()
+
+    def close(self, error: BaseException | None) -> None:
+        rows = self._run.in_flight.keys()._replace(preparing=[])
+        with suppress(JobError, Stopped):
+            if self._lease and rows.running and isinstance(error, BrokenDeviceError):
+                # A row may have broken the device, and would do so again in every rerun.
+                cause = one_line(f"the row broke the device twice: {error}")
+                write_crash_record(self._lease.output, self._run.crash_record(cause, False, rows))
+        with suppress(JobError, Stopped):
+            if self._lease:
+                self._lease.release()
+        self._progress.stop()
+
+    def totals(self) -> dict[str, Any]:
+        return self._run.stats.totals(self._progress.measured())
+
+    def _note_saved(self, open_shards: list[int]) -> None:
+        self._run.send(Totals(self.totals()))
+        if self._lease:
+            self._lease.renew(open_shards)

@@ -1,0 +1,274 @@
+"""Saving results: checkpoints and result files, from a thread of their own so that no model step can delay them."""
+
+import queue
+import threading
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError, JobError, Stopped, StoppedError
+from shardgen.job.cancellation import POLL_S
+from shardgen.job.context import RunContext
+from shardgen.job.messages import RowFailed, RowsCheckpointed, ShardPublished
+from shardgen.job.tasks import Task, Work
+from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
+from shardgen.outputs.folder import ListedFile
+from shardgen.outputs.manifest import shard_name
+from shardgen.outputs.results import CHECKPOINT_SCHEMA, FileMetadata, ResultFileWriter, SavedFile, read_metadata
+from shardgen.outputs.state import cache_metadata
+from shardgen.records import FAILED, RowResult
+from shardgen.stores.location import Location
+
+# While a store is slow, the model waits once this many results have piled up.
+MAX_QUEUED = 8192
+MAX_QUEUED_BATCHES = 64
+FIRST_CHECKPOINT_S = 5  # at the earliest, so that a short job writes none
+
+
+@dataclass(eq=False)
+class OpenShard:
+    task: Task
+    input_stamp: str
+    started: float = field(default_factory=time.perf_counter)
+    batches: deque["RowBatch"] = field(default_factory=deque)  # not yet in the result file
+    newest: "RowBatch | None" = None
+    unsaved: dict[int, RowResult] = field(default_factory=dict)  # by row
+    checkpoints: list[Location] = field(default_factory=list)  # of this run
+
+
+@dataclass(eq=False)
+class RowBatch:
+    """Consecutive rows of one shard that are waiting for their results. It holds no media bytes."""
+
+    shard: OpenShard
+    rows: range
+    input_values: dict[str, pa.Array]  # the result columns that come from the input
+    input_digest: str  # of the shard's input rows, up to this batch's end
+    uses: list[str]  # the job's defaults, such as `prompt`, that those rows rely on
+    results: dict[int, RowResult] = field(default_factory=dict)  # by row
+    retried: dict[int, RowResult] = field(default_factory=dict)  # the previous results of rows that are done again
+    first_rows: set[int] = field(default_factory=set)  # those that count towards stopping the run early
+
+
+class OutputWriter:
+    """Takes the `Worker`'s results in any order, checkpoints them, and publishes each shard in row order."""
+
+    def __init__(self, run: RunContext, work: Work, on_saved: Callable[[list[int]], None]) -> None:
+        """`on_saved` gets the numbers of the open shards, at the start and after each save."""
+        self._run, self._work, self._stats, self._on_saved = run, work, run.stats, on_saved
+        self._inbox: queue.SimpleQueue[RowBatch | tuple[int, RowResult] | None] = queue.SimpleQueue()
+        self._batches_sent = self._batches_taken = 0
+        self._open: dict[int, OpenShard] = {}  # by number, oldest first
+        self._awaited: dict[tuple[int, int], RowBatch] = {}  # by shard and row
+        self._file: ResultFileWriter | None = None  # of the oldest open shard
+        self._manifest = work.manifest
+        self._failure: BaseException | None = None
+
+    @property
+    def has_open_shards(self) -> bool:
+        return bool(self._open)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """However the body ends, all results that were added are saved, or the reason is raised."""
+        cancellation, thread = (
+            self._run.cancellation,
+            threading.Thread(target=self._save_all, name="writer", daemon=True),
+        )
+        thread.start()
+        try:
+            yield
+        except BaseException as error:
+            cancellation.request(error)
+            raise
+        finally:
+            self._inbox.put(None)
+            thread.join()
+            if self._failure and (cancellation.cause is self._failure or isinstance(cancellation.cause, StoppedError)):
+                raise self._failure
+
+    def add_batch(self, batch: RowBatch) -> None:
+        """Call this before adding any of the batch's results."""
+        self._wait_while(lambda: self._batches_sent - self._batches_taken > MAX_QUEUED_BATCHES)
+        self._batches_sent += 1
+        self._inbox.put(batch)
+
+    def add_result(self, key: int, result: RowResult) -> None:
+        self._inbox.put((key, result))
+        self._run.in_flight.cells[ANSWERED] += 1
+        self._run.in_flight.cells[SUCCEEDED] += result.status not in FAILED
+        self._wait_while(lambda: self._inbox.qsize() > MAX_QUEUED)
+
+    def _wait_while(self, is_full: Callable[[], bool]) -> None:
+        while is_full():
+            self._run.cancellation.check()
+            time.sleep(POLL_S / 10)
+
+    def _save_all(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            unsaved = JobError("stopped while the output's store was failing, so the latest rows are not saved")
+            self._failure = unsaved if isinstance(error, Stopped) else error
+            self._run.cancellation.request(self._failure)
+        finally:
+            if self._file:
+                self._file.close()
+
+    def _loop(self) -> None:
+        cancellation, interval = self._run.cancellation, self._run.spec.checkpoint_seconds
+        started = time.monotonic()
+        due, ended, is_first = started + interval, False, True
+        while not ended:
+            ended, stopping = self._drain_inbox(), cancellation.requested
+            if is_first and self._stats.answered > self._stats.failed:  # save the first answer soon, for users to see
+                due, is_first = min(due, max(time.monotonic(), started + FIRST_CHECKPOINT_S)), False
+            # Do not save failures while nearly all rows fail: after a fix, the rerun must not skip those rows.
+            with_failures = not self._stats.is_failing_early or (ended and not stopping)
+            # On a stop, do not wait for the engine: it may be deep in one operation, and be killed there.
+            if stopping or time.monotonic() >= due:
+                self._checkpoint(with_failures)
+                due = time.monotonic() + interval
+            while with_failures and cancellation.age < 1 and self._write_finished():
+                if time.monotonic() >= due and interval:  # many small files must not hold a checkpoint up
+                    self._checkpoint(with_failures)
+                    due = time.monotonic() + interval
+            if ended:
+                self._checkpoint(with_failures)
+
+    def _drain_inbox(self) -> bool:
+        """Takes what is in the inbox now. Returns whether the last message has come."""
+        with suppress(queue.Empty):
+            for _ in range(1 + self._inbox.qsize()):
+                message = self._inbox.get(timeout=POLL_S)
+                if message is None:
+                    return True
+                if isinstance(message, RowBatch):
+                    self._register(message)
+                else:
+                    self._accept(*shard_and_row(message[0]), message[1])
+        return False
+
+    def _register(self, batch: RowBatch) -> None:
+        shard, number, is_first = batch.shard, batch.shard.task.shard.number, not self._open
+        self._open[number], shard.newest = shard, batch
+        if is_first:
+            self._on_saved([number])
+        shard.batches.append(batch)
+        self._awaited |= {(number, row): batch for row in batch.rows if row not in batch.results}
+        self._batches_taken += 1
+
+    def _accept(self, number: int, row: int, result: RowResult) -> None:
+        batch = self._awaited.pop((number, row))
+        if not self._run.spec.token_ids:
+            result = replace(result, token_ids=None)
+        if result.status in FAILED:
+            fields = {name: batch.input_values[name][row - batch.rows.start].as_py() for name in ("source", "row")}
+            fields |= {"status": result.status, "cause": result.cause, "error": result.error}
+            self._run.send(RowFailed(result.cause, result.error or ""))
+            self._run.emit("row_failed", "warning", shard=number, **fields)
+        old = batch.retried.get(row)
+        if old and old.status == "truncated" and result.status in FAILED:  # part of an answer beats none
+            result = old
+        batch.results[row] = batch.shard.unsaved[row] = result
+        if error := self._stats.add(number, result, old, row in batch.first_rows):
+            self._run.cancellation.request(error)
+
+    def _checkpoint(self, with_failures: bool) -> None:
+        output, saved = self._work.output, []
+        for shard in self._open.values():
+            rows = sorted(row for row, result in shard.unsaved.items() if with_failures or result.status not in FAILED)
+            if rows:
+                name = f"{shard_name(*shard.task.shard[1:3])}.{uuid.uuid4().hex[:16]}.checkpoint"
+                shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
+                with closing(ResultFileWriter(output, CHECKPOINT_SCHEMA)) as file:
+                    file.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
+                    file.publish(shard.checkpoints[-1], self._metadata(shard, file.counts))
+                self._stats.note_saved([shard.unsaved.pop(row) for row in rows])
+                saved.append((shard.task.shard, len(rows), dict(file.counts)))
+        self._on_saved(list(self._open))
+        for (number, source, *_), count, counts in saved:  # last, so that a closed log costs no rows
+            self._run.send(RowsCheckpointed(number, counts))
+            self._run.emit("checkpoint", shard=number, source=source, rows=count, counts=counts)
+        self._work.cache.save_if_due()
+
+    def _write_finished(self) -> bool:
+        """Moves the oldest shard's finished batches into its result file. Returns whether that was published."""
+        shard = next(iter(self._open.values()), None)
+        while shard and shard.batches and len(shard.batches[0].results) == len(shard.batches[0].rows):
+            batch, task = shard.batches.popleft(), shard.task
+            self._file = self._file or ResultFileWriter(self._work.output, self._work.schema)
+            if batch.rows:
+                self._file.append(batch.input_values, [batch.results[row] for row in batch.rows])
+            if batch.rows.stop == task.shard.start + task.rows:
+                with closing(self._file) as file:
+                    self._file = None
+                    self._publish(shard, file)
+                return True
+        return False
+
+    def _publish(self, opened: OpenShard, file: ResultFileWriter) -> None:
+        output, task, shard = self._work.output, opened.task, opened.task.shard
+        self._manifest = self._manifest.latest(output)
+        source = self._manifest.files.get(shard.source)
+        if self._manifest.job != self._work.record or not source or shard not in source.shards:
+            raise BadJobError(f"another run has given output {output.location} other settings or inputs")
+        location = output.location / f"{shard_name(shard.source, shard.start)}.parquet"
+        metadata = self._metadata(opened, file.counts)
+        if better := self._better_than(metadata, location, task):
+            metadata = better
+        else:
+            size = file.publish(location, metadata)
+            if (entry := location.stat()) and entry.size == size:  # or another worker has replaced it already
+                cache_metadata(self._work.cache, SavedFile(ListedFile(location, entry), metadata))
+        del self._open[shard.number]
+        self._stats.note_saved(list(opened.unsaved.values()))
+        self._stats.set_counts(shard.number, Counter(metadata.counts))
+        earlier = [saved.file.location for saved in task.state.checkpoints if saved.metadata.rows <= task.rows]
+        output.delete(earlier + opened.checkpoints)
+        self._on_saved(list(self._open))
+        self._run.send(ShardPublished(shard.number, dict(metadata.counts)))
+        self._run.emit(
+            "shard_end",
+            shard=shard.number,
+            source=shard.source,
+            first_row=shard.start,
+            rows=metadata.rows,
+            partial=metadata.rows < shard.rows,
+            counts=metadata.counts,
+            file=location.name,
+            elapsed_s=round(time.perf_counter() - opened.started, 3),
+        )
+
+    def _better_than(self, ours: FileMetadata, location: Location, task: Task) -> FileMetadata | None:
+        """Returns what another run has published meanwhile, if that has more rows or is from a later retry."""
+        entry, published = location.stat(), task.state.published
+        if entry is None or (published and entry == published.file.entry):
+            return None
+        theirs = read_metadata(ListedFile(location, entry))
+        if not theirs or not self._work.record.made(theirs):
+            return None
+        is_better = (theirs.rows, theirs.round) > (ours.rows, ours.round)
+        return theirs if is_better and theirs.input_stamp == ours.input_stamp else None
+
+    def _metadata(self, opened: OpenShard, counts: Counter[str]) -> FileMetadata:
+        shard, batch, work = opened.task.shard, opened.newest, self._work
+        assert batch
+        return FileMetadata(
+            source=shard.source,
+            start=shard.start,
+            rows=batch.rows.stop - shard.start,
+            input_digest=batch.input_digest,
+            input_stamp=opened.input_stamp,
+            input_rows=opened.task.file.rows,
+            fingerprint=work.record.fingerprint(batch.uses),
+            uses=batch.uses,
+            round=work.round.number,
+            retry_limit=work.round.limit,
+            counts=dict(counts),
+        )

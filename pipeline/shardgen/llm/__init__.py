@@ -1,0 +1,1 @@
+"""A loaded model at work: requests in, results out."""

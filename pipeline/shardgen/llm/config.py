@@ -1,0 +1,92 @@
+"""From a user's settings to a loaded model, an engine's config and sampling parameters."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from shardgen.engine.build import EngineConfig
+from shardgen.engine.output import SamplingParams
+from shardgen.engine.output_processor import OutputProcessor, thinking_markers
+from shardgen.engine.planner import Limits
+from shardgen.errors import BadJobError
+from shardgen.kernels.device import choose_devices, choose_dtype
+from shardgen.models.assistant import check_assistant
+from shardgen.models.loading import (
+    LoadedModel,
+    ModelName,
+    load_assistant,
+    load_meta_model,
+    load_model,
+    read_config,
+    with_adapter,
+)
+from shardgen.settings import GeneratorSettings, flag
+
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
+
+
+def load(
+    model: str, settings: GeneratorSettings, adapter_commit: str | None = None, weights: bool = True
+) -> LoadedModel:
+    """The one way in which jobs, plans and generators load a model. Without `weights`, the dtype must not be auto."""
+    name = ModelName(model, settings.revision, settings.trust_remote_code)
+    devices = choose_devices(settings.device) if weights else []
+    check_drafter(settings, name)
+    if not weights:
+        return load_meta_model(name, getattr(torch, settings.dtype))
+    loaded = load_model(name, devices, choose_dtype(settings.dtype, devices[0]))
+    return with_adapter(loaded, settings.adapter, adapter_commit) if settings.adapter else loaded
+
+
+def engine_config(settings: GeneratorSettings, loaded: LoadedModel) -> EngineConfig:
+    same_name = {field.name: getattr(settings, field.name) for field in fields(Limits) if hasattr(settings, field.name)}
+    same_name["batch_size"] = 1  # the engine sets it
+    limits = Limits(**same_name, context_length=loaded.context_length)
+    return EngineConfig(
+        settings.engine, settings.batch_size, limits, settings.require_fast_kernels, draft_tokens=settings.draft_tokens
+    )
+
+
+def sampling_params(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[SamplingParams, OutputProcessor]:
+    markers, grammar = thinking_markers(loaded.tokenizer), None
+    if settings.thinking and not markers:
+        raise BadJobError("thinking (--thinking) cannot apply: the model has neither Qwen's nor Gemma's markers for it")
+    if settings.json_schema is not None:
+        from shardgen.engine.grammar import JsonGrammar
+
+        grammar = JsonGrammar(settings.json_schema, loaded)
+    params = SamplingParams(
+        loaded.end_tokens,
+        **{name: getattr(settings, name) for name in SAMPLING_SETTINGS},
+        decode=loaded.tokenizer.decode,
+        markers=markers,
+        may_think=settings.thinking,
+        grammar=grammar and grammar.matcher,
+        drafts=settings.drafter != "none",
+    )
+    return params, OutputProcessor(loaded.tokenizer, params, grammar.fault if grammar else None)
+
+
+def load_drafter(settings: GeneratorSettings, loaded: LoadedModel) -> Any:
+    """Returns None, "ngram" or a loaded assistant."""
+    if settings.drafter == "none":
+        return None
+    return "ngram" if settings.drafter == "ngram" else load_assistant(settings.drafter, loaded.model)
+
+
+def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel) -> None:
+    """Needs no weights, so that a wrong drafter is known before they are fetched."""
+    if settings.drafter not in ("none", "ngram"):
+        config = read_config(target) if isinstance(target, ModelName) else target.model.config
+        check_assistant(settings.drafter, read_config(ModelName(settings.drafter), "drafter"), config)
+
+
+def settings_without_effect(settings: GeneratorSettings) -> str:
+    """Returns a warning about the settings that were changed, but do nothing without another one."""
+    needs = (
+        {} if settings.temperature else dict.fromkeys(("top_k", "top_p", "min_p", "seed"), "a --temperature above 0")
+    )
+    needs |= {"draft_tokens": "a --drafter"} if settings.drafter == "none" else {}
+    changed = (name for name in needs if getattr(settings, name) != GeneratorSettings.model_fields[name].default)
+    return "; ".join(f"{flag(name)} has no effect without {needs[name]}" for name in changed)

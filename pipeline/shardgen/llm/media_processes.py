@@ -1,0 +1,239 @@
+"""Preparing media in other processes, so that it does not take the interpreter's lock from the engine's thread.
+
+A server process imports the processor once, and forks a helper for each of the prefetcher's threads. A thread sends its
+helper a request and sleeps until the answer comes. The pixels come back through shared memory.
+"""
+
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardgen.errors import JobError, describe
+from shardgen.kernels.tuning import tune_process
+from shardgen.llm.in_flight import InFlightRows
+from shardgen.monitoring.library_warnings import report_warning, warnings_as_events
+from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.prepare.warmup import warmup_requests
+from shardgen.records import Emit, PreparedRequest, Request, RowResult
+from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
+
+# Helpers never touch the GPU, and each keeps to one core.
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+SERVER = f"from {__name__} import main; main()"
+MFD_CLOEXEC = 1
+DIED = "the process that prepared this row died twice; check its media and its size"
+
+
+class HelperConfig(NamedTuple):
+    """What a helper makes its `Preparer` from."""
+
+    model: ModelInputs
+    settings: GeneratorSettings
+    retry_limit: int
+    store_retry_seconds: float
+
+
+class SharedTensor(NamedTuple):
+    """Stands for a tensor whose bytes are in a helper's shared memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+
+
+class Helper(NamedTuple):
+    connection: Connection
+    memory: int  # a descriptor
+
+
+class MediaProcesses:
+    """The `LLM`'s pool of helper processes, which end with this process. `outcome` is safe on many threads."""
+
+    def __init__(self, config: HelperConfig, pins_memory: bool, emit: Emit, in_flight: InFlightRows) -> None:
+        """Returns while the server is still starting. Raises if the processor cannot be pickled."""
+        self._config, self._pins_memory, self._emit, self._in_flight = (
+            pickle.dumps(config),
+            pins_memory,
+            emit,
+            in_flight,
+        )
+        self._idle: list[Helper] = []
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-c", SERVER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | ENVIRONMENT,
+                start_new_session=True,  # a Ctrl-C is for the worker, which then ends them
+            )
+
+    def wait_until_ready(self) -> None:
+        """Raises OSError or EOFError if the server could not start."""
+        with Connection(os.dup(self._control.fileno())) as control:
+            control.send_bytes(self._config)
+            control.recv()
+
+    def outcome(self, key: int, request: Request) -> PreparedRequest | RowResult:
+        """As `Preparer.outcome`. A helper can be killed for another's fault, so a row gets a second one."""
+        for _ in range(2):
+            helper = self._take_helper()
+            try:
+                answer = self._ask(helper, key, request)
+            except (EOFError, ConnectionError):
+                _close(helper)
+                continue
+            self._idle.append(helper)
+            if isinstance(answer, BaseException):
+                raise answer
+            return answer
+        return RowResult(status="error", cause="crash", error=DIED)
+
+    def close(self) -> None:
+        self._control.close()
+        self._server.wait()
+        while self._idle:
+            _close(self._idle.pop())
+
+    def _take_helper(self) -> Helper:
+        with suppress(IndexError):
+            return self._idle.pop()
+        (ours, theirs), memory = socket.socketpair(), _shared_memory()
+        with theirs:
+            try:
+                socket.send_fds(self._control, [b"!"], [theirs.fileno(), memory])
+            except OSError as error:
+                raise JobError(f"the processes that prepare media have died ({describe(error)})") from error
+        return Helper(Connection(ours.detach()), memory)
+
+    def _ask(self, helper: Helper, key: int, request: Request) -> PreparedRequest | RowResult | BaseException:
+        helper.connection.send((key, request))
+        with ExitStack() as waiting:
+            while (message := helper.connection.recv())[0] != "outcome":
+                match message:
+                    case ("waiting", True):
+                        waiting.enter_context(self._in_flight.waiting())
+                    case ("waiting", False):
+                        waiting.close()
+                    case ("warning", library, text):  # each kind once, however many helpers meet it
+                        report_warning(library, text)
+                    case ("event", event, level, fields):
+                        self._emit(event, level, **fields)
+        outcome: PreparedRequest | RowResult | BaseException = message[1]
+        if not isinstance(outcome, PreparedRequest):
+            return outcome
+        media, per_token = (
+            {name: self._read(helper.memory, shared) for name, shared in tensors.items()}
+            for tensors in (outcome.media, outcome.per_token)
+        )
+        return replace(outcome, media=media, per_token=per_token)
+
+    def _read(self, memory: int, shared: Any) -> Tensor:
+        tensor = torch.empty(shared.shape, dtype=shared.dtype, pin_memory=self._pins_memory)
+        target, done = _bytes_of(tensor), 0
+        while done < len(target):
+            done += os.preadv(memory, [target[done:]], shared.offset + done)
+        return tensor
+
+
+def _shared_memory() -> int:
+    """Not in /dev/shm, which a container keeps small. conda's Python has no `os.memfd_create`, so this calls libc."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"pixels", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def _close(helper: Helper) -> None:
+    helper.connection.close()
+    os.close(helper.memory)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _serve(control: socket.socket) -> None:
+    with Connection(os.dup(control.fileno())) as connection:
+        config: HelperConfig = connection.recv()
+        tune_process()
+        warmup_requests(config.model, config.settings, Stores())  # what the libraries do at first use is then done once
+        gc.freeze()  # a collection in a helper would copy every page that it shares
+        connection.send("ready")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # helpers that have ended are reaped
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        if not os.fork():
+            control.close()
+            try:
+                _help(config, Helper(Connection(descriptors[0]), descriptors[1]))
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _help(config: HelperConfig, helper: Helper) -> None:
+    send = helper.connection.send
+
+    def emit(event: str, level: str = "info", **fields: Any) -> None:
+        send(("event", event, level, fields))
+
+    def forward_warning(event: str, level: str = "info", **fields: Any) -> None:
+        send(("warning", fields["library"], fields["message"]))
+
+    @contextmanager
+    def waiting() -> Iterator[None]:
+        send(("waiting", True))
+        try:
+            yield
+        finally:
+            send(("waiting", False))
+
+    stores = Stores(config.store_retry_seconds, emit, time.sleep, waiting)
+    preparer = Preparer(config.model, config.settings, stores, config.retry_limit)
+    with warnings_as_events(forward_warning):
+        while True:
+            key, request = helper.connection.recv()
+            try:
+                outcome = preparer.outcome(key, request)
+                send(("outcome", _shared(outcome, helper.memory) if isinstance(outcome, PreparedRequest) else outcome))
+            except Exception as error:
+                send(("outcome", error if isinstance(error, JobError) else JobError(describe(error))))
+
+
+def _shared(prepared: PreparedRequest, memory: int) -> PreparedRequest:
+    """With a `SharedTensor` for each tensor. Those of the helper's last answer are overwritten."""
+    with os.fdopen(memory, "wb", closefd=False) as file:
+        file.seek(0)
+
+        def write(tensor: Tensor) -> Any:
+            offset = file.tell()
+            file.write(_bytes_of(tensor.contiguous()))
+            return SharedTensor(tuple(tensor.shape), tensor.dtype, offset)
+
+        media, per_token = (
+            {name: write(tensor) for name, tensor in tensors.items()}
+            for tensors in (prepared.media, prepared.per_token)
+        )
+    return replace(prepared, media=media, per_token=per_token)
+
+
+def main() -> None:
+    with suppress(EOFError, ConnectionError):
+        _serve(socket.socket(fileno=int(sys.argv[1])))
+    os.killpg(0, signal.SIGKILL)  # the worker has gone, and a helper may be stuck in a decoder

@@ -1,0 +1,96 @@
+"""What a person at a terminal sees in place of the events."""
+
+import shlex
+from contextlib import suppress
+from datetime import timedelta
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from shardgen.errors import ExitCode, JobError, counted, printable
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.monitoring.events import Event
+from shardgen.outputs.folder import OutputFolder
+from shardgen.stores.location import Stores
+
+SHOWN_FAILURES = 10
+SHOWN_ANSWERS, ANSWER_CHARACTERS = 3, 200
+
+
+class TerminalView:
+    def __init__(self, stream: TextIO) -> None:
+        # No markup: file names and errors may hold square brackets.
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("loading the model")
+        self._failures, self._output = 0, None
+        self._speeds: dict[int, tuple[float, float]] = {}  # by worker: rows and tokens per second
+
+    def __call__(self, event: Event) -> None:
+        match event["event"]:
+            case "job_start":
+                self._output = event["settings"]["output"]
+                self._bar.update(self._task, total=event["rows"])
+                self._bar.start()
+            case "model_loaded":
+                where = f"{event['device']} in {event['dtype']}"
+                self._say(f"{event['model']} on {where}, {event['engine']} engine, batch size {event['batch_size']}")
+            case "progress" if event["tokens_per_second"] is not None:
+                left = event["seconds_left"]
+                self._speeds[event["worker"]] = event["rows_per_second"], event["recent_tokens_per_second"]
+                rows, tokens = map(sum, zip(*self._speeds.values(), strict=True))
+                text = f"{rows:.2f} rows/s, {tokens:.0f} tokens/s"
+                text += f" from {len(self._speeds)} workers" * (len(self._speeds) > 1)
+                text += ", waiting for input" * (event["bottleneck"] == "input")
+                text += "" if left is None else f", {timedelta(seconds=round(left))} left"
+                self._bar.update(self._task, completed=event["rows_done"], description=text)
+            case "row_failed":
+                self._failures += 1
+                if self._failures <= SHOWN_FAILURES:
+                    self._say(f"{event['source']} row {event['row']}: {event['status']}: {event['error']}", "yellow")
+                elif self._failures == SHOWN_FAILURES + 1:
+                    self._say("More rows failed; the results' error column has each cause.", "yellow")
+            case "oom_split":
+                self._say(f"Out of memory with {counted(event['batch_size'], 'row')}; trying fewer.", "yellow")
+            case "worker_end":
+                self._speeds.pop(event["worker"], None)
+                if event["exit_code"] not in (ExitCode.DONE, ExitCode.STOPPED):
+                    self._say(
+                        f"Worker {event['worker']} {'restarts' if event['restarting'] else 'failed'}: {event['error']}",
+                        "yellow",
+                    )
+            case "job_end":
+                self._summarise(event)
+            case _ if "message" in event:
+                self._say(f"{event['level']}: {event['message']}", "yellow")
+
+    def _summarise(self, event: Event) -> None:
+        if self._output is None:  # the job never started
+            return
+        self._bar.stop()
+        if counts := ", ".join(f"{count} {status}" for status, count in event["counts"].items() if count):
+            self._say(f"Rows: {counts}.")
+        if rows := event["rows_generated"]:
+            tokens, seconds = counted(event["completion_tokens"], "token"), event["generation_s"]
+            self._say(f"This run: {counted(rows, 'row')} and {tokens} in {seconds:.1f} s.")
+        elif not event["exit_code"]:
+            self._say("Nothing was left to do.")
+        if not event["exit_code"]:
+            self._show_answers(self._output)
+            self._say(f"Results are in {self._output}", "green")
+            self._say(f"To look through them: shardgen report {shlex.quote(self._output)}")
+            self._say(f"To get JSONL or CSV:  shardgen export {shlex.quote(self._output)} -o results.jsonl")
+
+    def _show_answers(self, output: str) -> None:
+        """Events hold no generated text, so this reads the start of the first result file."""
+        with suppress(JobError, OSError, StopIteration, IndexError):
+            first = OutputFolder(Stores(retry_seconds=0).at(output)).results()[0]
+            _, batch = next(read_batches(*first, ["id", "generated_text"]))
+            for row in [row for row in batch.to_pylist() if row.get("generated_text")][:SHOWN_ANSWERS]:
+                text = " ".join(row["generated_text"].split())
+                self._say(f"  {row['id']!s:.60}: {text[:ANSWER_CHARACTERS]}{'...' * (len(text) > ANSWER_CHARACTERS)}")
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)

@@ -1,0 +1,1 @@
+"""The output folder: its manifest, checkpoints and result files. It needs no torch."""

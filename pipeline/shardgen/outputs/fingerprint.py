@@ -1,0 +1,179 @@
+"""What a job is: all that changes an answer, and nothing that changes only speed."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shardgen.errors import BadJobError, InvalidRowError, is_transient
+from shardgen.outputs.results import FileMetadata
+from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.records import Request
+from shardgen.settings import JobSpec, flag
+from shardgen.stores.location import Stores
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
+FOR_EVERY_ROW = (
+    "id_column",
+    "prompt_column",
+    "image_column",
+    "video_column",
+    "token_ids",
+    "prompt_template",
+    "raw",
+    "trust_remote_code",
+    *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
+    *SAMPLING,
+)
+# A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
+FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
+ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
+PRIVATE_SETTINGS = ("prompt", "prompt_template", "system", "json_schema")  # never shown in events
+# What transformers loads. Notes, scores and a trainer's state may lie beside it.
+MODEL_FILE = re.compile(
+    r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
+    r"|.*(config|token|vocab|template|index|tekken).*\.json)"
+)
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """The manifest's description of a job. Its field names are part of the output format."""
+
+    model: str  # a hub name, or where a local folder was
+    model_files: Mapping[str, str]  # a local folder's, by name: their SHA-256
+    revision: str | None  # as it was asked for
+    commit: str | None  # what that came to
+    dtype: str  # `auto` until the model is first loaded
+    settings: Mapping[str, Any]  # ANSWER_SETTINGS
+    schema: str  # of the results: Arrow IPC, in base64
+    adapter_commit: str | None = None
+
+    def applied_to(self, spec: JobSpec) -> JobSpec:
+        """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""
+        stored = {"revision": self.commit or spec.revision, "dtype": self.dtype}
+        return spec.model_copy(update=stored | {"max_new_tokens": self.settings["max_new_tokens"]})
+
+    def made(self, metadata: FileMetadata) -> bool:
+        return metadata.fingerprint == self.fingerprint(metadata.uses)
+
+    def fingerprint(self, uses: Collection[str] = FOR_SOME_ROWS) -> str:
+        # Unset settings are left out, so that one which a later release adds changes no fingerprint.
+        settings = {
+            name: value for name, value in self.settings.items() if value and (name in uses or name in FOR_EVERY_ROW)
+        }
+        parts = [self.model_files or self.model, self.commit, self.dtype, settings, self.schema]
+        parts += [self.adapter_commit] if self.adapter_commit else []
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def settings_used(request: Request | InvalidRowError) -> set[str]:
+    """Which of FOR_SOME_ROWS the request's answer may depend on."""
+    if isinstance(request, InvalidRowError):
+        return set()
+    uses = set() if _is_text(request.system) else {"system"}
+    if not _is_text(request.prompt) and not (isinstance(request.messages, list) and request.messages):
+        uses.add("prompt")
+    if request.max_new_tokens is None or request.max_new_tokens != request.max_new_tokens:
+        uses.add("max_new_tokens")
+    if request.messages or request.video:  # messages may hold media
+        uses |= {"processor_option", "fps", "max_frames"}
+    return uses | {"processor_option"} if request.image or request.images else uses
+
+
+def record_for(
+    spec: JobSpec, stored: JobRecord | None, cache: VerificationCache, stores: Stores
+) -> tuple[JobRecord, dict[str, str]]:
+    """Returns the job that `spec` asks for, and by setting, in words, how it differs from the stored one."""
+    folder = Path(spec.model)
+    model, files = spec.model, {}
+    if folder.is_dir():
+        model, files = str(folder.resolve()), _hash_model(folder, spec.trust_remote_code, cache, stores)
+    settings = _answer_settings(spec, cache, stores)
+    fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
+    if stored is None:
+        return fresh, {}
+
+    if spec.retry_failed and ("max_new_tokens" not in spec.model_fields_set or _raises_limit(spec, stored)):
+        settings["max_new_tokens"] = stored.settings["max_new_tokens"]
+    changes = {
+        name: _changed(name, stored.settings.get(name), value)
+        for name, value in settings.items()
+        if (stored.settings.get(name) or None) != (value or None)
+    }
+    if model_changes := _model_changes(spec, stored, fresh):
+        return fresh, {"model": model_changes} | changes
+    # A rerun that names no revision or dtype takes the stored ones.
+    record = replace(stored, settings=settings) if changes else stored
+    if settings["adapter"] != stored.settings.get("adapter"):
+        record = replace(record, adapter_commit=None)
+    if spec.dtype not in ("auto", stored.dtype):
+        record, changes = (
+            replace(record, dtype=spec.dtype),
+            {"dtype": _changed("dtype", stored.dtype, spec.dtype)} | changes,
+        )
+    return record, changes
+
+
+def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) -> dict[str, Any]:
+    """Those that have no effect count as unset."""
+    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
+    settings |= {name: None for name in ("top_p", "repetition_penalty") if settings[name] == 1}
+    settings |= {} if spec.temperature else dict.fromkeys(SAMPLING)
+    if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
+        settings["json_schema"] = json.dumps(spec.json_schema)
+    if spec.adapter and Path(spec.adapter).is_dir():
+        files = json.dumps(_hash_model(Path(spec.adapter), False, cache, stores), sort_keys=True)
+        settings["adapter"] = f"sha256:{hashlib.sha256(files.encode()).hexdigest()[:32]}"
+    return settings
+
+
+def _raises_limit(spec: JobSpec, stored: JobRecord) -> bool:
+    return bool(spec.max_new_tokens > stored.settings["max_new_tokens"])
+
+
+def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> str | None:
+    old, new = stored.model_files, fresh.model_files
+    if old and new:
+        differing = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+        return f"model (--model) has other contents in {', '.join(differing[:5])}" if differing else None
+    if stored.model not in (fresh.model, str(Path(spec.model).resolve())):  # a finished job's folder may be gone
+        return _changed("model", stored.model, fresh.model)
+    if spec.revision not in (None, stored.revision or "main", stored.commit):
+        return _changed("revision", stored.commit, spec.revision)
+    return None
+
+
+def _changed(name: str, old: Any, new: Any) -> str:
+    return f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
+
+
+def _hash_model(folder: Path, with_code: bool, cache: VerificationCache, stores: Stores) -> dict[str, str]:
+    """A file is read only when its size or time is new."""
+
+    def counts(name: str) -> bool:
+        return bool(MODEL_FILE.fullmatch(name)) or (with_code and name.endswith(".py"))
+
+    digests = {}
+    try:
+        for part in ("", "additional_chat_templates/"):
+            location = stores.at(str(folder / part))
+            for entry in location.entries(counts):
+                if entry.size:
+                    fact = f"model {location / entry.name} {entry.stamp}"
+                    if not cache.get(fact):
+                        with (folder / part / entry.name).open("rb") as file:
+                            cache.add(fact, hashlib.file_digest(file, "sha256").hexdigest())
+                    digests[part + entry.name] = cache.get(fact)
+    except OSError as error:
+        if is_transient(error):
+            raise
+        raise BadJobError(f"cannot read model file {error.filename}: {error.strerror}") from error
+    return digests
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())

@@ -1,0 +1,178 @@
+"""The manifest: which job an output folder holds, and each shard's number and rows.
+
+It is a log of numbered entries, each written only if its number is free. Workers that start together therefore agree
+on one history, and nothing that a later entry says renumbers a shard.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.files import InputFile
+from shardgen.inputs.media_shards import MediaShard, Members
+from shardgen.outputs.fingerprint import JobRecord
+from shardgen.outputs.folder import OutputFolder, map_requests
+from shardgen.stores.location import Location
+
+FORMAT_VERSION = 1
+NO_MEMBERS: Members = MappingProxyType({})
+
+
+class Shard(NamedTuple):
+    number: int
+    source: str
+    start: int  # rows of the source
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class ShardedFile(NamedTuple):
+    """The manifest's entry for one input file or media shard."""
+
+    signature: str
+    shards: list[Shard]
+    members: Members = NO_MEMBERS  # of a media shard
+
+    @property
+    def rows(self) -> int:
+        return self.shards[-1].stop
+
+
+def shard_name(source: str, start: int) -> str:
+    """Returns a file name that is readable, sorts in row order, and is unique to the shard."""
+    stem = re.sub(r"[^A-Za-z0-9-]+", "_", source.rpartition(".")[0] or source)[-100:].strip("_-")
+    return f"{stem or 'shard'}-{hashlib.sha256(source.encode()).hexdigest()[:12]}-{start:010}"
+
+
+@dataclass
+class Manifest:
+    """The job and its shards, as the manifest's entries add up. Every run reads it, and appends its changes."""
+
+    entries: int = 0
+    job: JobRecord | None = None
+    inputs: list[str] = field(default_factory=list)  # as the latest run gave them
+    roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
+    files: dict[str, ShardedFile] = field(default_factory=dict)  # by source
+    next_number: int = 0
+    borders: tuple[int, ...] = ()  # the next number after each entry that added shards
+
+    @classmethod
+    def read(cls, output: OutputFolder) -> "Manifest":
+        manifest, locations = cls(), [file.location for file in output.files("manifest")]
+        contents = map_requests(output.read_json, locations, output.location)
+        versions = [content.get("format") for content in contents if isinstance(content, dict)]
+        if newer := [version for version in versions if isinstance(version, int) and version > FORMAT_VERSION]:
+            raise BadJobError(
+                f"output {output.location} has format {newer[-1]}, and this shardgen reads only up to format "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        for location, content in zip(locations, contents, strict=True):
+            expected = manifest._next_location(output)
+            if location != expected or not isinstance(content, dict) or content.pop("sha256", "") != _digest(content):
+                raise BadJobError(f"{expected} is missing or damaged; restore it, or choose another --output")
+            manifest._apply(content)
+        return manifest
+
+    @property
+    def shards(self) -> list[Shard]:
+        return sorted(shard for sharded_file in self.files.values() for shard in sharded_file.shards)
+
+    @property
+    def media_roots(self) -> list[str]:
+        """The input roots that the job has taken media files from."""
+        firsts = {
+            name
+            for sharded_file in self.files.values()
+            for name in (*islice(sharded_file.members, 1), *list(sharded_file.members)[-1:])
+        }
+        by_length = sorted(self.roots, key=lambda root: -len(self.roots[root]))
+        return list(
+            {
+                root
+                for name in firsts
+                for root in islice((root for root in by_length if name.startswith(self.roots[root])), 1)
+            }
+        )
+
+    def copy(self) -> "Manifest":
+        return replace(self, files=dict(self.files))
+
+    def add_file(self, file: InputFile, shard_rows: int) -> None:
+        """Gives a new file its shards. One whose length has changed keeps those that still start inside it."""
+        old = self.files[file.source].shards if file.source in self.files else []
+        shards = [shard for shard in old if shard.start < max(1, file.rows)]
+        if shards and shards[-1].stop != file.rows:
+            last = shards[-1]
+            shards[-1] = last._replace(stop=min(file.rows, last.start + max(last.rows, shard_rows)))
+        for start in range(shards[-1].stop, file.rows, shard_rows) if shards else range(0, file.rows or 1, shard_rows):
+            shards.append(Shard(self.next_number, file.source, start, min(file.rows, start + shard_rows)))
+            self.next_number += 1
+        self.files[file.source] = ShardedFile(
+            file.signature, shards, file.members if isinstance(file, MediaShard) else NO_MEMBERS
+        )
+
+    def append(self, wanted: "Manifest", output: OutputFolder) -> bool:
+        """Writes the entry that turns this into `wanted`. False if another worker has written one first."""
+        entry = dict(self._differences(wanted))
+        if entry:
+            entry = {"format": FORMAT_VERSION, **entry}
+            try:
+                output.write_json(self._next_location(output), entry | {"sha256": _digest(entry)}, replace=False)
+            except FileExistsError:
+                return False
+        wanted.entries = self.entries + bool(entry)
+        return True
+
+    def latest(self, output: OutputFolder) -> "Manifest":
+        return Manifest.read(output) if self._next_location(output).stat() else self
+
+    def _next_location(self, output: OutputFolder) -> Location:
+        return output.metadata_folder / "manifest" / f"{self.entries:08}.json"
+
+    def _differences(self, wanted: "Manifest") -> Iterator[tuple[str, Any]]:
+        if wanted.job and wanted.job != self.job:
+            yield "job", {key: value for key, value in asdict(wanted.job).items() if value or key != "adapter_commit"}
+        if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
+            yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
+        files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
+        for source, sharded_file in wanted.files.items():
+            if sharded_file != self.files.get(source):
+                ranges = [[shard.number, shard.start, shard.stop] for shard in sharded_file.shards]
+                files[source] = {"signature": sharded_file.signature, "shards": ranges}
+                files[source] |= {"members": list(sharded_file.members.items())} if sharded_file.members else {}
+        if (borders := _up_to(wanted.borders, wanted.next_number)) != _up_to(self.borders, wanted.next_number):
+            yield "borders", list(borders)  # the numbering has started over
+        if files:
+            yield from {"files": files, "next_number": wanted.next_number}.items()
+
+    def _apply(self, entry: dict[str, Any]) -> None:
+        self.entries += 1
+        self.job = JobRecord(**entry["job"]) if "job" in entry else self.job
+        self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
+        self.next_number = entry.get("next_number", self.next_number)
+        self.borders = _up_to(entry.get("borders", self.borders), self.next_number)
+        for source, sharded_file in entry.get("files", {}).items():
+            if sharded_file is None:
+                del self.files[source]
+            else:
+                shards = [Shard(number, source, start, stop) for number, start, stop in sharded_file["shards"]]
+                self.files[source] = ShardedFile(
+                    sharded_file["signature"], shards, dict(sharded_file.get("members", ())) or NO_MEMBERS
+                )
+
+
+def _up_to(borders: Sequence[int], next_number: int) -> tuple[int, ...]:
+    return *(border for border in borders if border < next_number), next_number
+
+
+def _digest(entry: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(entry, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,178 @@
+"""Result files and checkpoints: built in a temporary file, with a checksum and metadata in the footer."""
+
+import base64
+import hashlib
+import json
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardgen.causes import Cause
+from shardgen.errors import BadJobError, is_transient
+from shardgen.inputs.readers.parquet import opened, read_batches
+from shardgen.outputs.folder import ListedFile, OutputFolder
+from shardgen.outputs.schema import ANSWER_FIELDS
+from shardgen.records import RowResult
+from shardgen.stores.location import Location
+
+METADATA_KEY = b"shardgen"
+# The rows that are not ok, by cause. Not a column, because a job's schema never changes.
+CAUSES_KEY = b"shardgen.causes"
+# The SHA-256 of the whole file, computed with zeros where it is stored.
+CHECKSUM_KEY, BLANK_CHECKSUM = b"shardgen.sha256", b"0" * 64
+CHECKPOINT_SCHEMA = pa.schema([("row", pa.int64()), *ANSWER_FIELDS])
+ROW_GROUP_ROWS = 16384
+ROW_GROUP_BYTES = 16 << 20
+BLOCK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class FileMetadata:
+    """What a result file or checkpoint says of itself, in its footer. The field names are part of the output format."""
+
+    source: str
+    start: int
+    rows: int  # how many of the shard's rows had been read. A result file answers all of those, a checkpoint only some
+    input_digest: str  # of those rows
+    input_stamp: str  # of the file that they were read from
+    input_rows: int  # of that whole file
+    fingerprint: str
+    uses: Sequence[str]  # the settings that are in the fingerprint for these rows
+    round: int  # of --retry-failed
+    retry_limit: int  # the max_new_tokens of that retry; 0 from an ordinary run
+    counts: Mapping[str, int]  # by status
+
+
+class SavedFile(NamedTuple):
+    """A result file or a checkpoint that is whole."""
+
+    file: ListedFile
+    metadata: FileMetadata
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.file.entry.name.endswith(".checkpoint")
+
+
+def read_metadata(file: ListedFile) -> FileMetadata | None:
+    """Reads every byte. None for a file that is gone, damaged or not ours."""
+    size = file.entry.size
+    try:
+        with file.location.open(size) as stream:
+            footer = pq.read_metadata(stream)
+            checksum, metadata = ((footer.metadata or {})[key] for key in (CHECKSUM_KEY, METADATA_KEY))
+            is_whole = _checksum(stream, size - footer.serialized_size - 8, checksum)[1] == checksum
+            return FileMetadata(**json.loads(metadata)) if is_whole else None
+    except (FileNotFoundError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
+        if is_transient(error):
+            raise
+        return None
+    except OSError as error:
+        if error.errno is None:  # pyarrow gives none for a garbled footer
+            return None
+        if is_transient(error):
+            raise
+        raise BadJobError(f"cannot read {file.location}: {error.strerror}") from error
+
+
+def read_causes(saved: SavedFile) -> dict[int, Cause]:
+    """Returns the causes by row of the file. A file from before the codes has none."""
+    if saved.metadata.counts.keys() <= {"ok"}:
+        return {}
+    with opened(*saved.file) as file:
+        stored = file.metadata.metadata.get(CAUSES_KEY)
+    by_cause = json.loads(zlib.decompress(base64.b64decode(stored))) if stored else {}
+    return {row: cause for cause, rows in by_cause.items() for row in rows}
+
+
+def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
+    """Each with its row of the shard's source, in row order."""
+    causes = read_causes(saved)
+    for first, batch in read_batches(*saved.file, CHECKPOINT_SCHEMA.names):
+        for index, fields in enumerate(batch.to_pylist(), first):
+            row = fields.pop("row")  # always 0 in a media shard's result file
+            yield (
+                row if saved.is_checkpoint else saved.metadata.start + index,
+                RowResult(**fields, cause=causes.get(index)),
+            )
+
+
+class ResultFileWriter:
+    """Takes results in row order. Nothing is visible, or left behind, until `publish`."""
+
+    def __init__(self, output: OutputFolder, schema: pa.Schema) -> None:
+        self.counts: Counter[str] = Counter()
+        self._output, self._schema = output, schema
+        self._causes: defaultdict[Cause, list[int]] = defaultdict(list)
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_rows = self._pending_bytes = 0
+        with output.writing():
+            self._file = output.temporary_file()
+            self._writer = pq.ParquetWriter(self._file, schema, compression="zstd")
+
+    def append(self, input_values: Mapping[str, pa.Array], results: Sequence[RowResult]) -> None:
+        """`input_values` has the columns that do not come from the results."""
+        for index, result in enumerate(results, self.counts.total()):
+            if result.cause:
+                self._causes[result.cause].append(index)
+        self.counts.update(result.status for result in results)
+        answers = {
+            field.name: pa.array([getattr(result, field.name) for result in results], field.type)
+            for field in ANSWER_FIELDS
+        }
+        self._pending.append(batch := pa.RecordBatch.from_pydict({**input_values, **answers}, self._schema))
+        self._pending_rows += batch.num_rows
+        self._pending_bytes += batch.nbytes
+        if self._pending_rows >= ROW_GROUP_ROWS or self._pending_bytes >= ROW_GROUP_BYTES:
+            self._flush()
+
+    def publish(self, location: Location, metadata: FileMetadata) -> int:
+        """Returns the file's size."""
+        self._flush()
+        with self._output.writing():
+            footer_start = self._file.tell()
+            if self._causes:
+                packed = base64.b64encode(zlib.compress(json.dumps(self._causes).encode()))
+                self._writer.add_key_value_metadata({CAUSES_KEY: packed})
+            self._writer.add_key_value_metadata(
+                {METADATA_KEY: json.dumps(asdict(metadata)), CHECKSUM_KEY: BLANK_CHECKSUM}
+            )
+            self._writer.close()
+            position, checksum = _checksum(self._file, footer_start, BLANK_CHECKSUM)
+            self._file.seek(position)
+            self._file.write(checksum)
+            size = self._file.seek(0, os.SEEK_END)
+        self._output.put(location, self._file)
+        return size
+
+    def close(self) -> None:
+        for open_thing in (self._writer, self._file):
+            with suppress(OSError):  # closing writes, and a full disk may be why we are here
+                open_thing.close()
+
+    def _flush(self) -> None:
+        if self._pending:
+            with self._output.writing():
+                self._writer.write_table(pa.Table.from_batches(self._pending, self._schema))
+            self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
+
+
+def _checksum(file: IO[bytes], footer_start: int, present: bytes) -> tuple[int, bytes]:
+    """Returns the checksum's offset, and its correct value. `present` is what the file has there now."""
+    file.seek(0)
+    digest = hashlib.sha256()
+    for start in range(0, footer_start, BLOCK_BYTES):
+        digest.update(file.read(min(BLOCK_BYTES, footer_start - start)))
+    footer = file.read(BLOCK_BYTES)
+    while more := file.read(BLOCK_BYTES):
+        footer += more
+    offset = footer.index(present, footer.rindex(CHECKSUM_KEY))
+    digest.update(footer[:offset] + BLANK_CHECKSUM + footer[offset + len(BLANK_CHECKSUM) :])
+    return footer_start + offset, digest.hexdigest().encode()

@@ -1,0 +1,189 @@
+"""The one schema of a job's result files, and fitting each file's own columns to it."""
+
+import json
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardgen.errors import BadJobError, one_line
+from shardgen.inputs.columns import MEDIA_FIELDS, Columns
+from shardgen.inputs.files import InputFile
+from shardgen.inputs.readers.base import RESERVED, SOURCE
+
+PREFIX = "input_"
+# Each is the Result field of the same name.
+ANSWER_FIELDS = pa.schema(
+    {
+        "generated_text": pa.string(),
+        "reasoning": pa.string(),
+        "status": pa.string(),
+        "finish_reason": pa.string(),
+        "error": pa.string(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "token_ids": pa.list_(pa.int32()),
+    }
+)
+INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
+CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
+    ids: list[pa.DataType] = []
+    carried: dict[str, list[pa.DataType]] = {}
+    filled = [file.schema for file in files if file.rows] or [file.schema for file in files]
+    for schema in dict.fromkeys(filled):
+        ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
+        for name, column in _carried(_no_rows(schema), columns).items():
+            carried.setdefault(name, []).append(_plain(column.type))
+    for types in (carried.get(columns.fields.get(field, ""), []) for field in ("messages", *MEDIA_FIELDS)):
+        if pa.string() in types:  # a text file's JSON beside another file's structs
+            types[:] = [pa.string()]
+    if len(set(ids) - {pa.null()}) > 1 and any(map(pa.types.is_floating, ids)):
+        ids.append(pa.string())  # a float would round large ids
+    fixed = [("id", _common(columns.id, ids)), ("source", pa.string()), ("row", pa.int64()), *ANSWER_FIELDS]
+    return pa.schema(fixed + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
+
+
+def columns_left_out(file: InputFile, columns: Columns, schema: pa.Schema) -> list[str]:
+    """The file's columns that the frozen schema has no place for."""
+    carried = _carried(_no_rows(file.schema), columns)
+    return [name for name in carried if PREFIX + name not in schema.names]
+
+
+def check_ids(file: InputFile, columns: Columns, schema: pa.Schema) -> None:
+    """Finds an id that cannot be cast now, rather than hours into the run."""
+    kind = schema.field("id").type
+    if columns.id not in file.schema.names:
+        if file.rows and kind != pa.string():
+            raise BadJobError(f"{file.location} has no column {columns.id}, and this job's ids are {kind}")
+    elif _plain(file.schema.field(columns.id).type) != kind:
+        for first, batch in file.batches([columns.id]):
+            ids_of(batch, first, file, columns, kind)
+
+
+def input_columns(
+    batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, schema: pa.Schema
+) -> tuple[dict[str, pa.Array], list[str]]:
+    """The result columns that come from the input, and the names of those whose values did not fit."""
+    input_values = {
+        "id": ids_of(batch, first, file, columns, schema.field("id").type),
+        "source": pa.repeat(file.source, batch.num_rows),
+        "row": pa.array(range(first, first + batch.num_rows), pa.int64()),
+    }
+    if SOURCE in batch.schema.names:
+        input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
+    carried, unfit = _carried(batch, columns), []
+    for field in schema:
+        if field.name.startswith(PREFIX):
+            name = field.name.removeprefix(PREFIX)
+            input_values[field.name] = pa.nulls(batch.num_rows, field.type)
+            try:
+                if name in carried:
+                    input_values[field.name] = _cast(carried[name], field.type)
+            except CAST_ERRORS:
+                unfit.append(name)
+    return input_values, unfit
+
+
+def ids_of(batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, kind: pa.DataType) -> pa.Array:
+    column = batch.column(columns.id) if columns.id in batch.schema.names else pa.nulls(batch.num_rows)
+    try:
+        ids = _cast(column, kind)
+        if kind != pa.string() and _plain(column.type) not in (kind, pa.null()):
+            original = column.cast(_plain(column.type))
+            if not ids.cast(original.type).equals(original):  # "007" would become 7
+                raise pa.ArrowInvalid("some would change")
+    except CAST_ERRORS as error:
+        problem = f"the ids in {file.location} are {column.type}, and cannot be cast to this job's {kind}"
+        raise BadJobError(f"{problem}: {one_line(str(error))}") from error
+    if ids.null_count and kind == pa.string():
+        return pc.coalesce(ids, pa.array(f"{file.source}:{row}" for row in range(first, first + len(ids))))
+    return ids
+
+
+def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], names=schema.names)
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if kind == pa.string() and pa.types.is_nested(array.type):
+        values = (value and json.dumps(value, ensure_ascii=False, default=str) for value in array.to_pylist())
+        return pa.array([value or None for value in values], kind)
+    array = array.cast(kind)
+    if kind == pa.string():
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid:  # one such value would make the result file unreadable to DuckDB and Polars
+            values = array.view(pa.binary()).to_pylist()
+            return pa.array([None if value is None else value.decode(errors="replace") for value in values], kind)
+    return array
+
+
+def _common(name: str, types: list[pa.DataType]) -> pa.DataType:
+    """A type that holds all of `types`: the widest, or else text, which also serves an all-null column."""
+    if pa.uint64() in types and any(map(pa.types.is_signed_integer, types)):
+        return pa.string()
+    try:
+        schemas = [pa.schema({name: kind}) for kind in types]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except CAST_ERRORS as error:
+        if any(map(pa.types.is_nested, types)):
+            listed = " and ".join(dict.fromkeys(map(str, types)))
+            raise BadJobError(f"column {name} has types that cannot share a result column: {listed}") from error
+        return pa.string()
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """One type for the several encodings that writers choose for the same values."""
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if kind in (pa.large_string(), pa.string_view()):
+        return pa.string()
+    return pa.binary() if kind in (pa.large_binary(), pa.binary_view()) else kind
+
+
+def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
+    media = columns.present(batch.schema, *MEDIA_FIELDS)
+    messages = columns.present(batch.schema, "messages")
+    carried = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in media and pa.types.is_null(column.type):
+            column = None
+        elif (
+            name in media
+            or (name in messages and _plain(column.type) != pa.binary())
+            or "struct<bytes: " in str(column.type)
+        ):
+            column = _without_bytes(column)
+        if name not in (columns.id, *RESERVED) and column is not None:
+            carried[name] = column
+    return carried
+
+
+def _without_bytes(array: pa.Array) -> pa.Array | None:
+    """The array less every binary value in it, or None if that is all. `{bytes, path}` becomes the path."""
+    kind = _plain(array.type)
+    if kind == pa.binary() or pa.types.is_fixed_size_binary(kind):
+        return None
+    if isinstance(kind, pa.JsonType):
+        return _without_bytes(array.storage)
+    if kind == pa.string():
+        text = pc.replace_substring_regex(array.cast(pa.large_string()), INLINE_BASE64, r"\1")
+        return text if array.type == pa.large_string() else text.cast(pa.string())
+    if pa.types.is_struct(kind):
+        children = dict(zip(kind.names, array.flatten(), strict=True))
+        if children.keys() == {"bytes", "path"}:
+            return children["path"]
+        kept = {name: rest for name, child in children.items() if (rest := _without_bytes(child)) is not None}
+        return pa.StructArray.from_arrays(list(kept.values()), list(kept), mask=array.is_null()) if kept else None
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        if (values := _without_bytes(array.flatten())) is None:
+            return None
+        ends = pc.cumulative_sum(pc.list_value_length(array).fill_null(0))
+        return pa.ListArray.from_arrays([0, *ends.to_pylist()], values, mask=array.is_null())
+    return array

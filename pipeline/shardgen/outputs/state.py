@@ -1,0 +1,165 @@
+"""What an output folder holds for each shard, and whether that still answers the input."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.files import InputFile, RowReader
+from shardgen.inputs.hashing import RowHash
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.outputs.folder import ListedFile, OutputFolder, map_requests
+from shardgen.outputs.manifest import Manifest, Shard, shard_name
+from shardgen.outputs.results import FileMetadata, SavedFile, read_metadata, read_results
+from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.records import FAILED
+
+
+@dataclass
+class ShardState:
+    """The result file and the checkpoints that one shard has."""
+
+    shard: Shard
+    published: SavedFile | None = None
+    checkpoints: list[SavedFile] = field(default_factory=list)
+
+    @property
+    def saved(self) -> list[SavedFile]:
+        return [self.published, *self.checkpoints] if self.published else self.checkpoints
+
+    @property
+    def published_rows(self) -> int:
+        return self.published.metadata.rows if self.published else 0
+
+    @property
+    def complete(self) -> bool:
+        return self.published is not None and self.published_rows == self.shard.rows
+
+    def remove(self, condition: Callable[[FileMetadata], bool]) -> list[ListedFile]:
+        removed = [saved for saved in self.saved if condition(saved.metadata)]
+        self.published = None if self.published in removed else self.published
+        self.checkpoints = [saved for saved in self.checkpoints if saved not in removed]
+        return [saved.file for saved in removed]
+
+    def remove_obsolete_checkpoints(self) -> list[ListedFile]:
+        """Removes checkpoints whose rows were published by a worker that died before it could delete them."""
+        if self.published is None:
+            return []
+        published = self.published.metadata
+        return self.remove(
+            lambda other: other is not published and other.rows <= published.rows and other.round <= published.round
+        )
+
+    def counts(self, rows: int | None = None) -> Counter[str]:
+        """By status: the published rows, and those that only checkpoints hold, among the shard's first `rows`."""
+        low, high = (self.shard.start + count for count in (self.published_rows, rows or self.shard.rows))
+        statuses: dict[int, str] = {}
+        for file, _ in self.checkpoints if low < high else ():
+            with suppress(BadJobError):  # another worker has deleted it
+                for _, batch in read_batches(file.location, file.entry, columns=["row", "status"]):
+                    statuses |= zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        checkpointed = Counter(status for row, status in statuses.items() if low <= row < high)
+        return checkpointed + Counter(self.published.metadata.counts if self.published else {})
+
+
+@dataclass
+class OutputState:
+    """An output folder's files, sorted by shard. Resuming, `status`, `report` and `export` start from this."""
+
+    manifest: Manifest
+    states: dict[int, ShardState]  # by shard number
+    damaged: list[ListedFile] = field(default_factory=list)
+    orphans: list[ListedFile] = field(default_factory=list)  # written by shardgen, but for no shard in the manifest
+    foreign: list[ListedFile] = field(default_factory=list)  # not written by shardgen under that name
+
+    @property
+    def has_results_to_keep(self) -> bool:
+        """False if nothing is saved, or if an unfinished job has saved only failures."""
+        states = self.states.values()
+        counts = [metadata.counts for state in states for _, metadata in state.saved]
+        has_answers = any(status not in FAILED for by_status in counts for status in by_status)
+        return has_answers or (any(counts) and all(state.complete for state in states))
+
+    def states_of(self, source: str) -> list[ShardState]:
+        sharded_file = self.manifest.files.get(source)
+        return [self.states[shard.number] for shard in sharded_file.shards] if sharded_file else []
+
+    @classmethod
+    def read(cls, output: OutputFolder, cache: VerificationCache, trust_cache: bool = True) -> "OutputState":
+        # Checkpoints become results, and results follow their manifest entry. So in this order nothing is missed.
+        checkpoints, results, manifest = output.files("checkpoints"), output.results(), Manifest.read(output)
+        found = cls(manifest, {shard.number: ShardState(shard) for shard in manifest.shards})
+        by_name = {shard_name(state.shard.source, state.shard.start): state for state in found.states.values()}
+
+        def metadata_of(file: ListedFile) -> FileMetadata | None:
+            if trust_cache and (known := cache.get(_result_fact(file))):
+                return FileMetadata(**known)
+            metadata = read_metadata(file)
+            if metadata and file.location.parent == output.location:
+                cache_metadata(cache, SavedFile(file, metadata))
+            return metadata
+
+        files = [*results, *checkpoints]
+        for number, (file, metadata) in enumerate(
+            zip(files, map_requests(metadata_of, files, output.location), strict=True)
+        ):
+            is_result = number < len(results)
+            name = file.entry.name.removesuffix(".parquet") if is_result else file.entry.name.partition(".")[0]
+            is_ours = metadata is not None and shard_name(metadata.source, metadata.start) == name
+            if name not in by_name:
+                (found.orphans if is_ours else found.foreign if is_result else []).append(file)
+            elif not (metadata and is_ours):
+                if (now := file.location.stat()) and now.size == file.entry.size:  # or a worker has just replaced it
+                    found.damaged.append(file)
+            elif is_result:
+                by_name[name].published = SavedFile(file, metadata)
+            else:
+                by_name[name].checkpoints.append(SavedFile(file, metadata))
+        return found
+
+
+def cache_metadata(cache: VerificationCache, saved: SavedFile) -> None:
+    cache.add(_result_fact(saved.file), asdict(saved.metadata))
+
+
+def is_verified(metadata: FileMetadata, stamp: str, rows: int, cache: VerificationCache) -> bool:
+    """Whether the input, at this stamp, is known to have this length and the rows that the results came from."""
+    return (metadata.input_stamp, metadata.input_rows) == (stamp, rows) or bool(
+        cache.get(_input_fact(metadata, stamp, rows))
+    )
+
+
+def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: VerificationCache) -> list[FileMetadata]:
+    """Finds the results whose input rows have changed. It reads only rows that are not verified yet."""
+    outdated, reader, stamp = [], RowReader(), file.entry.stamp
+    for state in states:
+        file_metadata = [metadata for _, metadata in state.saved if not is_verified(metadata, stamp, file.rows, cache)]
+        rows, position = RowHash(), state.shard.start
+        for metadata in sorted(file_metadata, key=lambda metadata: metadata.rows):
+            if (stop := metadata.start + metadata.rows) <= file.rows:
+                for _, batch in reader.read(file, position, stop):
+                    rows.add(batch)
+                position = stop
+            if position == stop and rows.digest() == metadata.input_digest:
+                cache.add(_input_fact(metadata, stamp, file.rows))
+            else:
+                outdated.append(metadata)
+    return outdated
+
+
+def replaced_members(output_state: OutputState, media_shard: str, sizes: Mapping[str, int]) -> list[str]:
+    """Returns a media shard's files whose size has changed since they were answered."""
+    members = output_state.manifest.files[media_shard].members
+    resized = {row: name for row, (name, size) in enumerate(members.items()) if sizes.get(name, size) != size}
+    saved = [saved for state in output_state.states_of(media_shard) for saved in state.saved] if resized else []
+    answered = {row for file in saved for row, result in read_results(file) if result.status not in FAILED}
+    return [name for row, name in resized.items() if row in answered]
+
+
+def _result_fact(file: ListedFile) -> str:
+    return f"result {file.entry.name} {file.entry.stamp}"
+
+
+def _input_fact(metadata: FileMetadata, stamp: str, rows: int) -> str:
+    return f"input {metadata.source} {stamp} {rows} {metadata.start} {metadata.input_digest}"

@@ -1,1 +1,0 @@
-"""One worker: joins storage, preparation and an engine, and reports through events."""

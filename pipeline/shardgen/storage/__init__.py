@@ -1,1 +1,0 @@
-"""Finding shards, reading rows and publishing result files."""

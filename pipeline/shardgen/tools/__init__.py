@@ -1,0 +1,1 @@
+"""The commands that read a job without running it: plan, status, report and export."""

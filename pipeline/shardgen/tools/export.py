@@ -1,0 +1,95 @@
+"""A job's published results as JSONL or CSV."""
+
+import base64
+import csv
+import json
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.files import parse_schema
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.state import OutputState
+from shardgen.outputs.verification_cache import VerificationCache
+
+# Spreadsheets skip leading blanks, and East Asian ones also act on the full-width signs.
+FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+class PublishedResults:
+    """The results that an output folder has at this moment, in the job's order."""
+
+    def __init__(self, output: OutputFolder) -> None:
+        output_state = OutputState.read(output, VerificationCache(output, read_only=True))
+        if (job := output_state.manifest.job) is None:
+            raise BadJobError(f"{output.location} holds no job; give the --output of a run")
+        self.output, self.manifest, self.job, self.schema = output, output_state.manifest, job, parse_schema(job.schema)
+        saved = (state.published for state in output_state.states.values())
+        self.saved = [file for file in saved if file and job.made(file.metadata)]
+        self.rows = sum(file.metadata.rows for file in self.saved)
+        self.rows_missing = sum(state.shard.rows for state in output_state.states.values()) - self.rows
+
+    def batches(self, statuses: Collection[str]) -> Iterator[pa.RecordBatch]:
+        for saved in self.saved:
+            for _, batch in read_batches(*saved.file):
+                # Slices, as `filter` does not take every type.
+                wanted = pc.is_in(batch["status"], pa.array(statuses)).to_pylist()
+                yield from [batch] if all(wanted) else (batch.slice(n, 1) for n, is_in in enumerate(wanted) if is_in)
+
+
+def write_jsonl(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: TextIO) -> int:
+    """Returns the number of rows."""
+    rows = 0
+    for values in _rows(batches):
+        line = json.dumps(dict(zip(schema.names, values, strict=True)), ensure_ascii=False)
+        # Some readers end a line at these too.
+        stream.write(re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
+        rows += 1
+    return rows
+
+
+def write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: TextIO) -> int:
+    writer, rows = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC), 0
+    writer.writerow(map(_cell, schema.names))
+    for values in _rows(batches):
+        writer.writerow(map(_cell, values))
+        rows += 1
+    return rows
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+
+def _rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        # Python has neither nanoseconds nor every year that Parquet can hold.
+        columns = (
+            column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in batch.columns
+        )
+        yield from zip(*(map(_as_json, column.to_pylist()) for column in columns), strict=True)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):  # text, from writers that do not mark it as such
+        try:
+            return value.decode()
+        except UnicodeError:
+            return base64.b64encode(value).decode()
+    return str(value)

@@ -1,0 +1,225 @@
+"""`shardgen plan`: what a run would do and cost. No weight is loaded, and nothing is written."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.columns import requests_in
+from shardgen.inputs.files import RowReader
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.job.announce import emit_warnings
+from shardgen.job.cancellation import POLL_S, Cancellation
+from shardgen.job.context import RunContext, WorkerConfig, new_run_id
+from shardgen.job.tasks import Task, Work
+from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.manifest import Manifest
+from shardgen.outputs.run_records import latest_speed
+from shardgen.outputs.schema import input_columns
+from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.records import Item
+from shardgen.settings import JobSpec
+from shardgen.tools.prompt_stats import BadRows, Bin, Groups, Lengths, PromptStats
+
+if TYPE_CHECKING:
+    from shardgen.engine.forecast import Forecast
+GPU_GIB = {"H200": 139.8, "H100": 79.2, "B200": 178.4, "A100": 79.2, "A100-40": 39.5, "L40S": 44.4, "L4": 22.0}
+# A sample is this many stretches of rows at most, since reaching a row may mean reading its row group.
+STRETCHES = 64
+WINDOW_BYTES = 64 << 20
+# An earlier run whose prompts differ in length by more than this says little about the speed.
+SIMILAR_RATIO = 1.25
+
+
+@dataclass(frozen=True)
+class Memory:
+    gpu: str
+    gpu_bytes: int
+    weights_bytes: int
+    working_bytes: int
+    cache_bytes: int  # that the engine will take
+    cache_needed_bytes: int  # by a full batch of average rows, each at its token limit
+    largest_row_bytes: int
+    fits: bool  # with room for the largest row
+
+
+@dataclass(frozen=True)
+class Estimate:
+    earlier: str
+    rows_per_second: float  # of one worker
+    gpu_hours: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    dtype: str
+    engine: str
+    batch_size: int
+    files: int
+    shards: int
+    shards_left: int
+    rows: int
+    rows_left: int
+    rows_read: int
+    sampled: bool
+    bad_rows: int  # this field and those down to `groups` cover only the rows that were read
+    bad_row_causes: list[BadRows]
+    repeated_ids: int
+    prompt_tokens: Lengths | None
+    histogram: list[Bin]
+    groups: Groups
+    memory: Memory
+    estimate: Estimate | None
+    warnings: list[str]
+
+
+def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) -> Plan:
+    """`sample` is the most rows to read, or None for all."""
+    warnings: list[str] = []
+
+    def emit(event: str, level: str = "info", **fields: Any) -> None:
+        warnings.extend([fields["message"]] if "message" in fields else [])
+
+    gpu, gpu_bytes = _gpu(gpu)
+    run = RunContext(spec, WorkerConfig(new_run_id()), emit, Cancellation())
+    output = OutputFolder(run.stores.at(spec.output))
+    timed = OutputFolder(run.stores.at(earlier)) if earlier else output
+    if not (speed := latest_speed(timed)) and earlier:
+        raise BadJobError(f"{timed.location} holds no run that has answered rows, so it has no speed to estimate from")
+    work = Work(run, output, VerificationCache(output, read_only=True))
+    emit_warnings(work, emit)
+
+    stats, repeats = PromptStats(), RepeatedIds()
+    dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype
+    expected = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats))
+    if repeated := repeats.find():
+        warnings.append(repeated.message)
+    rows_left, estimate = work.rows_left, None
+    if speed:
+        hours = rows_left / speed.rows_per_second / 3600
+        estimate = Estimate(str(timed.location), round(speed.rows_per_second, 3), float(f"{hours:.4g}"))
+        warnings += _differences(timed, work, stats)
+    shards = [task.shard for task in work.tasks] + [state.shard for state in work.skipped]
+    return Plan(
+        model=spec.model,
+        dtype=dtype,
+        engine=expected.engine,
+        batch_size=expected.limits.batch_size,
+        files=sum(len(work.manifest.files[source].members) or 1 for source in {shard.source for shard in shards}),
+        shards=len(shards),
+        shards_left=len(work.tasks),
+        rows=work.rows,
+        rows_left=rows_left,
+        rows_read=stats.rows,
+        sampled=stats.rows < sum(task.rows for task in work.tasks),
+        bad_rows=stats.bad_rows,
+        bad_row_causes=stats.causes(),
+        repeated_ids=repeated.rows if repeated else 0,
+        prompt_tokens=stats.lengths(),
+        histogram=stats.histogram(),
+        groups=stats.groups(),
+        memory=_memory(gpu, gpu_bytes, expected, stats, rows_left),
+        estimate=estimate,
+        warnings=warnings,
+    )
+
+
+def _gpu(text: str) -> tuple[str, int]:
+    if text.upper() in GPU_GIB:
+        return text.upper(), int(GPU_GIB[text.upper()] * 2**30)
+    with suppress(ValueError):
+        if 0 < (gib := float(text)) < 10**5:
+            return f"{gib:g} GiB GPU", int(gib * 2**30)
+    raise BadJobError(f"--gpu must be one of {', '.join(GPU_GIB)}, or the GPU's memory in GiB, not {text!r}")
+
+
+def _examine(
+    run: RunContext, work: Work, dtype: str, gpu_bytes: int, stats: PromptStats, items: Iterator[Item]
+) -> "Forecast":
+    """Prepares the rows as a run would. Only this needs torch, so a bad input is reported without the wait for it."""
+    from shardgen.engine.forecast import forecast
+    from shardgen.llm.config import engine_config, load, sampling_params
+    from shardgen.llm.llm import window_rows
+    from shardgen.llm.prefetch import Prefetcher, preparing_threads
+    from shardgen.models.loading import silence_progress_bars
+    from shardgen.prepare.preparer import Preparer
+    from shardgen.prepare.warmup import warmup_requests
+
+    silence_progress_bars()
+    spec = run.spec
+    meta_model = load(spec.model, work.record.applied_to(spec).model_copy(update={"dtype": dtype}), weights=False)
+    sampling_params(spec, meta_model)  # this and the next raise for settings that a run would refuse
+    warmup_requests(meta_model, spec, run.stores)
+    if getattr(meta_model.model.config, "quantization_config", None):
+        run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")
+    sized_for = partial(forecast, meta_model, engine_config(spec, meta_model), gpu_bytes)
+    expected = sized_for()
+    visual = {getattr(meta_model.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
+    stats.begin(expected.limits, window_rows(expected.limits.batch_size), expected.engine == "continuous", visual)
+    prepare = Preparer(meta_model, spec, run.stores).outcome
+    with closing(Prefetcher(items, prepare, window_rows(1), WINDOW_BYTES, preparing_threads(spec))) as prefetcher:
+        while True:
+            if window := prefetcher.take(POLL_S):
+                stats.add(window.requests, window.refused)
+                if window.error:
+                    raise window.error
+                if window.last:
+                    return sized_for(list(stats.at_limit.elements()))
+
+
+def _items(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedIds) -> Iterator[Item]:
+    reader = RowReader()
+    for task, start, stop in stretches(work.tasks, sample):
+        for first, batch in reader.read(task.file, start, stop):
+            repeats.add(input_values := input_columns(batch, first, task.file, work.columns, work.schema)[0])
+            places = zip(input_values["source"].to_pylist(), input_values["row"].to_pylist(), strict=True)
+            requests = requests_in(batch, range(batch.num_rows), task.file, work.columns)
+            for location, request in zip(places, requests, strict=True):
+                yield Item(stats.expect(*location), request)
+
+
+def stretches(tasks: Sequence[Task], sample: int | None) -> Iterator[tuple[Task, int, int]]:
+    """Ranges of the tasks' sources, which are spread evenly over the job and have `sample` rows together."""
+    total = sum(task.rows for task in tasks)
+    wanted = min(total, sample or total)
+    count = 1 if wanted == total else min(STRETCHES, wanted)
+    ranges = []
+    for number in range(count):
+        skipped = (total - wanted) * (2 * number + 1) // (2 * count)
+        ranges.append((skipped + wanted * number // count, skipped + wanted * (number + 1) // count))
+    offset = 0  # of the task's first row in the job
+    for task in tasks:
+        for start, stop in ranges:
+            if (low := max(0, start - offset)) < (high := min(task.rows, stop - offset)):
+                yield task, task.shard.start + low, task.shard.start + high
+        offset += task.rows
+
+
+def _memory(gpu: str, gpu_bytes: int, expected: "Forecast", stats: PromptStats, rows: int) -> Memory:
+    total = sum(expected.cache_bytes_for(tokens) * count for tokens, count in stats.at_limit.items())
+    needed = math.ceil(total / max(1, stats.at_limit.total()) * min(rows, expected.limits.batch_size))
+    largest = expected.cache_bytes_for(max(stats.at_limit)) if stats.at_limit else 0
+    sizes = expected.weights_bytes, expected.working_bytes, expected.cache_bytes
+    return Memory(gpu, gpu_bytes, *sizes, needed, largest, fits=expected.cache_bytes >= max(1, largest))
+
+
+def _differences(earlier: OutputFolder, work: Work, stats: PromptStats) -> Iterator[str]:
+    """Why the earlier run's speed may not carry over."""
+    if (job := Manifest.read(earlier).job) and (job.model_files or job.model) != (
+        work.record.model_files or work.record.model
+    ):
+        yield f"the estimate is from a run of another model, {job.model}"
+    with suppress(BadJobError):
+        files = earlier.results()[:STRETCHES]
+        lengths = [
+            n for file in files for _, rows in read_batches(*file, ["prompt_tokens"]) for n in rows[0].to_pylist() if n
+        ]
+        if lengths and (planned := stats.lengths()):
+            mean = sum(lengths) / len(lengths)
+            if not 1 / SIMILAR_RATIO < planned.mean / mean < SIMILAR_RATIO:
+                yield f"the estimate is from prompts of {mean:.0f} tokens on average, and these have {planned.mean:.0f}"

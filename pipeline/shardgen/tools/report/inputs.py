@@ -1,0 +1,94 @@
+"""Going back to the input for the prompts and thumbnails of the rows that are shown."""
+
+import base64
+import io
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from PIL import Image
+
+from shardgen.errors import InvalidRowError, JobError
+from shardgen.inputs.columns import Columns, requests_in
+from shardgen.inputs.files import InputFile, RowReader, inspect_file
+from shardgen.inputs.media_shards import media_shard_of
+from shardgen.inputs.sources import FoundFile, locations_of
+from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.prepare.conversation import build_conversation
+from shardgen.prepare.images import load_image
+from shardgen.prepare.media import MediaPolicy
+from shardgen.prepare.video import load_video
+from shardgen.records import FAILED, Request
+from shardgen.tools.export import PublishedResults
+from shardgen.tools.report.sample import Card, clipped
+
+THUMBNAIL_SIZE = (200, 200)
+MAX_THUMBNAILS = 3
+READING_S = 120
+
+
+def add_inputs(published: PublishedResults, cards: Sequence[Card]) -> int:
+    """Returns the number of cards whose input was not read, as it is gone, changed or too slow to reach."""
+    columns, give_up = Columns.of(published.job.settings), time.monotonic() + READING_S
+    cache, reader, missed = VerificationCache(published.output, read_only=True), RowReader(), len(cards)
+    # The sources with the first failures come first, in case the time runs out.
+    order = {source: rank for rank, source in enumerate(dict.fromkeys(card.shard_source for card in cards))}
+    for source, group in groupby(
+        sorted(cards, key=lambda card: (order[card.shard_source], card.position)), lambda card: card.shard_source
+    ):
+        source_cards = list(group)
+        with suppress(JobError, OSError):
+            file = _opened(published, source, source_cards, columns, cache) if time.monotonic() < give_up else None
+            for card in source_cards if file else ():
+                if file and time.monotonic() < give_up:
+                    for _, batch in reader.read(file, card.position, card.position + 1):
+                        _fill(card, next(requests_in(batch, [0], file, columns)), published)
+                        missed -= 1
+    return missed
+
+
+def _opened(
+    published: PublishedResults, source: str, cards: Sequence[Card], columns: Columns, cache: VerificationCache
+) -> InputFile | None:
+    sharded_file = published.manifest.files[source]
+
+    def found(name: str) -> Iterator[FoundFile]:
+        for location in locations_of(name, published.manifest.roots, published.output.location):
+            if entry := location.stat():
+                yield FoundFile(location, entry, location.parent)
+
+    if sharded_file.members:
+        names = (card.values["source"] for card in cards)
+        files = {
+            name: file for name in names for file in found(name) if file.entry.size == sharded_file.members.get(name)
+        }
+        return media_shard_of(source, sharded_file.members, files, columns) if files else None
+    opened = (inspect_file(file.location, file.entry, source, columns.read_options(cache)) for file in found(source))
+    return next((file for file in opened if file.signature == sharded_file.signature), None)
+
+
+def _fill(card: Card, request: Request | InvalidRowError, published: PublishedResults) -> None:
+    if isinstance(request, InvalidRowError):
+        return
+    try:
+        conversation = build_conversation(request, published.job.settings["prompt"], None)
+    except InvalidRowError:
+        return
+    turns = [(turn.role, "".join(value for kind, value in turn.parts if kind == "text")) for turn in conversation.turns]
+    card.prompt = clipped(turns[0][1] if len(turns) == 1 else "\n".join(f"{role}: {text}" for role, text in turns))
+    # Such a row's media may kill a process, or be what the job was told to leave alone.
+    if card.values["status"] in FAILED and card.values["cause"] != "context_length":
+        return
+    policy = MediaPolicy(published.output.location.stores.at(str(request.folder)))
+    media = [(kind, value) for kind in ("image", "video") for value in conversation.values(kind)]
+    for kind, value in media[:MAX_THUMBNAILS]:
+        with suppress(InvalidRowError):
+            image = (
+                load_image(value, policy)
+                if kind == "image"
+                else Image.fromarray(load_video(value, policy, 1, 1).frames[0])
+            )
+            image.thumbnail(THUMBNAIL_SIZE)
+            image.save(buffer := io.BytesIO(), "WEBP", quality=65)
+            card.thumbnails.append(f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}")

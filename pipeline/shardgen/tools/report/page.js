@@ -1,0 +1,15 @@
+const [search, statusFilter, shown] = ["search", "status", "shown"].map((id) => document.getElementById(id));
+const cards = [...document.querySelectorAll("article")].map((card) => [card, card.textContent.toLowerCase()]);
+
+function filter() {
+  const words = search.value.toLowerCase().split(/\s+/);
+  for (const [card, text] of cards) {
+    const hasStatus = !statusFilter.value || card.dataset.status === statusFilter.value;
+    card.hidden = !hasStatus || !words.every((word) => text.includes(word));
+  }
+  shown.textContent = `${cards.filter(([card]) => !card.hidden).length} of ${cards.length} shown`;
+}
+
+search.addEventListener("input", filter);
+statusFilter.addEventListener("change", filter);
+filter();

@@ -1,0 +1,63 @@
+"""The helper processes that prepare media beside a GPU."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from shardgen import Request
+from shardgen.errors import JobError
+from shardgen.llm.in_flight import InFlightRows
+from shardgen.llm.media_processes import HelperConfig, MediaProcesses
+from shardgen.models.loading import LoadedModel
+from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
+from support import faults, tiny
+from support.jobs import Events
+from support.media import encoded, noise_clip, picture
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they are for GPUs, and use Linux's shared memory")
+
+
+def test_they_prepare_what_a_thread_does_outlive_a_deadly_row_and_end_with_the_worker(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", faults.environment(tmp_path, "decoder segfault")["PYTHONPATH"])
+    model, processor = tiny.qwen3_5()
+    inputs, events = ModelInputs.of(LoadedModel(model.bfloat16(), processor)), Events()
+    settings = GeneratorSettings(max_new_tokens=9, temperature=1)
+    before = set(psutil.Process().children(recursive=True))
+    (
+        processes := MediaProcesses(HelperConfig(inputs, settings, 0, 0.3), False, events, InFlightRows())
+    ).wait_until_ready()
+
+    picture(7).save(tmp_path / "a.png")
+    requests = [
+        *(Request("look <|im_end|>", id=seed, image=encoded(picture(seed, (40 + 30 * seed, 60)))) for seed in range(6)),
+        Request("a path", image="a.png", folder=tmp_path),
+        Request("a clip", video=noise_clip()),
+        Request("broken", image=b"no picture"),
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        outcomes = list(pool.map(processes.outcome, range(len(requests)), requests))
+    in_a_thread = Preparer(inputs, settings, Stores())
+    for key, (request, ours) in enumerate(zip(requests[:-1], outcomes, strict=False)):
+        theirs = in_a_thread.outcome(key, request)
+        assert (ours.key, ours.tokens, ours.identity, ours.visuals) == (key, theirs.tokens, theirs.identity, 1)
+        torch.testing.assert_close((ours.media, ours.per_token), (theirs.media, theirs.per_token), atol=0, rtol=0)
+    assert outcomes[-1] == in_a_thread.outcome(0, requests[-1])
+
+    deadly = processes.outcome(0, Request("look", image=encoded(picture(0, faults.POISON_SIZE))))
+    assert deadly.status == "error" and "died twice" in deadly.error
+    assert processes.outcome(0, requests[0]).tokens == outcomes[0].tokens
+
+    with pytest.raises(JobError, match=r"127\.0\.0\.1:1"):  # a store that is down is the job's fault, not the row's
+        processes.outcome(0, Request("look", image="a.png", folder="http://127.0.0.1:1/photos"))
+    assert events.named("store_retry")
+
+    started = set(psutil.Process().children(recursive=True)) - before
+    processes.close()
+    assert len(started) > 1
+    _, alive = psutil.wait_procs(started, timeout=2)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

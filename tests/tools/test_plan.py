@@ -1,0 +1,73 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from shardgen.cli.main import main
+from support import tiny
+from support.jobs import prompts, write_shard
+from support.media import encoded, picture
+
+
+def invoke(tmp_path, model, *arguments):
+    arguments = ["plan", "--input", tmp_path / "in", "--model", model, "--max-new-tokens", 6, *arguments]
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def plan(*arguments):
+    return json.loads(invoke(*arguments, "--json").stdout)
+
+
+@pytest.mark.parametrize("make", [tiny.smolvlm, tiny.qwen3_5, tiny.gemma4])
+def test_it_foretells_the_run_without_the_weights(job, tmp_path, make):
+    model, processor = make()
+    folder = tiny.save(tmp_path / "model", model, processor)
+    shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    images = [{"bytes": encoded(picture(n)), "path": None} for n in range(3)] + [None] * 9
+    images += [{"bytes": None, "path": name} for name in ("gone 1.png", "gone too.png")]
+    write_shard(tmp_path / "in/a.parquet", id=[1] * 14, prompt=prompts(14), image=images)
+    made = plan(tmp_path, tmp_path / "bare", "--batch-size", 4, "--engine", "padded", "--output", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+    outcome = job(model=folder, batch_size=4, engine="padded")
+    lengths, groups = [n for n in outcome.column("prompt_tokens") if n], outcome.events.named("generation_end")
+    assert (made["rows"], made["shards"], made["sampled"], made["repeated_ids"]) == (14, 1, False, 13)
+    assert [[example["row"] for example in cause["examples"]] for cause in made["bad_row_causes"]] == [[12, 13]]
+    assert sum(bin["tokens"] for bin in made["histogram"]) == sum(lengths)
+    assert 0 < sum(bin["visual_tokens"] for bin in made["histogram"]) < sum(lengths[:3])
+    assert made["groups"]["count"] == len(groups)
+    assert made["groups"]["padded_tokens"] == sum(group["batch_size"] * group["input_width"] for group in groups)
+    assert made["memory"]["weights_bytes"] == 2 * sum(parameter.numel() for parameter in model.parameters())
+    assert "continuous engine" in invoke(tmp_path, tmp_path / "bare").stdout
+
+
+def test_a_sample_reaches_every_part_and_all_reads_everything(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"] * 1500)
+    write_shard(tmp_path / "in/b.parquet", prompt=[""] * 500)
+    sampled, whole = plan(tmp_path, llama_folder, "--sample", 128), plan(tmp_path, llama_folder, "--all")
+    assert [(made["sampled"], made["rows_read"], made["bad_rows"]) for made in (sampled, whole)] == [
+        (True, 128, 32),
+        (False, 2000, 500),
+    ]
+    # Keys and values, 2 layers, 2 heads of 16, in bfloat16; 20 prompt tokens and 6 new ones take two pages.
+    assert whole["memory"]["largest_row_bytes"] == 2 * 2 * 2 * 16 * 2 * 32 and whole["memory"]["fits"]
+    assert "DOES NOT FIT" in invoke(tmp_path, llama_folder, "--gpu", 1, "--sample", 1).stdout
+
+
+def test_gpu_hours_come_from_an_earlier_run(job, tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(50))
+    output = job(limit=10).output
+    speed = json.loads(Path(output, "_shardgen/last-run.json").read_text())["rows_per_second"]
+    for flag, rows in (("--earlier", 50), ("--output", 40)):
+        assert plan(tmp_path, llama_folder, flag, output)["estimate"]["gpu_hours"] == pytest.approx(
+            rows / speed / 3600, rel=1e-3
+        )
+    for arguments in (["--earlier", tmp_path], ["--gpu", "big"], ["--prompt-column", "none"]):
+        assert invoke(tmp_path, llama_folder, *arguments).exit_code == 2
+
+
+def test_one_of_a_thing_is_singular(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    assert "1 row in 1 shard, from 1 file\n" in invoke(tmp_path, llama_folder).stdout
