@@ -13,11 +13,11 @@ __all__ = ["Generator", "JobSpec", "Request", "Result", "run_job"]
 
 # Imported on first use, so that `shardgen --help` does not wait for torch.
 _HOMES = {
-    "Generator": "runner.generator",
+    "Generator": "llm.generator",
     "JobSpec": "settings",
     "Request": "records",
     "Result": "records",
-    "run_job": "runner.job",
+    "run_job": "executors.launch",
 }
 
 

@@ -5,6 +5,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,7 +117,7 @@ class Pool:
         """Runs one worker, and restarts it after a fault."""
         run, launcher = self._run, self._launchers[rank]
         index = run.worker.index * len(self._launchers) + rank
-        worker = run.worker._replace(index=index, workers_per_machine=launcher.workers_per_machine, in_pool=True)
+        worker = replace(run.worker, index=index, workers_per_machine=launcher.workers_per_machine, in_pool=True)
         emit, claim = partial(self._relay_event, rank, index), partial(self._claim, rank)
         for restart in range(MAX_RESTARTS + 1):
             cancellation = Cancellation(lambda: run.cancellation.requested or self._fatal is not None)

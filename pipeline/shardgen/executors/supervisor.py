@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, get_args
 
 from shardgen.errors import ExitCode, JobError, Stopped, counted
@@ -38,7 +39,7 @@ def supervise(run: RunContext, environment: Mapping[str, str] | None = None) -> 
     totals, worker, fruitless = run.stats.totals(), run.worker, 0
     try:
         while True:
-            child, worker = Child(run, worker, environment or {}), worker._replace(is_restart=True)
+            child, worker = Child(run, worker, environment or {}), replace(worker, is_restart=True)
             outcome = child.watch()
             totals = child.totals | {name: round(totals[name] + child.totals[name], 3) for name in SUMMED}
             if isinstance(outcome, ExitStatus):

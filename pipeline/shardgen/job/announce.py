@@ -34,8 +34,8 @@ def announce_start(run: RunContext, work: Work) -> None:
 
 def announce_skipped(run: RunContext, work: Work) -> None:
     for state in () if run.worker.in_pool or run.worker.is_restart else work.skipped:
-        where = {"shard": state.shard.number, "source": state.shard.source, "first_row": state.shard.start}
-        run.emit("shard_skipped", **where, rows=state.published_rows)
+        shard, rows = state.shard, state.published_rows
+        run.emit("shard_skipped", shard=shard.number, source=shard.source, first_row=shard.start, rows=rows)
 
 
 def emit_warnings(work: Work, emit: Emit) -> None:

@@ -4,7 +4,6 @@ import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from shardgen.errors import ExitCode, JobError, Stopped, describe, without_secrets
 from shardgen.job.cancellation import Cancellation
@@ -17,7 +16,8 @@ from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
 
 
-class WorkerConfig(NamedTuple):
+@dataclass(frozen=True)
+class WorkerConfig:
     """Who a worker is. Executors send this to the process that does the work."""
 
     run_id: str

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import fsspec
 
-from shardgen.errors import BadJobError, causes, describe, one_line
+from shardgen.errors import BadJobError, describe, exception_chain, one_line
 from shardgen.stores.base import Entry, TransientError, Wanted
 
 # What stores call a file's version, the surest first.
@@ -66,7 +66,7 @@ class RemoteStore:
             with _sorted_errors():
                 self._files.pipe_file(path, data, mode="overwrite" if replace else "create")
         except OSError as error:
-            if any(_status(cause) == 412 for cause in causes(error)):
+            if any(_status(cause) == 412 for cause in exception_chain(error)):
                 raise FileExistsError(errno.EEXIST, "another worker wrote it first") from error
             raise
 
@@ -96,7 +96,7 @@ def _sorted_errors() -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        chain = list(causes(error))
+        chain = list(exception_chain(error))
         text, status = " ".join(map(repr, chain)), next(filter(None, map(_status, chain)), 0)
         if any(code in text for code in BAD_CREDENTIALS):
             raise BadJobError(f"the store does not accept this job's credentials: {describe(error)}") from error
