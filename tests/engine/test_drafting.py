@@ -128,7 +128,7 @@ def test_drafts_shrink_to_none_as_the_batch_grows():
         cost, rng, depths = StepCost(200), random.Random(0), []
         for _ in range(300):
             count = rows * cost.best_count(rows, [chance**depth for depth in range(1, 7)], rows)
-            cost.note(rows, count, (20 + rows + count) * rng.uniform(0.95, 1.05))
+            cost.record(rows, count, (20 + rows + count) * rng.uniform(0.95, 1.05))
             depths.append(count // rows)
         return statistics.median(depths[100:])
 

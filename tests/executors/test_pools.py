@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from shardgen.errors import ExitCode
-from shardgen.executors import local
+from shardgen.executors import launch, local
 from shardgen.executors.pool import MAX_RESTARTS, WorkerLauncher
 from shardgen.job.lifecycle import run_lifecycle
 from shardgen.job.messages import ExitStatus
@@ -123,7 +123,7 @@ def test_a_worker_that_keeps_failing_is_given_up(job, expected, monkeypatch, cod
         return ExitStatus(code, "injected", run.stats.totals())
 
     monkeypatch.setattr(
-        local, "local_launchers", lambda spec: list(map(WorkerLauncher, [failing, *[in_this_process] * others]))
+        launch, "local_launchers", lambda spec: list(map(WorkerLauncher, [failing, *[in_this_process] * others]))
     )
     outcome = job(workers=2, shard_rows=6)
     assert (outcome.code, calls) == (result, [True] * tries) and (result or outcome.table == expected)
@@ -152,7 +152,7 @@ def test_a_bad_shard_that_is_one_workers_first_does_not_stop_the_job(job, tmp_pa
         with turn:
             return in_this_process(run)
 
-    monkeypatch.setattr(local, "local_launchers", lambda spec: [WorkerLauncher(in_turn)] * 2)
+    monkeypatch.setattr(launch, "local_launchers", lambda spec: [WorkerLauncher(in_turn)] * 2)
     assert job(workers=2, shard_rows=300).code == 0
 
 
@@ -163,7 +163,7 @@ def test_a_pool_needs_no_events_to_count_and_finish(job, tmp_path, monkeypatch):
         run.emit = lambda *_, **__: None
         return in_this_process(run)
 
-    monkeypatch.setattr(local, "local_launchers", lambda spec: [WorkerLauncher(mute)])
+    monkeypatch.setattr(launch, "local_launchers", lambda spec: [WorkerLauncher(mute)])
     outcome = job(workers=2, shard_rows=4)
     assert not outcome.events.named("shard_end") and len(outcome.events.named("worker_end")) == 1
     assert outcome.code == 4 and outcome.end["counts"]["invalid"] == 6 and "(6 rows)" in outcome.end["error"]

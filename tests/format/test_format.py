@@ -53,9 +53,7 @@ def test_a_folder_that_the_first_release_left_half_done_resumes(job, old, tmp_pa
     assert 10 < before["rows_done"] < before["rows"] == 20 and before["errors"]
     outcome = job(**settings)
     assert outcome.code == 0 and outcome.end["rows_generated"] == 20 - before["rows_done"]
-    rows, fresh = outcome.table.to_pylist(), job(**settings | {"output": tmp_path / "fresh"}).table.to_pylist()
-    assert [row["row"] for row, other in zip(rows, fresh, strict=True) if row != other] == [12]
-    assert "killed by SIGSEGV on this row" in rows[12]["error"]
+    assert outcome.table == job(**settings | {"output": tmp_path / "fresh"}).table
     assert status_of(settings["output"])["audit"]["ok"]
     assert not [*settings["output"].glob("_shardgen/running/*"), *settings["output"].glob("_shardgen/crashes/*")]
 

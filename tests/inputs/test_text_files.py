@@ -32,8 +32,8 @@ def read(path, content):
 @pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL)])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_encodings_and_line_endings(tmp_path, name, text, encoding, exit_status):
-    content = f"\n{text}\n \n".replace("\n", exit_status).encode(encoding)
+def test_encodings_and_line_endings(tmp_path, name, text, encoding, ending):
+    content = f"\n{text}\n \n".replace("\n", ending).encode(encoding)
     assert read(tmp_path / name, content) == read(tmp_path / f"{name}.gz", gzip.compress(content)) == ROWS
 
 

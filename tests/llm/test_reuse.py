@@ -31,7 +31,8 @@ def test_media_is_decoded_and_encoded_once_however_far_apart_its_rows_are(
     job, tmp_path, smolvlm_folder, monkeypatch, kind
 ):
     media = [encoded(picture(seed)) if kind == "image" else noise_clip(50 * seed, 10) for seed in range(12)]
-    write_shard(tmp_path / "in/a.parquet", prompt=[text for text in "abc" for _ in media], **{kind: media * 3})
+    questions = [f"{'Look closely. ' * 8}{letter}" for letter in "abc" for _ in media]
+    write_shard(tmp_path / "in/a.parquet", prompt=questions, **{kind: media * 3})
     settings = {
         "model": smolvlm_folder,
         "batch_size": 1,
@@ -48,8 +49,8 @@ def test_media_is_decoded_and_encoded_once_however_far_apart_its_rows_are(
     )
     outcome = job(**settings)
     assert outcome.table == expected and outcome.end["reused_images"] == 24
-    # Each picture's second and third prompt is computed only from the question on.
-    assert outcome.end["reused_prompt_tokens"] == 0
+    # Of each picture's three prompts, two are computed only from their last letter on.
+    assert outcome.end["reused_prompt_tokens"] > outcome.end["prompt_tokens"] / 2
     assert sum(call[0] in media for call in decodings) == sum(len(call[1]) for call in encodings) == 12
 
 

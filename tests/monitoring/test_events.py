@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from shardgen.monitoring.events import EventLog, json_lines
+from shardgen.monitoring.events import EventLog
+from shardgen.monitoring.sinks import json_lines
 from shardgen.settings import MAX_BATCH_SIZE
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -66,12 +67,12 @@ def test_a_trial_is_not_finished(job):
 def test_new_removed_and_unreachable_inputs(job, tmp_path):
     output = job().output
     write_shard(tmp_path / "in/c.parquet", prompt=["new"])
-    assert "are new" in status_of(output)["audit"]["problems"][0] and status_of(output)["rows_left"] == 1
+    assert "1 new input file" in status_of(output)["audit"]["problems"][0] and status_of(output)["rows_left"] == 1
     for name in "bc":
         (tmp_path / f"in/{name}.parquet").unlink()
-    assert status_of(output)["audit"]["ok"] and "were removed" in text_of(output).stdout
+    assert status_of(output)["audit"]["ok"] and "1 input file removed" in text_of(output).stdout
     shutil.rmtree(tmp_path / "in")
-    assert status_of(output)["audit"]["ok"] and "cannot be reached" in text_of(output).stdout
+    assert status_of(output)["audit"]["ok"] and "2 input files out of reach" in text_of(output).stdout
 
 
 def test_inputs_that_are_out_of_reach_do_not_make_a_job_look_finished(job, tmp_path):
@@ -83,7 +84,8 @@ def test_inputs_that_are_out_of_reach_do_not_make_a_job_look_finished(job, tmp_p
 def test_inputs_that_the_job_no_longer_names_are_not_waited_for(job, tmp_path):
     job(limit=3)
     outcome = job(input=tmp_path / "in/b.parquet")
-    assert status_of(outcome.output)["audit"]["ok"] and "a.parquet, were removed" in text_of(outcome.output).stdout
+    assert status_of(outcome.output)["audit"]["ok"]
+    assert re.search("1 input file removed.*a.parquet", text_of(outcome.output).stdout)
 
 
 @pytest.mark.parametrize("name", ["copy.parquet", "copy.pq", "old/copy.parquet"])

@@ -108,8 +108,6 @@ def locations_of(source: str, roots: Mapping[str, str], near: Location) -> list[
 def _label(root: Location, others: set[Location], taken: set[str]) -> str:
     """None for a job's only root, and else the shortest ending of its path that tells it apart."""
     parts = [part for part in str(root).split("/") if part]
-    exit_statuses = ("/".join(parts[start:]) for start in reversed(range(len(parts))))
-    free = (
-        end for end in exit_statuses if end not in taken and not any(str(other).endswith(f"/{end}") for other in others)
-    )
+    endings = ("/".join(parts[start:]) for start in reversed(range(len(parts))))
+    free = (end for end in endings if end not in taken and not any(str(other).endswith(f"/{end}") for other in others))
     return next(free, str(root)) if others else ""
