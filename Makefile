@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint pins tools schema gpu-wheels gpu-check
+.PHONY: install demo test test-slow lint pins tools schema simulate gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -10,8 +10,8 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The tests call these packages' real Python code. They are kept out of the environment, where transformers would
-# bind them, and nothing of them is compiled.
+# The tests and the simulator call these packages' real Python code. They are kept out of the environment, where
+# transformers would bind them, and nothing of them is compiled.
 .venv/kernel-packages: .venv/installed
 	rm -rf $@ $@.new
 	CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet \
@@ -49,6 +49,9 @@ lint: install
 
 pins: install
 	$(BIN)/python docker/check_pins.py
+
+simulate: install .venv/kernel-packages
+	$(BIN)/python benchmarks/simulate.py $(ARGS)
 
 # The packages that a machine with torch and transformers usually lacks. Gather them where there is a network.
 WHEELS ?= .wheels

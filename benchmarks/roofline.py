@@ -47,7 +47,8 @@ def fit(cuda: Any, work: Callable[..., Any], samples: Sequence[tuple[int, ...]])
             work(*sizes)
         counts.append(launches)
     names = [launch.name for launch in counts[0]]
-    assert all([launch.name for launch in launches] == names for launches in counts), "the launches depend on the size"
+    if any([launch.name for launch in launches] != names for launches in counts):
+        sys.exit("The launches vary with a step's size, as they do without fla. `make simulate` fetches it.")
     sizes = np.array([(1, *sizes) for sizes in samples], float)
     nbytes, operations = (
         np.linalg.solve(sizes, [[float(getattr(launch, field)) for launch in launches] for launches in counts]).T

@@ -6,7 +6,7 @@ long lanes(void) { return LANES; }
 long panel(void) { return PANEL; }
 
 // A weight's low 16 bits are zero if it came from a bfloat16 checkpoint. Two vectors of those are stored as one, which
-// halves what a step reads from memory and changes no bit. Of many passes over a panel, only the first takes them apart.
+// halves what a step reads from memory and changes no bit. Only the first pass over a panel takes them apart.
 enum { WHOLE, HALVES, HALVES_KEPT };
 enum { MANY_PASSES = 5 };
 
@@ -137,11 +137,13 @@ void store(const float *k, long k_token_stride, long k_head_stride, const float 
 }
 
 // Both are g times the sigmoid of something. Without x it is the activation alone. `size` is a multiple of LANES.
-void gate(const float *g, long g_stride, const float *x, long x_stride, long rows, long size, long is_gelu, float *out) {
+void gate(const float *g, long g_stride, const float *x, long x_stride, long rows, long size, long is_gelu,
+          float *out) {
 #pragma omp parallel for if (rows * size > 16384)
     for (long row = 0; row < rows; row++)
         for (long i = 0; i < size; i += LANES) {
-            vec value = AT(g + row * g_stride + i), z = is_gelu ? value * (1.595769122f + 0.0713548163f * value * value) : value;
+            vec value = AT(g + row * g_stride + i);
+            vec z = is_gelu ? value * (1.595769122f + 0.0713548163f * value * value) : value;
             vec small = exponential((vec)((ivec)z | INT32_MIN));
             value *= either(z < 0, small, all(1)) / (1 + small);
             AT(out + row * size + i) = x ? value * AT(x + row * x_stride + i) : value;
@@ -183,12 +185,14 @@ INLINE long page_of(const Tile *tile, long query, long index) {
 // over twice as fast in four streams as in one, so this takes both halves of a page's keys and values together.
 INLINE void prefetch(const Tile *tile, Cursor *cursor, long step) {
     if (!cursor || step % (4 * LINE / PANEL) || cursor->page == tile->pages_queued) return;
-    long half = PAGE * tile->size / 2, at = tile->page_offsets[(unsigned long)cursor->page % QUEUE] + cursor->line * LINE;
+    long half = PAGE * tile->size / 2;
+    long at = tile->page_offsets[(unsigned long)cursor->page % QUEUE] + cursor->line * LINE;
     EACH(part, 4) __builtin_prefetch((part < 2 ? tile->keys : tile->values) + at + part % 2 * half, 0, 2);
     if (++cursor->line * LINE >= half) *cursor = (Cursor){cursor->page + 1, 0};
 }
 
-INLINE void score(int lines, const Tile *tile, Stretch stretch, Cursor *cursor, const float **q, float (*scores)[CHUNK]) {
+INLINE void score(int lines, const Tile *tile, Stretch stretch, Cursor *cursor, const float **q,
+                  float (*scores)[CHUNK]) {
     long base = stretch.from / PAGE * PAGE;
     for (long place = base; place < stretch.to; place += PANEL) {
         const float *keys[ACROSS];
@@ -207,7 +211,8 @@ INLINE void score(int lines, const Tile *tile, Stretch stretch, Cursor *cursor, 
 
 // Turns a line's scores into weights. Returns the factor for what it has summed before.
 static float weigh(const Tile *tile, Stretch stretch, long line, float *scores) {
-    long query = line / tile->group, base = stretch.from / PAGE * PAGE, length = (stretch.to - base + LANES - 1) / LANES * LANES;
+    long query = line / tile->group, base = stretch.from / PAGE * PAGE;
+    long length = (stretch.to - base + LANES - 1) / LANES * LANES;
     for (long i = 0; i < least(length, most(stretch.from, first_of(tile, query)) - base); i++) scores[i] = -INFINITY;
     for (long i = most(0, least(stretch.to, tile->newest[query] + 1) - base); i < length; i++) scores[i] = -INFINITY;
     float before = tile->best[line];
@@ -229,7 +234,8 @@ INLINE void mix(int across, int lines, const Tile *tile, Stretch stretch, Cursor
         // A page's other places hold stale data, which a zero weight would not cancel.
         for (long at = most(0, stretch.from - start); at < least(PAGE, stretch.to - start); at++) {
             prefetch(tile, cursor, at);
-            EACH(r, lines) EACH(v, across) sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
+            EACH(r, lines) EACH(v, across)
+                sums[r][v] += weights[r][start - base + at] * AT(values + at * size + v * LANES);
         }
     }
     EACH(r, lines) EACH(v, across) AT(out[r] + column + v * LANES) = sums[r][v];
@@ -246,7 +252,8 @@ INLINE void absorb(int lines, const Tile *tile, Stretch stretch, Cursor *cursor,
     score(lines, tile, stretch, cursor, q, scores);
     for (int r = 0; r < lines; r++) fades[r] = weigh(tile, stretch, first_line + r, scores[r]);
     long column = 0;
-    for (; column + PANEL <= tile->size; column += PANEL) mix(ACROSS, lines, tile, stretch, cursor, scores, fades, out, column);
+    for (; column + PANEL <= tile->size; column += PANEL)
+        mix(ACROSS, lines, tile, stretch, cursor, scores, fades, out, column);
     for (; column < tile->size; column += LANES) mix(1, lines, tile, stretch, cursor, scores, fades, out, column);
 }
 

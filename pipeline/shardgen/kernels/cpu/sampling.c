@@ -63,8 +63,8 @@ static float weigh(const float *scores, float *weights, long size, float floor) 
 }
 
 // places: [2, lines]
-void sample(const float *logits, long stride, long lines, long size, const uint64_t *places, long top_k, int32_t *tokens,
-            double temperature, double top_p, double min_p) {
+void sample(const float *logits, long stride, long lines, long size, const uint64_t *places, long top_k,
+            int32_t *tokens, double temperature, double top_p, double min_p) {
     long padded = (size + LANES - 1) / LANES * LANES;
 #pragma omp parallel if (lines * size > 4096)
     {

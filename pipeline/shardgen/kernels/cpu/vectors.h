@@ -45,6 +45,7 @@ INLINE float summed(vec x) {
 // For x <= 0, to float32's precision: 2^n times a series in the remainder. It gives 0 far below, and keeps NaN.
 INLINE vec exponential(vec x) {
     vec n = (x * 1.44269504f + 12582912.f) - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
+    vec tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
     return (vec)((ivec)(series * (vec)((__builtin_convertvector(n, ivec) + 127) << 23)) & ~(x < -87.f));
 }
