@@ -1,6 +1,7 @@
 """Makes a shard to benchmark on, with its settings in the schema's `workload` metadata.
 
 The text is the language reference that comes with Python. The pictures are crops of scikit-image's photos.
+The `overhead` kinds time the engine alone, with a one-layer model that is saved beside the shard.
 """
 
 import io
@@ -16,6 +17,7 @@ import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from random_models import byte_tokenizer, chat_template, save_one_layer_model
 
 Rows = Iterator[dict[str, object]]
 
@@ -24,6 +26,7 @@ VISION_MODEL = {
     "model": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
     "processor_options": {"do_image_splitting": False},
 }
+OVERHEAD = {"max_new_tokens": 100, "batch_size": 512}
 TASKS = ("Summarise this in one sentence.", "Explain this to a beginner.", "Write a title for this.")
 QUESTIONS = (
     "What is this?",
@@ -74,12 +77,18 @@ def question_rows(rng: random.Random) -> Rows:
         yield from ({"prompt": question, "image": image} for question in QUESTIONS for image in images)
 
 
+def short_rows(rng: random.Random) -> Rows:
+    return ({"prompt": f"{number}. {text[:40]}"} for number, text in enumerate(paragraphs(rng, 20, 1500)))
+
+
 # The rows, their default number, and the settings.
 KINDS = {
     "chat": (chat_rows, 96, TEXT_MODEL | {"max_new_tokens": 192}),
     "fewshot": (fewshot_rows, 48, TEXT_MODEL | {"max_new_tokens": 96}),
     "captions": (caption_rows, 32, VISION_MODEL | {"max_new_tokens": 128}),
     "questions": (question_rows, 32, VISION_MODEL | {"max_new_tokens": 48}),
+    "overhead": (short_rows, 4096, OVERHEAD),
+    "overhead-sampled": (short_rows, 4096, OVERHEAD | {"sampling": {"temperature": 0.7, "top_p": 0.9}}),
 }
 
 
@@ -93,6 +102,10 @@ def main(kind: str, path: Path, rows: int | None, seed: int) -> None:
     source = islice(make_rows(random.Random(seed)), rows or default_rows)
     table = pa.Table.from_pylist([{"id": f"{kind}-{number}", **row} for number, row in enumerate(source)])
     path.parent.mkdir(parents=True, exist_ok=True)
+    if "model" not in settings:
+        model = path.absolute().with_suffix(".model")
+        save_one_layer_model(model, byte_tokenizer([], chat_template=chat_template("")))
+        settings = settings | {"model": str(model)}
     pq.write_table(table.replace_schema_metadata({"workload": json.dumps(settings)}), path)
 
 

@@ -121,6 +121,16 @@ def save_without_weights(name: str, folder: Path, tiny: bool = False) -> Path:
     return folder
 
 
+def save_one_layer_model(folder: Path, tokenizer: Any) -> None:
+    """A text model that costs almost nothing, so that a job's time is that of the code around it."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=None, **sizes)
+    torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     for part in (config.text_config, config.vision_config):
         part.initializer_range = GAIN * part.hidden_size**-0.5

@@ -1,6 +1,6 @@
 """How the job scales apart from its model: memory and time for ten times the rows, and rechecking many shards.
 
-The model has one layer of width 16 and writes one token. The tokenizer and chat template are a real model's.
+The model has one layer and writes one token. The tokenizer and chat template are a real model's.
 """
 
 import random
@@ -13,17 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
 from make_shard import TEXT_MODEL, chat_rows
+from random_models import save_one_layer_model
 from timed_run import TimedRun, timed_run
 
 PROMPT_CHARACTERS = 200
-
-
-def save_trivial_model(folder: Path, tokenizer_name: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.utils.logging.disable_progress_bar()
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def write_input(folder: Path, files: int, rows: int) -> None:
@@ -43,7 +36,7 @@ def write_input(folder: Path, files: int, rows: int) -> None:
 def main(rows: int, shards: int, tokenizer: str) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        save_trivial_model(folder / "model", tokenizer)
+        save_one_layer_model(folder / "model", transformers.AutoTokenizer.from_pretrained(tokenizer))
 
         def run(name: str) -> TimedRun:
             places = {"input": folder / name, "output": folder / f"{name}-out", "model": folder / "model"}

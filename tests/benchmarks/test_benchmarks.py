@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -59,3 +60,9 @@ def test_the_comparison_runs_on_a_shard_of_its_own(tmp_path, llama_folder):
     run("make_shard.py", "chat", shard := tmp_path / "text.parquet", "--rows", "4")
     report = run("compare_engines.py", shard, "--model", llama_folder, "--max-new-tokens", "3")
     assert [line.split()[0] for line in report.splitlines() if "4/4" in line] == ["padded"]
+
+
+def test_the_overhead_shard_brings_a_model_that_runs_to_the_token_limit(tmp_path):
+    run("make_shard.py", "overhead-sampled", shard := tmp_path / "overhead.parquet", "--rows", "4")
+    run("compare_engines.py", shard, "--no-padded", "--keep", tmp_path)
+    assert pq.read_table(tmp_path / "continuous")["completion_tokens"].to_pylist() == [100] * 4
