@@ -2,9 +2,11 @@
 
 import difflib
 import errno
+import io
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from typing import TextIO
 
 from shardgen.causes import Cause
 
@@ -115,6 +117,12 @@ def one_line(text: str) -> str:
 def printable(text: str) -> str:
     """File names and errors come from users' data, and must not steer a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def escape_unencodable(stream: TextIO) -> None:
+    """A character that the stream's encoding lacks must not end a job. Standard error escapes these already."""
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
 
 
 def counted(count: int, noun: str) -> str:

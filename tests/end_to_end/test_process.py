@@ -17,20 +17,34 @@ def command(tmp_path, model, *more):
     return [COMMAND, "run", "--input", tmp_path / "in", "--output", tmp_path / "out", "--model", model, *more]
 
 
-def test_a_terminal_gets_a_summary_and_no_json(tmp_path, llama_folder):
-    write_shard(tmp_path / "in/[bold]a.parquet", prompt=["a", "b", ""])
+def on_a_terminal(arguments, encoding="utf-8"):
     ours, theirs = pty.openpty()
-    with subprocess.Popen(command(tmp_path, llama_folder), stdout=theirs, stderr=theirs) as process:
+    env = os.environ | {"PYTHONIOENCODING": encoding}
+    with subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=env) as process:
         os.close(theirs)
         screen = b""
         with suppress(OSError):  # how Linux says that the other end has closed
             while data := os.read(ours, 4096):
                 screen += data
     os.close(ours)
-    assert process.returncode == 0 and b'"event"' not in screen
+    return process.returncode, screen
+
+
+def test_a_terminal_gets_a_summary_and_no_json(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/[bold]a.parquet", prompt=["a", "b", ""])
+    code, screen = on_a_terminal(command(tmp_path, llama_folder))
+    assert code == 0 and b'"event"' not in screen
     assert b"[bold]a.parquet row 2: invalid" in screen and b"1 invalid." in screen and b"Results are in" in screen
     assert b" rows/s, " in screen and b"  [bold]a.parquet:0: " in screen
     assert f"shardgen report {tmp_path}/out".encode() in screen and b"shardgen export " in screen
+
+
+def test_what_a_terminal_cannot_encode_is_escaped(tmp_path, llama_folder):
+    write_shard(tmp_path / "in/猫.parquet", prompt=["a", ""])
+    code, screen = on_a_terminal(command(tmp_path, llama_folder, "--max-new-tokens=2"), "latin-1")
+    assert code == 0 and rb"\u732b.parquet row 1: invalid" in screen
+    code, screen = on_a_terminal([COMMAND, "status", tmp_path / "out", "--all-shards"], "latin-1")
+    assert code == 0 and rb"\u732b.parquet" in screen
 
 
 def test_the_prefix_is_on_every_line_also_from_a_library_that_prints(tmp_path, llama_folder):

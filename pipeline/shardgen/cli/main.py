@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from shardgen.cli.options import GroupedCommand, flags_for, gather
-from shardgen.errors import BadJobError, ExitCode, JobError, printable, without_secrets
+from shardgen.errors import BadJobError, ExitCode, JobError, escape_unencodable, printable, without_secrets
 from shardgen.records import STATUSES, Request
 from shardgen.settings import DeviceSettings, JobSpec, SingleSettings, validate
 
@@ -31,6 +31,7 @@ Example:
 @click.version_option(package_name="shardgen")
 def main() -> None:
     """Offline batch captioning and generation over Parquet, JSONL, CSV and media folders."""
+    escape_unencodable(sys.stdout)
 
 
 @main.command(cls=GroupedCommand, params=flags_for(JobSpec), epilog=RUN_EXAMPLE)

@@ -8,7 +8,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from shardgen.errors import ExitCode, JobError, counted, printable
+from shardgen.errors import ExitCode, JobError, counted, escape_unencodable, printable
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.monitoring.events import Event
 from shardgen.outputs.folder import OutputFolder
@@ -20,9 +20,11 @@ SHOWN_ANSWERS, ANSWER_CHARACTERS = 3, 200
 
 class TerminalView:
     def __init__(self, stream: TextIO) -> None:
+        escape_unencodable(stream)
         # No markup: file names and errors may hold square brackets.
         self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        spinner = SpinnerColumn("line" if self._console.options.ascii_only else "dots")
+        columns = (spinner, BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("loading the model")
         self._failures, self._output = 0, None
