@@ -7,6 +7,7 @@ import json
 import resource
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -59,6 +60,18 @@ def test_a_lost_s3_server_is_exit_1_and_no_row_is_blamed(job, tmp_path, s3_serve
         assert outcome.code == 1 and "still fails" in outcome.end["error"] and outcome.events.named("store_retry")
         assert not outcome.events.named("row_failed")
     assert "invalid" not in job(**settings | {"store_retry_seconds": 60}).column("status")
+
+
+def test_an_attempt_that_outlasts_the_time_for_retries_is_still_retried():
+    stores, faults = location.Stores(retry_seconds=0.1), [OSError(errno.ESTALE, "Stale file handle")]
+
+    def slow_read(store, url):
+        if faults:
+            time.sleep(0.2)
+            raise faults.pop()
+        return b"content"
+
+    assert stores.attempt(stores.at("a.parquet"), slow_read) == b"content"
 
 
 def test_credentials_are_neither_logged_nor_stored(tmp_path, s3_server, llama_folder):

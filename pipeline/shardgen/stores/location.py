@@ -1,6 +1,7 @@
 """A file or folder on a disk or in an object store. Every operation on it is retried."""
 
 import io
+import math
 import os
 import posixpath
 import random
@@ -50,7 +51,7 @@ class Stores:
 
     def attempt(self, location: "Location", operation: Callable[[Store, str], T]) -> T:
         """Retries transient faults. It then raises JobError, so that the fault is not blamed on a row."""
-        give_up, pause = time.monotonic() + self.retry_seconds, FIRST_PAUSE_S
+        give_up, pause = math.inf, FIRST_PAUSE_S
         with self.waiting():
             while True:
                 try:
@@ -59,6 +60,8 @@ class Stores:
                     if not isinstance(error, TransientError) and not is_mount_fault(error):
                         raise
                     cause = str(error) if location.origin else describe(error)
+                    # Counted from the first fault, so that a long read that breaks near its end is retried too.
+                    give_up = min(give_up, time.monotonic() + self.retry_seconds)
                     if time.monotonic() >= give_up:
                         raise JobError(f"{location} still fails after {self.retry_seconds:g} s: {cause}") from error
                 if self.emit:
