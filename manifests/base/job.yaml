@@ -53,11 +53,13 @@ spec:
             - {name: SHARDGEN_WORKER_COUNT, value: "1"}
             - {name: SHARDGEN_HEARTBEAT_FILE, value: /tmp/alive}
             - {name: SHARDGEN_TERMINATION_LOG, value: /dev/termination-log}
+            # A pod that is evicted for its disk limit is no disruption. Without this it would exit 75 for ever.
+            - {name: SHARDGEN_REQUIRE_PROGRESS, value: "true"}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: shardgen-hub, key: token, optional: true}
-          resources:
-            requests: {cpu: "12", memory: 96Gi, ephemeral-storage: 100Gi, nvidia.com/gpu: 1}
+          resources:  # a pod that uses more disk than it requests is the first that a full node evicts
+            requests: {cpu: "12", memory: 96Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: 1}
             limits: {memory: 96Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: 1}
           livenessProbe:  # the file stays fresh during a download, and goes stale when the engine stalls
             exec:

@@ -181,7 +181,7 @@ class JobSpec(SingleSettings):
         600, "Restart the worker if decoding one row, or one operation of the model, takes this long."
     )
     store_retry_seconds: Annotated[float, Range(float, 0, 86400)] = _setting(
-        120, "Retry a failing store or mount for this long, and then exit 1."
+        120, "Retry a failing store, mount or hub for this long, and then exit 1."
     )
 
     workers: WorkerCount = _setting(
@@ -201,6 +201,7 @@ class JobSpec(SingleSettings):
     max_failed: Annotated[float, Range(float, 0, 1)] = _setting(
         0.5, "Exit 4 when more than this share of the rows are invalid, oom or error."
     )
+    require_progress: bool = _setting(False, "Exit 1, and not 75, if stopped before any row was saved.")
     strict: bool = _setting(False, "Exit 4 when any row is not ok.")
     log_prefix: Annotated[str, Field(max_length=200, pattern=r"^[^\r\n]*$")] = _setting(
         "", "Text put before each JSON event."

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import time
 
 import pyarrow as pa
@@ -104,6 +106,25 @@ def test_a_missing_mount_stops_the_run_early_and_leaves_nothing_to_skip(job, tmp
     assert regardless.code == 0 and regardless.end["counts"]["invalid"] == 2000
 
 
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [{}],
+        [{"limit": 300}, {}],
+        [{"worker_count": 2, "worker_index": index, "shard_rows": 300, "max_failed": 0.92} for index in (1, 0)],
+    ],
+    ids=["straight", "resumed", "pods"],
+)
+def test_a_stretch_of_bad_rows_stops_no_run_that_starts_in_it(job, tmp_path, smolvlm_folder, runs):
+    picture().save(tmp_path / "a.png")
+    write_shard(tmp_path / "in/a.parquet", image=["gone.png" if 300 <= n < 570 else "../a.png" for n in range(900)])
+    settings = {"prompt": "look", "max_new_tokens": 1, "processor_option": {"do_image_splitting": False}}
+    outcomes = [job(model=smolvlm_folder, **settings, **more) for more in runs]
+    assert [outcome.code for outcome in outcomes] == [0] * len(runs)
+    assert len(outcomes[-1].table) == 900 and outcomes[-1].column("status").count("invalid") == 270
+    assert sum(outcome.end["rows_generated"] for outcome in outcomes) == 900
+
+
 def test_bad_rows_finishing_first_do_not_stop_a_sound_run(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["", "a", "b"] * 330)
     assert job(max_new_tokens=1).code == 0
@@ -170,3 +191,16 @@ def test_a_passed_gate_logs_the_versions(job, tmp_path, monkeypatch):
     outcome = job(require_fast_kernels=True)
     (event,) = outcome.events.named("kernel_check")
     assert outcome.code == 0 and event["fast_kernels"] == "ready" and event["versions"]["torch"]
+
+
+@pytest.mark.parametrize(("moment", "code"), [("kernel_check", 1), ("checkpoint", 75)])
+def test_a_stop_before_any_progress_can_count_as_a_failure(job, tmp_path, moment, code):
+    """As when a pod is evicted for its disk limit during the model's download, which would repeat for ever."""
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(200))
+    outcome = job(
+        lambda event: event["event"] == moment and os.kill(os.getpid(), signal.SIGUSR1),
+        require_progress=True,
+        checkpoint_seconds=0,
+        batch_size=1,
+    )
+    assert outcome.code == code

@@ -97,7 +97,9 @@ def test_an_unknown_model_is_a_bad_job_and_a_failing_hub_is_a_transient_fault(tm
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        outcome = run_command(tmp_path / "out", "--input", shard, "--model", "nobody/nothing", env=env)
+        outcome = run_command(
+            tmp_path / "out", "--input", shard, "--model", "nobody/nothing", "--store-retry-seconds", 0, env=env
+        )
         hub.shutdown()
     assert outcome.code == outcome.end["exit_code"] == code
     assert message in outcome.stderr and "nobody/nothing" in outcome.stderr and "Traceback" not in outcome.stderr

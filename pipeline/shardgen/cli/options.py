@@ -30,7 +30,7 @@ GROUPS = {
     "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",
     "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite",
     "Many workers": "workers ray worker_count worker_index",
-    "Failures": "max_failed strict stall_seconds store_retry_seconds",
+    "Failures": "max_failed strict require_progress stall_seconds store_retry_seconds",
     "Monitoring": "heartbeat_file termination_log log_prefix",
 }
 

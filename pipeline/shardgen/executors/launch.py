@@ -68,6 +68,8 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
             if heartbeat.has_stalled and status.code == ExitCode.STOPPED:
                 # A liveness probe stopped the job. That must count as a failure, or it could repeat for ever.
                 status = status._replace(code=ExitCode.FAULT, message="stopped after its engine had stalled; run again")
+            elif spec.require_progress and status.code == ExitCode.STOPPED and not status.totals["rows_generated"]:
+                status = status._replace(code=ExitCode.FAULT, message="stopped before it had saved a row; run again")
         except JobError as error:
             status = ExitStatus(error.exit_code, str(error), run.stats.totals())
         return _report_end(emit, status, spec.termination_log, sink if isinstance(sink, QueuedSink) else None)

@@ -44,7 +44,7 @@ def find_files(
             if hub.is_hub_name(text):
                 found = [
                     file
-                    for path in hub.cached_files(text)
+                    for path in hub.cached_files(text, output.stores)
                     for file in FileSearch(output.stores.at(path), output).tables()
                 ]
             else:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from shardgen.errors import JobError, Stopped, StoppedError
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# Slurm and other batch schedulers send the last two as a warning that time is nearly up.
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 # After a stop, a failing store gets this long to take the last checkpoint.
 GRACE_S = 3.0
 POLL_S = 0.05

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 
 import pyarrow as pa
@@ -13,9 +13,9 @@ from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.job.context import RunContext
+from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import ShardStarted
 from shardgen.job.ordering import by_media
-from shardgen.job.stats import FIRST_ROWS
 from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
@@ -34,9 +34,9 @@ RESULT_BYTES = 1024
 class TaskReader:
     """Gives the `Worker` the rows that need the model, and tells the writer of every row that it reads."""
 
-    def __init__(self, run: RunContext, work: Work, writer: OutputWriter) -> None:
-        self._run, self._work, self._writer = run, work, writer
-        self._reader, self._repeats, self._first_rows_left = RowReader(), RepeatedIds(), FIRST_ROWS
+    def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
+        self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
+        self._reader, self._repeats = RowReader(), RepeatedIds()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
         self._tags = {
@@ -48,9 +48,21 @@ class TaskReader:
         """Usually one stream. Rows that may have crashed an earlier process get streams of their own, to run apart."""
         for group, pairs in groupby(self._all_items(), itemgetter(0)):
             items = (item for _, item in pairs)
-            yield items if group is None else list(items)  # so that nothing is read while suspects run
+            if group is not None:
+                yield list(items)  # so that nothing is read while suspects run
+                continue
+            yield self._until_a_verdict_is_due(items)
+            if (item := next(items, None)) is not None:
+                yield chain([item], items)
         if repeats := self._repeats.find():
             self._run.emit("repeated_ids", "warning", rows=repeats.rows, message=repeats.message)
+
+    def _until_a_verdict_is_due(self, items: Iterator[Item]) -> Iterator[Item]:
+        """`EarlyStop` needs the model to itself, between two streams."""
+        for item in items:
+            yield item
+            if self._early_stop.needs_verdict:
+                return
 
     def _all_items(self) -> Iterator[tuple[int | None, Item]]:
         """Yields each item with its group of suspects, or None."""
@@ -60,8 +72,6 @@ class TaskReader:
                 yield from self._with_suspects_apart(by_media(self._items(task)))
                 if in_pool:  # claim no more shards until the engine has room
                     yield None, FLUSH
-            elif task is self._work.tasks[0]:  # leave the early-failure check to the worker that has the first shard
-                self._first_rows_left = 0
 
     def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
         """Holds back the rows suspected of a crash, and yields them in groups that are tagged with their first key."""
@@ -107,11 +117,9 @@ class TaskReader:
                 requests = {row: _with_id(request, values, row - first) for row, request in requests.items()}
             used_before = {tuple(old.metadata.uses) for old in earlier.values()}
             settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
-            first_rows = {*[row for row in to_do if row not in earlier][: self._first_rows_left]}
-            self._first_rows_left -= len(first_rows)
             retried = {row: earlier[row].result for row in to_do if row in earlier}
             self._writer.add_batch(
-                RowBatch(opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried, first_rows)
+                RowBatch(opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried)
             )
 
             held_bytes = sum(column.nbytes for column in values.values()) + RESULT_BYTES * len(earlier)
@@ -122,6 +130,8 @@ class TaskReader:
                 if error := self._suspects.confirmed.get((shard.number, row)):
                     self._writer.add_result(key, RowResult(status="error", cause="crash", error=error))
                 else:
+                    if row not in earlier:
+                        self._early_stop.watch(key)
                     yield Item(key, request, held_bytes // len(to_do))
 
     def _checked_again(self, task: Task) -> InputFile:

@@ -32,6 +32,7 @@ class ResumeState:
     manifest: Manifest  # as it is to become
     record: JobRecord
     sources: list[str]  # of the tables and the media shards
+    tables: dict[str, FoundFile]  # by source
     passed_over: dict[str, list[FoundFile]]
     files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
     outdated: list[ListedFile] = field(default_factory=list)  # results of other settings or inputs
@@ -82,7 +83,7 @@ def resume(
     manifest = stored.copy() if is_tied else Manifest()
     manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
     manifest.roots = roots
-    resumed = ResumeState(existing, manifest, record, list(tables), passed_over)
+    resumed = ResumeState(existing, manifest, record, list(tables), tables, passed_over)
     resumed.outdated, resumed.reasons = list(existing.orphans), list(changes.values()) if is_tied else []
     for shard in existing.states.values():
         resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)
@@ -104,9 +105,9 @@ def resume(
 
     opened, old = list(resumed.files.values()), existing.states
     check_columns(columns, opened, all_files=len(opened) == len(resumed.sources))
-    # The schema is frozen for as long as any result has it.
+    # The schema and the chat format are frozen for as long as any result has them.
     if not any(state.saved for state in old.values()) and (not is_tied or changes or resumed.outdated):
-        resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns)))
+        resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns)), chat_format=None)
     existing.states = {
         shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards
     }

@@ -48,7 +48,13 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
 
 def with_resolved_model(record: JobRecord, resolved: Mapping[str, Any]) -> JobRecord:
     """Fills in what a job's record leaves open until a model has been loaded."""
-    if any(getattr(record, name) not in (None, "auto", value) for name, value in resolved.items()):
+    differing = [name for name, value in resolved.items() if getattr(record, name) not in (None, "auto", value)]
+    if differing == ["chat_format"]:
+        raise BadJobError(
+            "the model has another chat template or other end tokens here than in this job's other workers or earlier "
+            "runs. Check that its cached files are complete, or choose another --output"
+        )
+    if differing:
         raise JobError("another worker has just begun this job with another commit or dtype; run again to use those")
     return replace(record, **resolved)
 
@@ -70,7 +76,7 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
-    """Also returns the commits and the dtype that were loaded, for `with_resolved_model`."""
+    """Also returns the commits, the dtype and the chat format that were loaded, for `with_resolved_model`."""
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
     from shardgen.llm.config import load
@@ -79,7 +85,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
 
     silence_progress_bars()
     spec = work.record.applied_to(run.spec)
-    loaded = load(spec.model, spec, work.record.adapter_commit)
+    loaded = load(spec.model, spec, run.stores, work.record.adapter_commit)
     context = loaded.context_length
     row_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
     if context and spec.max_new_tokens >= context and not row_limits:
@@ -110,4 +116,5 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
         **llm.built.facts,
         elapsed_s=round(time.perf_counter() - started, 3),
     )
-    return llm, {"commit": loaded.revision, "adapter_commit": loaded.adapter_commit, "dtype": dtype}
+    commits = {"commit": loaded.revision, "adapter_commit": loaded.adapter_commit}
+    return llm, {**commits, "dtype": dtype, "chat_format": loaded.chat_format}

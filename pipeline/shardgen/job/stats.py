@@ -8,12 +8,7 @@ from shardgen.causes import CauseCounts
 from shardgen.errors import RowsFailedError, counted
 from shardgen.records import FAILED, SAVINGS, STATUSES, Emit, Result, RowResult
 
-# A run stops early when this share of its first rows fail, because the job's settings or machine must be wrong.
-FIRST_ROWS = 256
-EARLY_FAILURE_SHARE = 0.95
 MANY_TRUNCATED_SHARE = 0.1
-# A wrong machine can cause these too, as when a mount is missing.
-MACHINE_CAUSES = ("media_not_found", "media_unreadable", "media_undecodable")
 SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", *SAVINGS, "generation_s")
 NOTHING_MEASURED = {**dict.fromkeys(SAVINGS, 0), "generation_s": 0.0}
 
@@ -27,12 +22,7 @@ class JobStats:
         self._by_shard: dict[int, Counter[str]] = {}
         self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
         self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
-        self._first_rows = self._first_failures = 0
-        self.causes, self._has_worked = CauseCounts(), False
-
-    @property
-    def is_failing_early(self) -> bool:
-        return self._first_failures > max(EARLY_FAILURE_SHARE, self._max_failed) * self._first_rows
+        self.causes = CauseCounts()
 
     @property
     def unsaved(self) -> int:
@@ -40,9 +30,6 @@ class JobStats:
 
     def begin(self, counts: Mapping[int, Counter[str]], rows: int, rows_left: int) -> None:
         self.rows, self.rows_left = rows, rows_left
-        self._has_worked = any(
-            by_status[status] for by_status in counts.values() for status in STATUSES if status not in FAILED
-        )
         for shard, by_status in counts.items():
             self.set_counts(shard, by_status)
 
@@ -50,11 +37,7 @@ class JobStats:
         old, self._by_shard[shard] = self._by_shard.get(shard, Counter()), counts.copy()
         self.counts = {status: total + counts[status] - old[status] for status, total in self.counts.items()}
 
-    def add(self, shard: int, result: RowResult, replaced: Result | None, is_first: bool) -> RowsFailedError | None:
-        """`is_first` marks the first rows of the run's input: bad rows finish first, so arrival order would mislead.
-
-        Returns the error with which to stop, when those have nearly all failed.
-        """
+    def add(self, shard: int, result: RowResult, replaced: Result | None) -> None:
         self.answered, self.rows_left = self.answered + 1, max(0, self.rows_left - 1)
         for status, change in [(result.status, 1), *([(replaced.status, -1)] if replaced else [])]:
             self._by_shard[shard][status] += change
@@ -63,17 +46,6 @@ class JobStats:
         if result.status in FAILED:
             self.failed += 1
             self.causes.add(result.cause, result.error or result.status)
-        if is_first:
-            self._first_rows += 1
-            # If the job has answers already, its settings are sound, and only the machine can be wrong.
-            is_bad_data = result.status == "invalid" and result.cause not in MACHINE_CAUSES
-            self._first_failures += result.status in FAILED and not (self._has_worked and is_bad_data)
-            if self._first_rows == FIRST_ROWS and self.is_failing_early:
-                return RowsFailedError(
-                    f"stopped early, as {self._first_failures} of the first {FIRST_ROWS} rows failed "
-                    f"(--max-failed 1 goes on regardless).{self._commonest_cause()}"
-                )
-        return None
 
     def note_saved(self, results: Sequence[Result]) -> None:
         self._saved["rows_generated"] += len(results)
@@ -97,13 +69,15 @@ class JobStats:
         failed = sum(counts[status] for status in FAILED)
         if rows and failed / rows > self._max_failed:
             problem = f"{failed} of {rows} rows failed, more than --max-failed {self._max_failed} allows."
-            raise RowsFailedError(problem + self._commonest_cause())
+            raise RowsFailedError(problem + commonest_cause(self.causes))
         if self._strict and counts["ok"] < rows:
             listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count and status != "ok")
             raise RowsFailedError(f"--strict wants every row ok, and of {rows} there are {listed}")
 
-    def _commonest_cause(self) -> str:
-        if not (commonest := self.causes.commonest(1)):
-            return " They failed in an earlier run: `shardgen status` has the causes, and --retry-failed redoes them"
-        example, count = commonest[0]
-        return f" The commonest cause ({counted(count, 'row')}) is like this one: {example}"
+
+def commonest_cause(causes: CauseCounts) -> str:
+    """A sentence to end a message with."""
+    if not (commonest := causes.commonest(1)):
+        return " They failed in an earlier run: `shardgen status` has the causes, and --retry-failed redoes them"
+    example, count = commonest[0]
+    return f" The commonest cause ({counted(count, 'row')}) is like this one: {example}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.columns import Columns
-from shardgen.inputs.files import InputFile, parse_schema
+from shardgen.inputs.files import InputFile, inspect_file, parse_schema
 from shardgen.job.context import RunContext
 from shardgen.job.resume import resume
 from shardgen.job.retries import choose_round
@@ -17,6 +17,8 @@ from shardgen.outputs.run_records import CrashRecord, LeaseRecord, read_records
 from shardgen.outputs.schema import check_ids
 from shardgen.outputs.state import ShardState
 from shardgen.outputs.verification_cache import VerificationCache
+
+FIRST_ROWS = 256  # of the job, which decide whether it stops early
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Work:
 
         self.tasks: list[Task] = []
         self.skipped: list[ShardState] = []
+        self.first_rows: list[tuple[ShardState, range]] = []  # whoever has them, and done or not
         self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far, by status
         self._choose_tasks(run, retry=run.spec.retry_failed and is_first_pass)
         self.rows = sum(task.rows for task in self.tasks) + sum(state.published_rows for state in self.skipped)
@@ -62,6 +65,12 @@ class Work:
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)
+
+    def open(self, source: str) -> InputFile:
+        """Any input of the job, also one that is finished or another worker's."""
+        if source in self.resumed.files:
+            return self.resumed.files[source]
+        return inspect_file(*self.resumed.tables[source][:2], source, self.columns.read_options(self.cache))
 
     def save_cache(self) -> None:
         self.cache.save(merge=not self.resumed.deferred)
@@ -79,6 +88,11 @@ class Work:
             if state.shard.number >= spec.start_shard and allowed:
                 wanted.append((state, min(state.shard.rows, allowed)))
                 allowed -= wanted[-1][1]
+        left = FIRST_ROWS
+        for state, rows in wanted:
+            if count := min(left, rows):
+                self.first_rows.append((state, range(state.shard.start, state.shard.start + count)))
+                left -= count
         given_limit = spec.max_new_tokens if "max_new_tokens" in spec.model_fields_set else 0
         retry_limit = max(given_limit, self.record.settings["max_new_tokens"]) if retry else 0
         crashed = {number for crash in self.crashes for number in crash.rounds}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BrokenDeviceError, JobError, Stopped, one_line
 from shardgen.job.context import RunContext
+from shardgen.job.early_stop import EarlyStop
 from shardgen.job.lease import Lease
 from shardgen.job.messages import Totals
 from shardgen.job.progress import ProgressReporter
@@ -51,12 +52,15 @@ class Worker:
         if not (work.tasks and self._llm):
             return
         self._progress.start_timing(self._llm)
-        writer = OutputWriter(self._run, work, self._note_saved)
+        early_stop = EarlyStop(work, self._run.spec.max_failed)
+        writer = OutputWriter(self._run, work, early_stop, self._note_saved)
         with writer.running(), self._run.cancellation.interruptible():
-            for items in TaskReader(self._run, work, writer).streams():
+            for items in TaskReader(self._run, work, writer, early_stop).streams():
                 with closing(self._llm.generate(items)) as outputs:
                     for output in outputs:
                         writer.add_result(output.key, output.result)
+                if early_stop.needs_verdict:
+                    early_stop.decide(self._llm)
         if writer.has_open_shards:
             raise Stopped
         self._run.stats.rows_left = 0  # in a retry it was an upper bound

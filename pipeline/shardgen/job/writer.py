@@ -14,6 +14,7 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, JobError, Stopped, StoppedError
 from shardgen.job.cancellation import POLL_S
 from shardgen.job.context import RunContext
+from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import RowFailed, RowsCheckpointed, ShardPublished
 from shardgen.job.tasks import Task, Work
 from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
@@ -52,15 +53,17 @@ class RowBatch:
     uses: list[str]  # the job's defaults, such as `prompt`, that those rows rely on
     results: dict[int, RowResult] = field(default_factory=dict)  # by row
     retried: dict[int, RowResult] = field(default_factory=dict)  # the previous results of rows that are done again
-    first_rows: set[int] = field(default_factory=set)  # those that count towards stopping the run early
 
 
 class OutputWriter:
     """Takes the `Worker`'s results in any order, checkpoints them, and publishes each shard in row order."""
 
-    def __init__(self, run: RunContext, work: Work, on_saved: Callable[[list[int]], None]) -> None:
+    def __init__(
+        self, run: RunContext, work: Work, early_stop: EarlyStop, on_saved: Callable[[list[int]], None]
+    ) -> None:
         """`on_saved` gets the numbers of the open shards, at the start and after each save."""
         self._run, self._work, self._stats, self._on_saved = run, work, run.stats, on_saved
+        self._early_stop = early_stop
         self._inbox: queue.SimpleQueue[RowBatch | tuple[int, RowResult] | None] = queue.SimpleQueue()
         self._batches_sent = self._batches_taken = 0
         self._open: dict[int, OpenShard] = {}  # by number, oldest first
@@ -99,6 +102,7 @@ class OutputWriter:
         self._inbox.put(batch)
 
     def add_result(self, key: int, result: RowResult) -> None:
+        self._early_stop.add(key, result)
         self._inbox.put((key, result))
         self._run.in_flight.cells[ANSWERED] += 1
         self._run.in_flight.cells[SUCCEEDED] += result.status not in FAILED
@@ -128,8 +132,7 @@ class OutputWriter:
             ended, stopping = self._drain_inbox(), cancellation.requested
             if is_first and self._stats.answered > self._stats.failed:  # save the first answer soon, for users to see
                 due, is_first = min(due, max(time.monotonic(), started + FIRST_CHECKPOINT_S)), False
-            # Do not save failures while nearly all rows fail: after a fix, the rerun must not skip those rows.
-            with_failures = not self._stats.is_failing_early or (ended and not stopping)
+            with_failures = not self._early_stop.is_failing or (ended and not stopping)
             # On a stop, do not wait for the engine: it may be deep in one operation, and be killed there.
             if stopping or time.monotonic() >= due:
                 self._checkpoint(with_failures)
@@ -176,8 +179,7 @@ class OutputWriter:
         if old and old.status == "truncated" and result.status in FAILED:  # part of an answer beats none
             result = old
         batch.results[row] = batch.shard.unsaved[row] = result
-        if error := self._stats.add(number, result, old, row in batch.first_rows):
-            self._run.cancellation.request(error)
+        self._stats.add(number, result, old)
 
     def _checkpoint(self, with_failures: bool) -> None:
         output, saved = self._work.output, []

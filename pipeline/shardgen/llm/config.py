@@ -22,21 +22,24 @@ from shardgen.models.loading import (
     with_adapter,
 )
 from shardgen.settings import GeneratorSettings, flag
+from shardgen.stores.location import Stores
 
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
 
 
 def load(
-    model: str, settings: GeneratorSettings, adapter_commit: str | None = None, weights: bool = True
+    model: str, settings: GeneratorSettings, stores: Stores, adapter_commit: str | None = None, weights: bool = True
 ) -> LoadedModel:
     """The one way in which jobs, plans and generators load a model. Without `weights`, the dtype must not be auto."""
-    name = ModelName(model, settings.revision, settings.trust_remote_code)
+    name = ModelName(model, settings.revision, settings.trust_remote_code, stores)
     devices = choose_devices(settings.device) if weights else []
-    check_drafter(settings, name)
+    check_drafter(settings, name, stores)
     if not weights:
         return load_meta_model(name, getattr(torch, settings.dtype))
     loaded = load_model(name, devices, choose_dtype(settings.dtype, devices[0]))
-    return with_adapter(loaded, settings.adapter, adapter_commit) if settings.adapter else loaded
+    if not settings.adapter:
+        return loaded
+    return with_adapter(loaded, ModelName(settings.adapter, adapter_commit, stores=stores))
 
 
 def engine_config(settings: GeneratorSettings, loaded: LoadedModel) -> EngineConfig:
@@ -68,18 +71,20 @@ def sampling_params(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[S
     return params, OutputProcessor(loaded.tokenizer, params, grammar.fault if grammar else None)
 
 
-def load_drafter(settings: GeneratorSettings, loaded: LoadedModel) -> Any:
+def load_drafter(settings: GeneratorSettings, loaded: LoadedModel, stores: Stores) -> Any:
     """Returns None, "ngram" or a loaded assistant."""
     if settings.drafter == "none":
         return None
-    return "ngram" if settings.drafter == "ngram" else load_assistant(settings.drafter, loaded.model)
+    if settings.drafter == "ngram":
+        return "ngram"
+    return load_assistant(ModelName(settings.drafter, stores=stores), loaded.model)
 
 
-def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel) -> None:
+def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel, stores: Stores) -> None:
     """Needs no weights, so that a wrong drafter is known before they are fetched."""
     if settings.drafter not in ("none", "ngram"):
         config = read_config(target) if isinstance(target, ModelName) else target.model.config
-        check_assistant(settings.drafter, read_config(ModelName(settings.drafter), "drafter"), config)
+        check_assistant(settings.drafter, read_config(ModelName(settings.drafter, stores=stores), "drafter"), config)
 
 
 def settings_without_effect(settings: GeneratorSettings) -> str:

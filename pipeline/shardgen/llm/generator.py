@@ -37,13 +37,14 @@ class Generator:
             raise BadJobError(f"{', '.join(fixed)} cannot be set for a model that is already loaded")
         if valid.require_fast_kernels:
             gate.refuse_unless_ready(gate.inspect_machine(valid.device if by_name else str(model.device)))
+        stores = Stores(emit=_log)
         if by_name:
-            loaded = load(os.fspath(model), valid)
+            loaded = load(os.fspath(model), valid, stores)
         else:
             loaded = LoadedModel(model.eval(), processor)
-            check_drafter(valid, loaded)
+            check_drafter(valid, loaded, stores)
         self._settings = valid
-        self._llm = LLM(loaded, valid, _log, RuntimeHooks(Stores(emit=_log)))
+        self._llm = LLM(loaded, valid, _log, RuntimeHooks(stores))
         self._lock = threading.Lock()
 
     @property

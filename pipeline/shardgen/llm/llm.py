@@ -77,7 +77,7 @@ class LLM:
         config = replace(
             engine_config(settings, loaded),
             params=params,
-            drafter=load_drafter(settings, loaded),
+            drafter=load_drafter(settings, loaded, hooks.stores),
             workers_per_device=1 if on_gpu else hooks.workers_per_machine,
             early_answers=hooks.early_answers,
         )

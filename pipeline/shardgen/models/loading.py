@@ -1,6 +1,9 @@
 """Loading a model and its processor, and the facts about them that every engine needs."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +27,8 @@ from shardgen.errors import (
 )
 from shardgen.kernels.device import free_memory
 from shardgen.models.adapter import merge_adapter
+from shardgen.stores.hub import ADAPTER_WEIGHTS, WEIGHTS, Snapshot, fetch_snapshot
+from shardgen.stores.location import Stores
 
 # A tokenizer with no limit reports a huge one.
 LARGEST_REAL_CONTEXT = 10**8
@@ -61,6 +66,13 @@ class LoadedModel:
             if declared is not None:
                 tokens.update([declared] if isinstance(declared, int) else declared)
         return frozenset(tokens)
+
+    @property
+    def chat_format(self) -> str:
+        """A digest of the chat templates and the end tokens, on which all workers of a job must agree."""
+        templates = [getattr(owner, "chat_template", None) for owner in (self.processor, self.tokenizer)]
+        facts = [next(filter(None, templates), None), sorted(self.end_tokens)]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
     @cached_property
     def pad_token(self) -> int:
@@ -106,47 +118,47 @@ class ModelName(NamedTuple):
     name: str  # on the hub, or a folder
     revision: str | None = None
     trust_remote_code: bool = False
+    stores: Stores | None = None  # says for how long to retry the hub
 
 
 def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.dtype) -> LoadedModel:
     name = model_name.name
 
-    def with_weights(model_class: Any, _: Any, source: dict[str, Any]) -> Any:
+    def with_weights(model_class: Any, _: Any, folder: Path) -> Any:
         # Each weight goes straight to its device, so the host never holds the whole model.
         placing = _spread_over(devices) if len(devices) > 1 else {"device_map": devices[0]}
         # transformers would first reserve one block for all weights. Fusing them frees the originals, and CUDA cannot
         # take a part of a block back, so the KV cache would lose that memory.
         with patch.object(transformers.modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, create=True):
             model, report = model_class.from_pretrained(
-                name, dtype=dtype, output_loading_info=True, **source, **placing
+                folder, dtype=dtype, output_loading_info=True, trust_remote_code=model_name.trust_remote_code, **placing
             )
         if len(devices) > 1 and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         _require_all_weights(f"model {name}", report)
         return model
 
-    return _load(model_name, with_weights)
+    return _load(model_name, with_weights, WEIGHTS)
 
 
-def with_adapter(loaded: LoadedModel, name: str, commit: str | None = None) -> LoadedModel:
-    with _explained(name, commit, "adapter"):
-        commit = _resolve_commit(name, commit, "adapter_config.json")
-        return replace(loaded, model=merge_adapter(loaded.model, name, commit), adapter_commit=commit)
+def with_adapter(loaded: LoadedModel, adapter: ModelName) -> LoadedModel:
+    with _explained(adapter, "adapter"):
+        folder, commit = _snapshot(adapter, ADAPTER_WEIGHTS, "adapter_config.json")
+        return replace(loaded, model=merge_adapter(loaded.model, adapter.name, folder), adapter_commit=commit)
 
 
 def read_config(model_name: ModelName, noun: str = "model") -> Any:
-    name, revision, trust_remote_code = model_name
-    with _explained(name, revision, noun):
-        commit = _resolve_commit(name, revision)
-        return transformers.AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
+    with _explained(model_name, noun):
+        folder = _snapshot(model_name).folder
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model_name.trust_remote_code)
 
 
-def load_assistant(name: str, target: Any) -> Any:
-    with _explained(name, None, "drafter"):
+def load_assistant(drafter: ModelName, target: Any) -> Any:
+    with _explained(drafter, "drafter"):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=target.dtype, output_loading_info=True, trust_remote_code=False
+            _snapshot(drafter, WEIGHTS).folder, dtype=target.dtype, output_loading_info=True, trust_remote_code=False
         )
-        _require_all_weights(f"drafter {name}", report)
+        _require_all_weights(f"drafter {drafter.name}", report)
         return model.to(target.device).eval()
 
 
@@ -158,9 +170,9 @@ def _require_all_weights(subject: str, report: dict[str, Any]) -> None:
 def load_meta_model(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
     """The real processor, and a model whose weights have only shapes. None is downloaded or read."""
 
-    def without_weights(model_class: Any, config: Any, source: dict[str, Any]) -> Any:
+    def without_weights(model_class: Any, config: Any, folder: Path) -> Any:
         with torch.device("meta"):
-            model = model_class.from_config(config, dtype=dtype, trust_remote_code=source["trust_remote_code"])
+            model = model_class.from_config(config, dtype=dtype, trust_remote_code=model_name.trust_remote_code)
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 if buffer.numel() == 1:  # a decoder reads these as numbers
@@ -170,17 +182,22 @@ def load_meta_model(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
     return _load(model_name, without_weights)
 
 
-def _load(model_name: ModelName, make_model: Callable[[Any, Any, dict[str, Any]], Any]) -> LoadedModel:
-    name, revision, trust_remote_code = model_name
+def _load(
+    model_name: ModelName, make_model: Callable[[Any, Any, Path], Any], weights: Collection[str] = ()
+) -> LoadedModel:
+    name, revision, trust_remote_code, _ = model_name
     if revision and Path(name).is_dir():
         raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
-    with _explained(name, revision):
-        commit = _resolve_commit(name, revision)
-        source = {"revision": commit, "trust_remote_code": trust_remote_code}
-        config = transformers.AutoConfig.from_pretrained(name, **source)
+    with _explained(model_name):
+        folder, commit = _snapshot(model_name)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         model_class, processor_class = _classes_for(name, config, trust_remote_code)
-        processor = processor_class.from_pretrained(name, **source)
-        loaded = LoadedModel(make_model(model_class, config, source).eval(), processor, commit)
+        processor = processor_class.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if os.path.lexists(folder / "generation_config.json"):  # the model would pass over one that it cannot read
+            transformers.GenerationConfig.from_pretrained(folder)
+        if weights:  # last, so that a model which cannot be used is refused before the long download
+            _snapshot(model_name._replace(revision=commit), weights)
+        loaded = LoadedModel(make_model(model_class, config, folder).eval(), processor, commit)
     if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
         raise BadJobError(f"model {name} has no tokenizer files")
     return loaded
@@ -192,15 +209,15 @@ def _spread_over(gpus: list[torch.device]) -> dict[str, Any]:
     return {"device_map": "balanced", "max_memory": room | {"cpu": 2**60}}
 
 
-def _resolve_commit(name: str, revision: str | None, config: str = "config.json") -> str | None:
-    """Fixes the hub commit once, so that all files come from it and the output folder can record it."""
+def _snapshot(model_name: ModelName, weights: Collection[str] = (), config: str = "config.json") -> Snapshot:
+    name, revision, trust_remote_code, stores = model_name
     if Path(name).is_dir():
         if not Path(name, config).is_file():
             raise ValueError(f"the folder has no {config}")
-        return None
+        return Snapshot(Path(name), None)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ValueError("the folder does not exist")
-    return Path(transformers.utils.cached_file(name, config, revision=revision)).parent.name
+    return fetch_snapshot(name, revision, config, weights, trust_remote_code, stores or Stores())
 
 
 def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -223,14 +240,14 @@ def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, 
 
 
 @contextmanager
-def _explained(name: str, revision: str | None, noun: str = "model") -> Iterator[None]:
+def _explained(model_name: ModelName, noun: str = "model") -> Iterator[None]:
     """Sorts loading failures by whether running again, or elsewhere, could help."""
     try:
         yield
     except JobError:
         raise
     except Exception as error:
-        model = f"{noun} {name}" + (f" at revision {revision}" if revision else "")
+        model = f"{noun} {model_name.name}" + (f" at revision {model_name.revision}" if model_name.revision else "")
         if is_out_of_memory(error):
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"

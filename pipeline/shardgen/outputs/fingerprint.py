@@ -51,6 +51,7 @@ class JobRecord:
     settings: Mapping[str, Any]  # ANSWER_SETTINGS
     schema: str  # of the results: Arrow IPC, in base64
     adapter_commit: str | None = None
+    chat_format: str | None = None  # as `LoadedModel` has it. Not in the fingerprint, as early folders lack it
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
         """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""

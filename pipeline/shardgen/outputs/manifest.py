@@ -140,7 +140,10 @@ class Manifest:
 
     def _differences(self, wanted: "Manifest") -> Iterator[tuple[str, Any]]:
         if wanted.job and wanted.job != self.job:
-            yield "job", {key: value for key, value in asdict(wanted.job).items() if value or key != "adapter_commit"}
+            job = {key: value for key, value in asdict(wanted.job).items() if value or key != "adapter_commit"}
+            if chat_format := job.pop("chat_format"):  # beside the job, where earlier releases pass over it
+                yield "chat_format", chat_format
+            yield "job", job
         if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
         files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
@@ -156,7 +159,7 @@ class Manifest:
 
     def _apply(self, entry: dict[str, Any]) -> None:
         self.entries += 1
-        self.job = JobRecord(**entry["job"]) if "job" in entry else self.job
+        self.job = JobRecord(**entry["job"], chat_format=entry.get("chat_format")) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.next_number = entry.get("next_number", self.next_number)
         self.borders = _up_to(entry.get("borders", self.borders), self.next_number)

@@ -50,22 +50,26 @@ class Stores:
         return Location(url["origin"], path.rstrip("/") or "/", self, query and f"?{query}")
 
     def attempt(self, location: "Location", operation: Callable[[Store, str], T]) -> T:
+        url = f"{location}{location.query}"
+        return self.retry(location, location, lambda: operation(self._store(location), url))
+
+    def retry(self, subject: object, where: object, operation: Callable[[], T]) -> T:
         """Retries transient faults. It then raises JobError, so that the fault is not blamed on a row."""
         give_up, pause = math.inf, FIRST_PAUSE_S
         with self.waiting():
             while True:
                 try:
-                    return operation(self._store(location), f"{location}{location.query}")
+                    return operation()
                 except Exception as error:
                     if not isinstance(error, TransientError) and not is_mount_fault(error):
                         raise
-                    cause = str(error) if location.origin else describe(error)
+                    cause = str(error) if isinstance(error, TransientError) else describe(error)
                     # Counted from the first fault, so that a long read that breaks near its end is retried too.
                     give_up = min(give_up, time.monotonic() + self.retry_seconds)
                     if time.monotonic() >= give_up:
-                        raise JobError(f"{location} still fails after {self.retry_seconds:g} s: {cause}") from error
+                        raise JobError(f"{subject} still fails after {self.retry_seconds:g} s: {cause}") from error
                 if self.emit:
-                    self.emit("store_retry", "warning", location=str(location), error=cause, pause_s=round(pause, 1))
+                    self.emit("store_retry", "warning", location=str(where), error=cause, pause_s=round(pause, 1))
                 self.pause(max(0, min(pause * random.uniform(0.5, 1), give_up - time.monotonic())))
                 pause = min(2 * pause, LONGEST_PAUSE_S)
 

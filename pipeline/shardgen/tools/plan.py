@@ -152,7 +152,8 @@ def _examine(
 
     silence_progress_bars()
     spec = run.spec
-    meta_model = load(spec.model, work.record.applied_to(spec).model_copy(update={"dtype": dtype}), weights=False)
+    settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
+    meta_model = load(spec.model, settings, run.stores, weights=False)
     sampling_params(spec, meta_model)  # this and the next raise for settings that a run would refuse
     warmup_requests(meta_model, spec, run.stores)
     if getattr(meta_model.model.config, "quantization_config", None):

@@ -1,0 +1,84 @@
+"""Stopping a job at its start when nearly all rows fail, because a setting or the machine must be wrong.
+
+Only the job's own first rows decide that, so the outcome is the same wherever a run resumes and whichever worker has
+which shard. A run that starts elsewhere and sees its rows fail tries those first rows again, without saving them.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from shardgen.causes import CauseCounts
+from shardgen.errors import RowsFailedError
+from shardgen.inputs.columns import requests_in
+from shardgen.inputs.files import RowReader
+from shardgen.job.stats import commonest_cause
+from shardgen.job.tasks import FIRST_ROWS, Work
+from shardgen.llm.in_flight import row_key
+from shardgen.outputs.previous import PreviousResults
+from shardgen.records import FAILED, Item, Request, RowResult
+
+if TYPE_CHECKING:
+    from shardgen.llm.llm import LLM
+
+FAILURE_SHARE = 0.95
+
+
+class EarlyStop:
+    """Watches a run's first rows. The reader names them in input order, since bad rows finish first."""
+
+    def __init__(self, work: Work, max_failed: float) -> None:
+        self._work, self._share = work, max(FAILURE_SHARE, max_failed)
+        self._watched: set[int] = set()
+        self._seen, self._failed, self._causes = 0, 0, CauseCounts()
+        self._is_cleared = False
+
+    @property
+    def is_failing(self) -> bool:
+        """While this holds, failures are not saved: after a fix, the rerun must not skip those rows."""
+        return not self._is_cleared and self._failed > self._share * self._seen
+
+    @property
+    def needs_verdict(self) -> bool:
+        return self._seen == FIRST_ROWS and self.is_failing
+
+    def watch(self, key: int) -> None:
+        if len(self._watched) < FIRST_ROWS:
+            self._watched.add(key)
+
+    def add(self, key: int, result: RowResult) -> None:
+        if key in self._watched:
+            if result.status in FAILED:
+                self._failed += 1
+                self._causes.add(result.cause, result.error or result.status)
+            self._seen += 1
+            first = self._work.first_rows if self.needs_verdict else ()
+            if self._watched == {row_key(state.shard.number, row) for state, rows in first for row in rows}:
+                raise self._error(self._failed)
+
+    def decide(self, llm: "LLM") -> None:
+        """Raises if the job's first rows fail here and now."""
+        worked = 0
+        with closing(llm.generate(self._first_items())) as outputs:
+            for output in outputs:
+                worked += output.result.status not in FAILED
+                if FIRST_ROWS - worked <= self._share * FIRST_ROWS:
+                    self._is_cleared = True
+                    return
+        raise self._error(FIRST_ROWS - worked)
+
+    def _first_items(self) -> Iterator[Item]:
+        work, reader = self._work, RowReader()
+        for state, rows in work.first_rows:
+            file, earlier = work.open(state.shard.source), PreviousResults(state).take(rows.start, rows.stop)
+            for first, batch in reader.read(file, rows.start, rows.stop):
+                for row, request in enumerate(requests_in(batch, range(batch.num_rows), file, work.columns), first):
+                    if isinstance(request, Request) and not (row in earlier and earlier[row].result.cause == "crash"):
+                        yield Item(row_key(state.shard.number, row), replace(request, max_new_tokens=1))
+
+    def _error(self, failed: int) -> RowsFailedError:
+        return RowsFailedError(
+            f"stopped early, as {failed} of the job's first {FIRST_ROWS} rows failed "
+            f"(--max-failed 1 goes on regardless).{commonest_cause(self._causes)}"
+        )
