@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint pins tools schema simulate gpu-wheels gpu-check
+.PHONY: install demo test test-slow test-lowest lint pins tools schema simulate gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -40,6 +40,19 @@ test: install
 
 test-slow: install $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
 	$(PYTEST) -m slow
+
+# The main paths on the lowest version that pyproject.toml allows of each dependency.
+LOWEST_TESTS := tests/job/test_job.py tests/prepare tests/fetch tests/inputs tests/engine/test_control.py \
+	tests/engine/test_engines.py tests/models/test_families.py tests/stores/test_hub.py tests/tools/test_plan.py
+.venv/lowest/installed: pyproject.toml | .venv/installed
+	$(PYTHON) -m venv --clear .venv/lowest
+	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv/lowest/constraints.txt
+	.venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/constraints.txt --editable '.[jxl,s3]' \
+		duckdb hypothesis polars pytest pytest-xdist
+	touch $@
+
+test-lowest: .venv/lowest/installed
+	$(subst $(BIN),.venv/lowest/bin,$(PYTEST)) -m "not slow" $(LOWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ from skimage import data
 
 from shardgen.kernels.machine import usable_cores
 from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.video import load_video
+from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 
 IMAGES = 1000
@@ -54,28 +54,29 @@ def qwen_outline():
 
 def prepare_images():
     from shardgen import Request
+    from shardgen.llm import prefetch
     from shardgen.llm.llm import MAX_WINDOW_BYTES, MIN_WINDOW_ROWS
-    from shardgen.llm.prefetch import Prefetcher
     from shardgen.prepare.preparer import Preparer
     from shardgen.records import Item
     from shardgen.settings import GeneratorSettings
 
-    prepare = Preparer(qwen_outline(), GeneratorSettings(), Stores()).outcome
+    preparer = Preparer(qwen_outline(), settings := GeneratorSettings(), stores := Stores())
+    stages = prefetch.Stages(preparer.outcome, preparer.links_of, settings, stores, 1 << 30)
     files = []
     for photo in photos():
         photo.save(buffer := io.BytesIO(), "JPEG", quality=90)
         files.append(buffer.getvalue())
     for threads in sorted({1, usable_cores()}):
-        speeds = []
+        speeds, prefetch.MAX_THREADS = [], threads
         for _ in range(3):
             # Bytes after the end marker make each file another, so that nothing can be reused.
             requests = (Request("Describe it.", image=files[n % len(files)] + b"%d" % n) for n in range(IMAGES))
             items, done, started = itertools.starmap(Item, enumerate(requests)), 0, time.perf_counter()
-            with closing(Prefetcher(items, prepare, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"], threads)) as prefetcher:
+            with closing(prefetch.Prefetcher(items, stages, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"])) as prefetcher:
                 while done < IMAGES:
-                    window = prefetcher.take(timeout=60)
-                    assert window and not window.refused and not window.error
-                    done += len(window.requests)
+                    if window := prefetcher.take(timeout=60):
+                        assert not window.refused and not window.error
+                        done += len(window.requests)
             speeds.append(IMAGES / (time.perf_counter() - started))
         speed = statistics.median(speeds)
         print(json.dumps({"threads": threads, "images_per_second": round(speed), "a_core": round(speed / threads)}))
@@ -97,7 +98,7 @@ def sample_clip(path):
     before, seconds = psutil.Process().memory_info().rss, []
     for _ in range(9):
         started = time.perf_counter()
-        load_video(path, MediaPolicy(Stores().at(".")), 1, 8)
+        load_video(path, MediaPolicy(Stores().at(".")), Sampling(1, 8))
         seconds.append(time.perf_counter() - started)
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     figures = {"seconds": round(statistics.median(seconds), 3), "peak_added_mb": round((peak - before) / 1e6)}

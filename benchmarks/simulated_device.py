@@ -190,9 +190,9 @@ def scale_preparation() -> None:
     """
     outcome, measured = Preparer.outcome, []
 
-    def scaled(preparer: Preparer, key: int, request: Any) -> Any:
+    def scaled(preparer: Preparer, key: int, *request: Any) -> Any:
         if len(measured) < MEASURED_ROWS:
-            started, prepared = time.thread_time(), outcome(preparer, key, request)
+            started, prepared = time.thread_time(), outcome(preparer, key, *request)
             measured.append((time.thread_time() - started, prepared))
             return prepared
         time.sleep(float(np.median([seconds for seconds, _ in measured])))

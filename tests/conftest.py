@@ -6,8 +6,10 @@ from hypothesis import settings
 
 from shardgen import JobSpec, run_job
 from shardgen.kernels.device import Download
+from shardgen.llm import prefetch
 from support import seaweed, tiny
 from support.jobs import Events, Outcome, violations
+from support.web import WebServer
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -32,6 +34,12 @@ def every_event_follows_the_schema():
 def the_device_lags(monkeypatch):
     """As a busy GPU does, so that in this process the host is a step ahead. Commands run with a CPU's own timing."""
     monkeypatch.setattr(Download, "is_ready", lambda self: False)
+
+
+@pytest.fixture(autouse=True)
+def windows_fill(monkeypatch):
+    """So that which rows run together does not depend on how busy the machine is."""
+    monkeypatch.setattr(prefetch, "FILLING_S", 30)
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +76,12 @@ def s3_server(tmp_path_factory):
     if not seaweed.PROGRAM:
         pytest.skip("the S3 tests need SeaweedFS: put `weed` on PATH, or run `make tools`")
     with seaweed.Server(tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture
+def web():
+    with WebServer() as server:
         yield server
 
 

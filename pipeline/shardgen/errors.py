@@ -5,6 +5,7 @@ import errno
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import TextIO
 
@@ -71,6 +72,22 @@ class InvalidRowError(Exception):
         self.cause = cause
 
 
+@contextmanager
+def row_guard(cause: Cause, problem: str) -> Iterator[None]:
+    """For all code that touches a row's content. Whatever that makes it raise costs the row, and not the job."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
+            raise
+        raise InvalidRowError(cause, f"{problem}: {describe(error)}") from error
+
+
+def escaped(name: str) -> str:
+    """A file's name, with each byte that is not UTF-8 written like `\\xe9`."""
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def is_utf8(text: str) -> bool:
     """Python passes on a name's or an argument's undecodable bytes as surrogates."""
     return not any("\ud800" <= character <= "\udfff" for character in text)
@@ -127,6 +144,10 @@ def escape_unencodable(stream: TextIO) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def and_others(first: object, files: int) -> str:
+    return str(first) if files == 1 else f"{first} (like {counted(files - 1, 'other file')})"
 
 
 def describe(error: BaseException) -> str:

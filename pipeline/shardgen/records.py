@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 from shardgen.causes import Cause
@@ -25,6 +26,16 @@ METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a resu
 SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
 
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
+MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request
+
+
+def is_missing(value: Any) -> bool:
+    """pandas marks a missing cell with NaN, whatever its column holds."""
+    return value is None or (not isinstance(value, str) and isinstance(value, Real) and value != value)
+
+
+class RawPrompt(str):
+    """A prompt that goes to the model as with `--raw`."""
 
 
 class FilledTemplate(str):
@@ -44,6 +55,7 @@ class Request:
     image: Media | None = None
     images: Sequence[Media] | None = None
     video: Media | None = None
+    videos: Sequence[Media | Sequence[Media]] | None = None
     max_new_tokens: int | None = None
     id: Any = None
     folder: str | os.PathLike[str] = "."  # where relative media paths start
@@ -108,6 +120,7 @@ class PreparedRequest:
     identity: str = ""  # seeds its random draws
     visuals: int = 0  # its number of pictures and clips
     placeholders: Sequence[MediaPlaceholder] = ()
+    remarks: Sequence[str] = ()  # about what its row says and the model does not get
 
     @property
     def length(self) -> int:
@@ -134,7 +147,7 @@ class PreparedRequest:
 
 
 class Failure(NamedTuple):
-    """Why an engine gave a request up."""
+    """Why an engine gave a request up, or a download failed."""
 
     cause: Cause
     message: str

@@ -9,6 +9,7 @@ from shardgen.errors import BadJobError, suggestion
 from shardgen.values import (
     Device,
     Encodable,
+    HeaderValue,
     Host,
     Location,
     NotEmpty,
@@ -55,6 +56,7 @@ class GeneratorSettings(DeviceSettings):
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
     system: Encodable | None = _setting(None, "System text for rows that have none.")
     raw: bool = _setting(False, "Send prompts with no chat template, and parse their special tokens.")
+    media_placeholders: bool = _setting(False, "Put a row's media where its text has <image> or <video>.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
     media_root: Annotated[tuple[Location, ...], Repeatable] = _setting(
@@ -63,6 +65,17 @@ class GeneratorSettings(DeviceSettings):
     allow_host: Annotated[tuple[Host, ...], Repeatable] = _setting(
         (), "Fetch rows' http(s) media from this host; * matches any public one. Repeatable."
     )
+    fetch_concurrency: Annotated[int, Range(int, 1, 4096)] = _setting(64, "Downloads at once.")
+    fetch_per_host: Annotated[int | None, Range(int, 1, 4096)] = _setting(
+        None, "Downloads at once from one host. Default: three quarters of --fetch-concurrency."
+    )
+    fetch_timeout: Annotated[float, Range(float, 0.001, 86400)] = _setting(
+        30, "Seconds for the whole download of an image. A video gets ten times as long."
+    )
+    fetch_retries: Annotated[int, Range(int, 0, 100)] = _setting(
+        2, "Further tries of a download after a lost connection, a 429 or a 5xx."
+    )
+    user_agent: HeaderValue = _setting("shardgen", "The User-Agent header of downloads.")
 
     trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.")
     revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
@@ -129,6 +142,8 @@ class GeneratorSettings(DeviceSettings):
     def _check_raw(self) -> Self:
         if self.raw and self.system:
             raise ValueError("system needs the chat template, which raw turns off; write it into the prompt")
+        if self.raw and self.media_placeholders:
+            raise ValueError("with raw, a prompt holds the model's own placeholders; leave media_placeholders out")
         return self
 
     @model_validator(mode="after")
@@ -166,7 +181,7 @@ class JobSpec(SingleSettings):
     prompt_column: Text | None = _setting(None, "Column with each row's prompt. Default: prompt.")
     prompt_template: Text | None = _setting(None, "Each row's prompt, with every {column} filled in.")
     image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
-    video_column: Text | None = _setting(None, "Column with each row's video. Default: video.")
+    video_column: Text | None = _setting(None, "Column with a video or a list of them. Default: video, videos.")
     token_ids: bool = _setting(False, "Store the generated token ids.")
 
     shard_rows: Annotated[int, Range(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -63,6 +64,9 @@ def _encodable(text: str) -> str:
 
 
 def _one_or_more(value: Any) -> Any:
+    # Iterating over a table gives its columns' names, or its rows, which would then be taken for paths.
+    if isinstance(value, Mapping) or any(hasattr(type(value), name) for name in ("columns", "column_names")):
+        raise ValueError(f"must name files, and not be a {type(value).__name__}; save it as Parquet, and give the path")
     if isinstance(value, list | tuple) and not value:
         raise ValueError("must name at least one file, folder or glob")
     return _listed(value)
@@ -76,6 +80,12 @@ def _host(name: str) -> str:
     if not re.fullmatch(r"([\w.*-]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?", name):
         raise ValueError("must be a host such as cdn.example.com, *.example.com or 10.0.0.5:8080, and not a URL")
     return name.lower()
+
+
+def _header_value(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("must be one line of ASCII text")
+    return text
 
 
 def _device_name(name: str) -> str:
@@ -130,6 +140,7 @@ Location = Annotated[Text, BeforeValidator(_path_text)]
 NotEmpty = BeforeValidator(_one_or_more)
 Repeatable = BeforeValidator(_listed)
 Device = Annotated[str, AfterValidator(_device_name)]
+HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 Host = Annotated[str, AfterValidator(_host)]
 Options = Annotated[dict[str, Any], BeforeValidator(parse_options)]
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)]

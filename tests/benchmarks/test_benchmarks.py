@@ -1,5 +1,6 @@
 """The benchmarks run at a tiny size, and their sums are right. No speed is asserted."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -66,3 +67,9 @@ def test_the_overhead_shard_brings_a_model_that_runs_to_the_token_limit(tmp_path
     run("make_shard.py", "overhead-sampled", shard := tmp_path / "overhead.parquet", "--rows", "4")
     run("compare_engines.py", shard, "--no-padded", "--keep", tmp_path)
     assert pq.read_table(tmp_path / "continuous")["completion_tokens"].to_pylist() == [100] * 4
+
+
+def test_the_url_benchmark_runs():
+    """These rows are too few to have one that hangs, which would take half a minute."""
+    *runs, ratio = map(json.loads, run("urls.py", "--rows", "30").splitlines())
+    assert [one["hanging"] for one in runs] == [0, 0] and ratio["speed_kept"] > 0

@@ -1,5 +1,9 @@
+import http.client
 import io
 import json
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -9,6 +13,7 @@ from shardgen.cli.generate import _TextStreamer
 from shardgen.cli.main import main
 from shardgen.handler import EndpointHandler
 from support import tiny
+from support.jobs import COMMAND
 from support.media import picture
 
 
@@ -86,3 +91,33 @@ def test_the_endpoint_handler(tmp_path, monkeypatch):
     ):
         with pytest.raises(ValueError):
             call(**wrong)
+
+
+@pytest.mark.slow
+def test_the_recipe_for_inference_endpoints_answers_over_http(llama_folder):
+    page = (Path(__file__).parents[2] / "docs/generation.md").read_text()
+    arguments = re.search(r"\| container arguments \| `(.*?)`", page)[1]
+    for old, new in (("/repository", llama_folder), ("0.0.0.0", "127.0.0.1"), ("8080", "0")):
+        arguments = arguments.replace(old, new)
+    with subprocess.Popen([COMMAND, *arguments.split()], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line.split()[-1] for line in server.stderr if line.startswith("Serving"))
+
+            def ask(body, path="/"):
+                connection = http.client.HTTPConnection(url.removeprefix("http://"))
+                connection.request("POST" if body else "GET", path, body)
+                response = connection.getresponse()
+                return response.status, json.load(response)
+
+            status, (reply,) = ask(
+                json.dumps({"inputs": "hi", "parameters": {"do_sample": False, "max_new_tokens": 5}})
+            )
+            (expected,) = Generator(llama_folder, max_new_tokens=5).generate([Request("hi")])
+            assert (status, reply["generated_text"]) == (200, expected.generated_text)
+            for body, message in [("{", "not JSON"), ("[" * 5000, "not JSON"), ('{"inputs": ""}', "inputs must be")]:
+                status, reply = ask(body)
+                assert status == 400 and message in reply["error"]
+            assert ask(None, "/health")[0] == 200
+        finally:
+            server.terminate()
+    assert server.returncode == 0

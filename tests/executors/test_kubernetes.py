@@ -92,3 +92,4 @@ def test_the_ray_jobs_command_is_valid_and_fits_its_cluster():
     flags = run.make_context("run", shlex.split(spec["entrypoint"])[2:]).params
     settings = JobSpec(**gather(f"{ROOT}{flags.pop('job_file')}", {}, flags))
     assert settings.workers == spec["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    assert " wget" in (ROOT / "Dockerfile.h200").read_text().partition("apt-get install")[2].partition("&&")[0]

@@ -58,6 +58,20 @@ def test_a_folder_that_the_first_release_left_half_done_resumes(job, old, tmp_pa
     assert not [*settings["output"].glob("_shardgen/running/*"), *settings["output"].glob("_shardgen/crashes/*")]
 
 
+def test_where_a_reading_was_corrected_finished_rows_stay_and_the_rest_get_the_new_one(job, old, tmp_path):
+    """The first release has done the first half of a file, which has the same four lines twice."""
+    folder = shutil.copytree(RELEASE / "corrected", tmp_path / "release", copy_function=shutil.copy)
+    settings = {"input": folder / "input", "output": folder / "output", "model": old["model"], "max_failed": 1}
+    before, outcome = pq.read_table(settings["output"]), job(**settings)
+    fresh = job(**settings | {"output": tmp_path / "fresh"}).table.to_pylist()
+    assert outcome.code == 0 and status_of(settings["output"])["audit"]["ok"]
+    for name in ("generated_text", "status", "prompt_tokens"):
+        assert outcome.column(name) == before[name].to_pylist() + [row[name] for row in fresh[4:]]
+    assert all(
+        old != new["prompt_tokens"] for old, new in zip(before["prompt_tokens"].to_pylist(), fresh, strict=False)
+    )
+
+
 def test_a_program_for_the_first_release_sees_what_it_saw_then(old, tmp_path):
     printed = subprocess.check_output([sys.executable, RELEASE / "program.py", old["model"], tmp_path])
     assert json.loads(printed) == json.loads((RELEASE / "printed.json").read_text())

@@ -73,8 +73,7 @@ def test_parts_with_no_suffix_are_known_by_their_content(tmp_path):
 
 def test_a_name_that_is_not_utf_8(tmp_path):
     (tmp_path / "x/caf\udce9.parquet").write_text("x")
-    with pytest.raises(BadJobError, match="rename it"):
-        sources(tmp_path, ["x"])
+    assert "caf\\xe9.parquet" in sources(tmp_path, ["x"])
 
 
 def test_a_second_root_renames_nothing(tmp_path):

@@ -37,7 +37,8 @@ def test_every_setting_is_known_to_change_answers_or_not():
     operation = {"input", "output", "limit", "shard_rows", "start_shard", "checkpoint_seconds", "deadline", "strict"}
     operation |= {"retry_failed", "overwrite", "stall_seconds", "store_retry_seconds", "max_failed", "log_prefix"}
     operation |= {"media_root", "allow_host", "heartbeat_file", "termination_log"}
-    operation |= {"workers", "ray", "worker_count", "worker_index"}
+    operation |= {"fetch_concurrency", "fetch_per_host", "fetch_timeout", "fetch_retries", "user_agent"}
+    operation |= {"require_progress", "workers", "ray", "worker_count", "worker_index"}
     assert set(JobSpec.model_fields) == {*ANSWER_SETTINGS, *identity, *speed, *operation}
 
 

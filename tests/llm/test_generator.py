@@ -1,4 +1,6 @@
 import threading
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,11 +12,14 @@ from shardgen import Generator, Request
 from shardgen.engine.output import SequenceOutput
 from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import JobError
+from shardgen.llm import prefetch
 from shardgen.llm.llm import LLM, RuntimeHooks
-from shardgen.llm.prefetch import Prefetcher
+from shardgen.llm.prefetch import Prefetcher, Stages
 from shardgen.models.loading import LoadedModel
+from shardgen.prepare.budget import BYTES_PER_PIXEL
 from shardgen.records import Item, PreparedRequest
 from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
 from support import tiny
 from support.jobs import Events, prompts
 from support.media import picture
@@ -88,12 +93,54 @@ def test_the_prefetcher_reads_only_one_window_ahead(rows, size, held):
             read.append(len(read))
             yield Item(read[-1], Request("a", image=b"picture" if len(read) % 2 else None), held)
 
-    prefetcher = Prefetcher(endless(), lambda key, request: PreparedRequest(key, [key], 1), rows, size, threads=2)
-    windows = [prefetcher.take(timeout=60) for _ in range(3)]
-    prefetcher._reader.join(0.2)  # time in which to run ahead, if it could
-    assert len(read) <= 4 * 10 + 4
-    prefetcher.close()
+    with closing(prefetcher_of(endless(), lambda key, *_: PreparedRequest(key, [key], 1), rows, size)) as prefetcher:
+        windows = [prefetcher.take(timeout=60) for _ in range(3)]
+        prefetcher._reader.join(0.2)  # time in which to run ahead, if it could
+        assert len(read) <= 4 * 10 + 2 * prefetcher._threads + 1
     assert [request.key for window in windows for request in window.requests] == list(range(30))
+
+
+def prefetcher_of(items, prepare, rows=256, size=10**9, decode_bytes=10**9):
+    return Prefetcher(
+        items, Stages(prepare, lambda request: [], GeneratorSettings(), Stores(), decode_bytes), rows, size
+    )
+
+
+def test_an_idle_engine_gets_the_rows_behind_a_slow_one(monkeypatch):
+    monkeypatch.setattr(prefetch, "FILLING_S", 0.05)
+    monkeypatch.setattr(prefetch, "usable_cores", lambda: 2)
+    others_came, keys = threading.Event(), []
+
+    def prepare(key, *_):
+        assert key or others_came.wait(60)
+        return PreparedRequest(key, [1], 1)
+
+    with closing(prefetcher_of((Item(n, Request(image=b"a")) for n in range(50)), prepare)) as prefetcher:
+        while not (window := prefetcher.take(0.01)) or not window.last:
+            keys += [request.key for request in window.requests] if window else []
+            if len(keys) == 49:
+                others_came.set()
+    assert keys == list(range(1, 50)) and [request.key for request in window.requests] == [0]
+
+
+def test_large_pictures_share_one_budget_and_never_wait_for_each_other(monkeypatch):
+    """Each row has two pictures, of which the budget holds three."""
+    monkeypatch.setattr(prefetch, "usable_cores", lambda: 8)
+    pixels, held, peaks = 10**7, {}, []
+
+    def prepare(key, request, row):
+        for count in (1, 2):
+            row.reserve(count * pixels)
+            held[key] = count
+            peaks.append(sum(held.copy().values()))
+            time.sleep(0.002)
+        del held[key]
+        return PreparedRequest(key, [1], 1)
+
+    items, done = (Item(n, Request(image=b"a")) for n in range(40)), 0
+    with closing(prefetcher_of(items, prepare, decode_bytes=3 * pixels * BYTES_PER_PIXEL)) as prefetcher:
+        done = len(prefetcher.take(60).requests)
+    assert done == 40 and 2 < max(peaks) <= 3 + 2
 
 
 def test_warm_up_leaves_no_row_in_flight(engine):

@@ -9,9 +9,11 @@ import torch
 
 from shardgen import Request
 from shardgen.errors import JobError
+from shardgen.fetch.links import Body, Link
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
 from shardgen.models.loading import LoadedModel
+from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
@@ -52,8 +54,12 @@ def test_they_prepare_what_a_thread_does_outlive_a_deadly_row_and_end_with_the_w
     assert deadly.status == "error" and "died twice" in deadly.error
     assert processes.outcome(0, requests[0]).tokens == outcomes[0].tokens
 
+    link, reserved = Link("http://127.0.0.1:1/a.png", "image", is_own=True), []
+    row = RowMedia({link: Body(encoded(picture(0, (1200, 1000))))}, reserved.append)
+    assert processes.outcome(0, Request("look", image="a.png", folder="http://127.0.0.1:1"), row).media
+    assert set(reserved) == {1200 * 1000}
     with pytest.raises(JobError, match=r"127\.0\.0\.1:1"):  # a store that is down is the job's fault, not the row's
-        processes.outcome(0, Request("look", image="a.png", folder="http://127.0.0.1:1/photos"))
+        processes.outcome(0, Request("look", image="a.png", folder="ftp://127.0.0.1:1/photos"))
     assert events.named("store_retry")
 
     started = set(psutil.Process().children(recursive=True)) - before

@@ -14,6 +14,7 @@ from shardgen.models.paged import PagedDecoder
 from shardgen.models.vision import base, smolvlm
 from shardgen.prepare import decoded, visuals
 from shardgen.prepare.images import load_image
+from shardgen.prepare.media import MediaPolicy
 from shardgen.records import Item
 from support import tiny
 from support.jobs import write_shard
@@ -101,7 +102,7 @@ def test_one_picture_under_many_names_counts_for_each_copy(monkeypatch):
 
 def test_a_kept_picture_has_none_of_its_files_metadata():
     picture(1).save(file := io.BytesIO(), "JPEG", icc_profile=bytes(100_000))
-    image = load_image(file.getvalue(), None)
+    image = load_image(file.getvalue(), MediaPolicy(None))
     assert type(image) is Image.Image and not image.info
 
 

@@ -4,9 +4,10 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from shardgen.errors import InvalidRowError
+from shardgen.prepare import images
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
 from shardgen.stores.location import Stores
@@ -107,3 +108,18 @@ def test_a_deep_tiff_in_which_zero_is_white():
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(InvalidRowError, match=r"too large.* 268,435,456"):
         pixels(png(side, side, 8, 2))
+
+
+def test_a_png_may_hold_megabytes_of_text():
+    info = PngImagePlugin.PngInfo()
+    info.add_text("workflow", "node " * 1_000_000, zip=True)
+    assert load_image(encoded(picture(), pnginfo=info), HERE).tobytes() == picture().tobytes()
+
+
+def test_jpeg_xl_is_read_through_its_plug_in_or_named(monkeypatch):
+    formats = images._formats()
+    data = encoded(picture(), "JXL", lossless=True)
+    assert load_image(data, HERE).tobytes() == picture().tobytes()
+    monkeypatch.setattr(images, "_formats", lambda: [name for name in formats if name != "JXL"])
+    with pytest.raises(InvalidRowError, match=r"JPEG XL.*pillow-jxl-plugin"):
+        load_image(data, HERE)

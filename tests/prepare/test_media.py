@@ -1,13 +1,11 @@
 import base64
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.video import load_video
+from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 from support.media import encoded, noise_clip, picture
 
@@ -24,7 +22,7 @@ def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     }
 
 
-@pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, 1, 4)])
+@pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, Sampling(1, 4))])
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -70,51 +68,6 @@ def test_a_media_root_confines_paths(tmp_path, path):
         load_image(path, MediaPolicy(root, [root]))
 
 
-@pytest.fixture
-def servers():
-    """Two on loopback, which note the paths asked for. /to/URL redirects."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.server.asked.append(self.path)
-            self.send_response(302 if self.path.startswith("/to/") else 404 if "gone" in self.path else 200)
-            self.send_header("Location", self.path.removeprefix("/to/"))
-            self.end_headers()
-            self.wfile.write(encoded(picture()))
-
-        def log_message(self, *_):
-            pass
-
-    both = [HTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
-    for server in both:
-        server.asked, server.host = [], f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield both
-    for server in both:
-        server.shutdown()
-        server.server_close()
-
-
-def test_only_allowed_hosts_are_contacted(servers):
-    own, other = servers
-    direct, redirected = f"http://{own.host}/a.png", f"http://{own.host}/to/http://{other.host}/a.png"
-    for url, hosts, message in [(direct, [], "--allow-host 127.0.0.1"), (direct, ["*"], "a private address")]:
-        with pytest.raises(InvalidRowError, match=message):
-            load_image(url, MediaPolicy(HERE.folder, hosts=hosts))
-    assert not own.asked
-    reach = MediaPolicy(HERE.folder, hosts=[own.host])
-    assert load_image(direct, reach).tobytes() == picture().tobytes()
-    for url, message in [
-        (redirected, "redirects"),
-        (f"http://{own.host}/to/file:///a.png", "redirects"),
-        (f"http://{own.host}/gone", "404"),
-    ]:
-        with pytest.raises(InvalidRowError, match=message):
-            load_image(url, reach)
-    assert not other.asked
-    assert load_image(redirected, MediaPolicy(HERE.folder, hosts=[own.host, other.host])).size == picture().size
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -123,10 +76,10 @@ def test_only_allowed_hosts_are_contacted(servers):
         "ffconcat version 1.0\nfile real.mkv\n",
     ],
 )
-def test_a_playlist_opens_nothing(tmp_path, monkeypatch, servers, text):
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch, web, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "real.mkv").write_bytes(noise_clip())
-    (tmp_path / "a.m3u8").write_text(text.format(host=servers[0].host))
+    (tmp_path / "a.m3u8").write_text(text.format(host=web.host))
     with pytest.raises(InvalidRowError, match="playlist"):
-        load_video("a.m3u8", MediaPolicy(HERE.folder / str(tmp_path), hosts=[servers[0].host]), 1, 8)
-    assert not servers[0].asked
+        load_video("a.m3u8", MediaPolicy(HERE.folder / str(tmp_path), hosts=[web.host]), Sampling(1, 8))
+    assert not web.asked

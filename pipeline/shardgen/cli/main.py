@@ -96,6 +96,18 @@ def generate(text: str, images: tuple[str, ...], video: str | None, as_json: boo
         generate_one(Request(text, images=images or None, video=video), values, as_json)
 
 
+@main.command()
+@click.argument("model", required=False, default="")
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 takes requests from other machines. Default: 127.0.0.1.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="Default: 8080.")
+def serve(model: str, host: str, port: int) -> None:
+    """Answer single requests over HTTP. It is made for a container of Hugging Face Inference Endpoints."""
+    from shardgen.cli.serve import serve_forever
+
+    with _reporting_errors():
+        serve_forever(model, host, port)
+
+
 @main.command(params=flags_for(DeviceSettings))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check(device: str | None, as_json: bool) -> None:

@@ -22,8 +22,9 @@ METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "t
 # The sections of `--help`, in order. Every setting is in one.
 GROUPS = {
     "Main options": "input output model prompt max_new_tokens",
-    "Input and results": "limit id_column prompt_column image_column video_column media_root allow_host token_ids",
-    "Prompt": "prompt_template system raw thinking",
+    "Input and results": "limit id_column prompt_column image_column video_column media_root token_ids",
+    "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent",
+    "Prompt": "prompt_template system raw media_placeholders thinking",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
     "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
     "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",

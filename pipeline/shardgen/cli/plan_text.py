@@ -6,7 +6,9 @@ from shardgen.errors import counted
 from shardgen.tools.plan import Plan
 
 BAR_WIDTH = 30
-SHOWN_CAUSES = SHOWN_WARNINGS = 10
+SHOWN_CAUSES = 10
+SHOWN_WARNINGS = 30
+SHOWN_CHARACTERS = 1500
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -16,9 +18,15 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     if plan.rows_left < plan.rows:
         yield f"Left:     {counted(plan.rows_left, 'row')} in {counted(plan.shards_left, 'shard')}"
     if plan.rows_read:
+        carried = f"; only carried: {', '.join(plan.columns_carried)}" * bool(plan.columns_carried)
+        yield f"Columns:  used: {', '.join(plan.columns_used) or 'none'}{carried}"
         read = f"a sample of {counted(plan.rows_read, 'row')}; --all reads every one" if plan.sampled else "every row"
         yield f"Read:     {read}"
         yield from _bad_rows(plan)
+    yield from [f"Warning:  {text}" for text in plan.warnings[:SHOWN_WARNINGS]]
+    if len(plan.warnings) > SHOWN_WARNINGS:
+        yield f"          and {len(plan.warnings) - SHOWN_WARNINGS} more; --json lists them"
+    yield from _first_request(plan)
     yield from _lengths(plan)
     yield from _memory(plan)
     if estimate := plan.estimate:
@@ -26,9 +34,6 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield from ("", f"Cost:     {estimate.gpu_hours:,.3g} GPU-hours at {speed}")
     else:
         yield from ("", "Cost:     run a trial with --limit, and give its output as --earlier, to estimate GPU-hours")
-    yield from [""] * bool(plan.warnings) + [f"Warning:  {text}" for text in plan.warnings[:SHOWN_WARNINGS]]
-    if len(plan.warnings) > SHOWN_WARNINGS:
-        yield f"          and {len(plan.warnings) - SHOWN_WARNINGS} more; --json lists them"
 
 
 def _bad_rows(plan: Plan) -> Iterator[str]:
@@ -38,6 +43,21 @@ def _bad_rows(plan: Plan) -> Iterator[str]:
     for cause in plan.bad_row_causes[:SHOWN_CAUSES]:
         yield f"{cause.rows:>9,} {cause.examples[0]['error']}"
         yield f"{'':10}such as " + ", ".join(f"{example['source']} row {example['row']}" for example in cause.examples)
+
+
+def _first_request(plan: Plan) -> Iterator[str]:
+    if not (first := plan.first_request):
+        return
+    yield from (
+        "",
+        f"Request:  {first.source} row {first.row} as the model gets it, in {counted(first.tokens, 'token')}",
+    )
+    text, half = first.text, SHOWN_CHARACTERS // 2
+    if len(text) > SHOWN_CHARACTERS:
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; --json has all]\n{text[-half:]}"
+    yield from (f"{'':8}| {line}" for line in text.split("\n"))
+    for index, media in enumerate(first.media or ["none: the model sees no picture or clip"]):
+        yield f"{'' if index else 'Media:':10}{media}"
 
 
 def _lengths(plan: Plan) -> Iterator[str]:

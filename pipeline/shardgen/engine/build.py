@@ -104,9 +104,12 @@ def build_engine(
         if config.engine == "continuous" or config.require_fast_kernels:
             raise UnfitMachineError(f"the continuous engine does not work on this machine; {reason}") from error
     recover(loaded.model.device)  # out here, where the failed decoder's caches can be freed
-    message = f"using the slower padded engine{', which does not draft' * (config.drafter is not None)}: {reason}"
-    emit("engine_fallback", level="warning", engine="padded", reason=reason, message=message)
+    emit("engine_fallback", level="warning", engine="padded", reason=reason, message=fallback_message(config, reason))
     return replace(_build_padded(loaded, config, emit), slow_paths=["engine"])
+
+
+def fallback_message(config: EngineConfig, reason: str) -> str:
+    return f"using the slower padded engine{', which does not draft' * (config.drafter is not None)}: {reason}"
 
 
 def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> BuiltEngine:

@@ -5,7 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardgen.engine.build import CACHE_SHARE, MEASURED_CACHE_SHARE, EngineConfig, estimate_budget, padded_limits
+from shardgen.engine.build import (
+    CACHE_SHARE,
+    MEASURED_CACHE_SHARE,
+    EngineConfig,
+    estimate_budget,
+    fallback_message,
+    padded_limits,
+)
 from shardgen.engine.planner import Limits
 from shardgen.engine.sizing import size_cache
 from shardgen.errors import BadJobError
@@ -26,6 +33,7 @@ class Forecast:
     weights_bytes: int
     working_bytes: int  # CUDA's own, and a step at its largest
     cache_bytes: int  # that the engine will take; 0 if there is no room
+    fallback: str | None = None  # the warning, if the continuous engine cannot run the model
 
     def cache_bytes_for(self, tokens: int) -> int:
         """Of one row that has grown to this length."""
@@ -45,7 +53,8 @@ def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, leng
     max_rows = min(config.max_rows("cuda"), budget)
     peak = estimate_peak(meta_model, budget, max_rows)
     working = CUDA_CONTEXT_BYTES + peak
-    if spec := _cache_spec(meta_model, config):
+    spec, fallback = _cache_spec(meta_model, config)
+    if spec:
         room, context = max(0, int((free - peak) * MEASURED_CACHE_SHARE)), meta_model.context_length or 2**24
         size = size_cache(spec, room, max_rows, context, np.array(lengths or [1]), max(lengths, default=0))
         taken = size.rows * spec.slot_bytes + int(np.dot(size.pages, spec.page_bytes))
@@ -53,15 +62,15 @@ def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, leng
         return Forecast("continuous", limits, spec, weights, working, taken if all(size.pages) else 0)
     spec = CacheSpec(1, (None,), (2 * meta_model.cache_bytes_per_token,))
     limits = replace(padded_limits(meta_model, config, "cuda", free, 1), max_padded_tokens=budget)
-    return Forecast("padded", limits, spec, weights, working, int(free * CACHE_SHARE["cuda"]))
+    return Forecast("padded", limits, spec, weights, working, int(free * CACHE_SHARE["cuda"]), fallback)
 
 
-def _cache_spec(meta_model: LoadedModel, config: EngineConfig) -> CacheSpec | None:
+def _cache_spec(meta_model: LoadedModel, config: EngineConfig) -> tuple[CacheSpec | None, str | None]:
+    if config.engine == "padded":
+        return None, None
     try:
-        return (
-            None if config.engine == "padded" else build_decoder(meta_model.model, Backend(Kernels(), pack=False)).spec
-        )
+        return build_decoder(meta_model.model, Backend(Kernels(), pack=False)).spec, None
     except UnsupportedModelError as error:
         if config.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {error}; use padded") from None
-        return None
+        return None, fallback_message(config, str(error))

@@ -7,14 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError, InvalidRowError, one_line, suggestion
+from shardgen.errors import BadJobError, InvalidRowError, one_line, row_guard, suggestion
 from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
-from shardgen.inputs.readers.base import FOLDER, PROBLEM
+from shardgen.inputs.readers.base import ENDPOINT, FOLDER, PROBLEM
+from shardgen.inputs.readers.openai import as_the_endpoint_takes_it
 from shardgen.inputs.template import BRACES_HINT, Template
-from shardgen.records import Request
+from shardgen.records import MEDIA_FIELDS, Request, is_missing
 from shardgen.settings import flag
 
-MEDIA_FIELDS = ("image", "images", "video")
 COLUMN_SETTINGS = ("id_column", "prompt_column", "image_column", "video_column")
 
 
@@ -33,7 +33,8 @@ class Columns:
         """A flag such as --prompt-column replaces the default column, and frees its own from any other use."""
         renamed = {field: name for field in ("prompt", "image", "video") if (name := settings[f"{field}_column"])}
         template = Template(text) if (text := settings.get("prompt_template")) else None
-        taken = {*renamed.values(), "messages" if "prompt" in renamed else "", "images" if "image" in renamed else ""}
+        others = {"prompt": "messages", "image": "images", "video": "videos"}
+        taken = {*renamed.values(), *map(others.get, renamed)}
         taken |= {"prompt", "messages"} if template else set()
         usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS)
         named = dict.fromkeys(template.columns if template else (), "prompt_template")
@@ -47,7 +48,14 @@ class Columns:
         return ReadOptions(names, self.template.columns if self.template else (), cache)
 
     def present(self, schema: pa.Schema, *fields: str) -> list[str]:
-        return [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
+        names = [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
+        # Statistics on channels and users have a count of that name.
+        return [name for name in names if name != "videos" or not pa.types.is_primitive(schema.field(name).type)]
+
+    def used(self, schema: pa.Schema) -> list[str]:
+        """The columns that go into a request."""
+        in_template = [name for name in (self.template.columns if self.template else ()) if name in schema.names]
+        return list(dict.fromkeys([*self.present(schema, *self.fields), *in_template]))
 
 
 def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
@@ -56,6 +64,13 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
         if all_files and name not in existing:
             hint = suggestion(name, existing) or (f"; {BRACES_HINT}" if setting == "prompt_template" else "")
             raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
+    for file in files if columns.has_default_prompt else ():
+        if file.layout.dialect.get("is_list"):
+            raise BadJobError(
+                f"each line of {file.location} is a prompt, so --prompt would have no effect. If they are pictures' "
+                "paths or URLs, add a first line that says image; to put each in a prompt, use --prompt-template "
+                "'... {prompt}'"
+            )
     for file in files if not columns.has_default_prompt and not columns.template else ():
         if file.rows and not columns.present(file.schema, "prompt", "messages"):
             if file.entry.is_folder:
@@ -70,7 +85,8 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
 def requests_in(
     batch: pa.RecordBatch, indices: Sequence[int], file: InputFile, columns: Columns
 ) -> Iterator[Request | InvalidRowError]:
-    used = [*columns.fields.values(), *(columns.template.columns if columns.template else ()), PROBLEM, FOLDER]
+    used = [*columns.used(batch.schema), PROBLEM, FOLDER, ENDPOINT]
+    fields = {field: name for field, name in columns.fields.items() if columns.present(batch.schema, field)}
     arrays = {name: batch.column(name) for name in used if name in batch.schema.names}
     media_columns, folder = columns.present(batch.schema, *MEDIA_FIELDS), str(file.location.parent)
 
@@ -78,7 +94,9 @@ def requests_in(
         row = {name: _cell(array, index, name) for name, array in arrays.items()}
         if row.get(PROBLEM):
             raise InvalidRowError("media_not_found" if file.entry.is_folder else "bad_line", row[PROBLEM])
-        cells = {field: row[name] for field, name in columns.fields.items() if name in row}
+        cells = {field: row[name] for field, name in fields.items()}
+        if row.get(ENDPOINT) and "messages" in columns.fields:
+            cells = as_the_endpoint_takes_it(cells, row[ENDPOINT])
         if media_columns and not any(_has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)):
             # Under --prompt the model would confidently describe a picture that is not there.
             raise InvalidRowError(
@@ -93,9 +111,11 @@ def requests_in(
 
     for index in indices:
         try:
-            yield request_at(index)
+            with row_guard("bad_value", "the row cannot be read"):
+                request: Request | InvalidRowError = request_at(index)
         except InvalidRowError as error:
-            yield error.with_traceback(None)  # which would keep the batch alive
+            request = InvalidRowError(error.cause, str(error))  # with no traceback, which would keep the batch alive
+        yield request
 
 
 def _cell(array: pa.Array, index: int, name: str) -> Any:
@@ -123,7 +143,7 @@ def _without_json(value: Any, kind: pa.DataType) -> Any:
 
 
 def _has_value(cell: Any) -> bool:
-    return bool(cell.strip() not in ("", "[]", "{}") if isinstance(cell, str) else cell)
+    return bool(cell.strip() not in ("", "[]", "{}") if isinstance(cell, str) else not is_missing(cell) and cell)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError
-from shardgen.inputs.readers import arrow, delimited, jsonl, parquet
+from shardgen.errors import BadJobError, escaped
+from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet
 from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader
 from shardgen.inputs.readers.text import suffix_of
 from shardgen.stores.base import Entry
@@ -26,7 +26,8 @@ TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 READERS: dict[str, Reader] = {
     **dict.fromkeys(ARROW_SUFFIXES, arrow),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl),
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls"), delimited),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".xlsx", ".xls"), delimited),
+    ".txt": lines,
 }
 
 
@@ -83,7 +84,7 @@ def inspect_file(location: Location, entry: Entry, source: str, read_options: Re
     layout, reader = _scan(location, entry, read_options)
     pairs = (folder.partition("=") for folder in location.parent.path.split("/") if "=" in folder)
     partition = {
-        name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(escaped(value))
         for name, _, value in pairs
         if name in read_options.for_template and name not in layout.schema.names
     }

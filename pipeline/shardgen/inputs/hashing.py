@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardgen.inputs.readers.base import RESERVED
+from shardgen.inputs.readers.base import DIGESTED, is_reserved
 
 TEXT = (pa.string(), pa.large_string(), pa.string_view())
 BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -25,7 +25,9 @@ class RowHash:
 
     def add(self, batch: pa.RecordBatch) -> None:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if name not in RESERVED:
+            if DIGESTED + name in batch.schema.names:
+                column = pc.coalesce(batch[DIGESTED + name], column)
+            if not is_reserved(name):
                 self._add((name,), column)
 
     def digest(self) -> str:

@@ -8,9 +8,11 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import pyarrow as pa
 
+from shardgen.errors import escaped, is_utf8
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
@@ -44,10 +46,16 @@ class MediaShard(InputFile):
     def _batch(self, sources: Sequence[str]) -> pa.RecordBatch:
         files = list(map(self.found.get, sources))
         values: dict[str, Sequence[str | None]] = {self.columns.id: sources, SOURCE: sources}
-        for kind in ("image", "video"):  # as in a table, the path starts at its source's folder
-            names = [posixpath.basename(source) if media_kind(source) == kind else None for source in sources]
-            values[self.columns.fields.get(kind, kind)] = names
-        values[FOLDER] = [file and str(file.location.parent) for file in files]
+        # As in a table, the path starts at its source's folder. Only a URL can spell a name that is not UTF-8.
+        paths = [
+            Path(file.location.path).as_uri()
+            if file and not is_utf8(file.location.path)
+            else posixpath.basename(source)
+            for source, file in zip(sources, files, strict=True)
+        ]
+        for kind in ("image", "video"):
+            values[self.columns.fields.get(kind, kind)] = [path if media_kind(path) == kind else None for path in paths]
+        values[FOLDER] = [file and escaped(str(file.location.parent)) for file in files]
         values[PROBLEM] = [
             None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
         ]

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardgen.inputs.readers.base import python_values
+
 # The ids themselves are kept only up to this much, to name an example.
 KEPT_BYTES = 4 << 20
 
@@ -27,7 +29,7 @@ class RepeatedIds:
         """Consecutive rows, by the result columns `id`, `source` and `row`."""
         ids = columns["id"]
         # A missing id repeats nothing. As text, since Python gives -1 and -2 one hash.
-        values = (self._starts[-1] + n if id is None else hash(str(id)) for n, id in enumerate(ids.to_pylist()))
+        values = (self._starts[-1] + n if id is None else hash(str(id)) for n, id in enumerate(python_values(ids)))
         self._hashes.append(np.fromiter(values, np.int64, len(ids)))
         self._starts.append(self._starts[-1] + len(ids))
         self._kept_bytes += ids.nbytes
@@ -51,4 +53,7 @@ class RepeatedIds:
     def _describe(self, position: int) -> tuple[str, str]:
         number = bisect_right(self._starts, position) - 1
         (source, first, ids), index = self._batches[number], position - self._starts[number]
-        return f"{source} row {first + index}", "that " if ids is None else f"the id {ids[index].as_py()!r:.80} "
+        return (
+            f"{source} row {first + index}",
+            "that " if ids is None else f"the id {python_values(ids.slice(index, 1))[0]!r:.80} ",
+        )

@@ -1,12 +1,13 @@
 """The `source` of each input file. It identifies the file's results, so it must not change between runs."""
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, escaped
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -45,7 +46,7 @@ def name_sources(
 
     def source(file: FoundFile, among: Labels) -> str:
         root = root_of(file, among)
-        return posixpath.join(among[root], file.location.below(root) or "") if root else ""
+        return escaped(posixpath.join(among[root], file.location.below(root) or "")) if root else ""
 
     def is_copy(media: Sequence[FoundFile], moved: Labels) -> bool:
         known = [file for file in media if is_known_as(file, source(file, moved))]
@@ -98,10 +99,12 @@ def _moved(labels: Labels, old: Location, new: Location) -> Labels:
 def locations_of(source: str, roots: Mapping[str, str], near: Location) -> list[Location]:
     """Where a source's file could be, the likeliest first."""
     prefixes = {root: label and f"{label}/" for root, label in sorted(roots.items(), key=lambda pair: -len(pair[1]))}
+    name = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), source)  # undoes `escaped`
     return [
-        near.stores.at(root) / source.removeprefix(prefix)
+        near.stores.at(root) / one.removeprefix(prefix)
+        for one in dict.fromkeys([name, source])
         for root, prefix in prefixes.items()
-        if source.startswith(prefix)
+        if one.startswith(prefix)
     ]
 
 

@@ -1,18 +1,17 @@
 """The events at the start of a run: its work, and warnings about its inputs and output."""
 
 import hashlib
-import re
+from typing import Any
 
-from shardgen.errors import counted, without_secrets
-from shardgen.inputs.columns import MEDIA_FIELDS
+from shardgen.errors import and_others, counted, without_secrets
+from shardgen.inputs.discovery import logged_table_message
 from shardgen.inputs.files import InputFile
+from shardgen.inputs.unused_columns import like_media, like_requests
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import PRIVATE_SETTINGS
-from shardgen.outputs.schema import columns_left_out
-from shardgen.records import Emit
-
-LIKE_MEDIA = re.compile(r"(image|img|photo|picture|video|clip)s?(_?(path|url|file|bytes|name)s?)?|file_name", re.I)
+from shardgen.outputs.schema import PREFIX, columns_left_out
+from shardgen.records import MEDIA_FIELDS, Emit
 
 
 def announce_start(run: RunContext, work: Work) -> None:
@@ -28,8 +27,16 @@ def announce_start(run: RunContext, work: Work) -> None:
         "ray": spec.ray and without_secrets(spec.ray),
     }
     if not run.worker.is_restart:
-        run.emit("job_start", settings=settings, shards=len(work.counts), rows=work.rows)
+        run.emit("job_start", settings=settings, shards=len(work.counts), rows=work.rows, **column_uses(work))
     emit_warnings(work, run.emit)
+
+
+def column_uses(work: Work) -> dict[str, Any]:
+    """Which input columns go into the requests, and which only into the results."""
+    schemas = {id(file.layout.schema): file.schema for file in work.resumed.files.values()}.values()
+    used = list(dict.fromkeys(name for schema in schemas for name in work.columns.used(schema)))
+    carried = [name.removeprefix(PREFIX) for name in work.schema.names if name.startswith(PREFIX)] if schemas else []
+    return {"columns_used": used, "columns_carried": [name for name in carried if name not in used]}
 
 
 def announce_skipped(run: RunContext, work: Work) -> None:
@@ -49,20 +56,26 @@ def emit_warnings(work: Work, emit: Emit) -> None:
         ("foreign_files", output_state.foreign, "not from this job, but readers of the folder will see it"),
     ):
         if files:
-            message = f"{_and_others(files[0].entry.name, len(files))} in the output is {remark}"
+            message = f"{and_others(files[0].entry.name, len(files))} in the output is {remark}"
             emit(event, "warning", files=len(files), message=message)
-    for why, passed in work.resumed.passed_over.items():
-        message = f"{_and_others(passed[0].location, len(passed))} is not read: it {why}"
-        emit("files_passed_over", "warning", files=len(passed), message=message)
+    for count, message in work.resumed.listing.passed_over:
+        emit("files_passed_over", "warning", files=count, message=message)
+    for folder, kind in work.resumed.listing.logged_tables.items():
+        emit("input_remark", "warning", source=str(folder), message=logged_table_message(folder, kind))
+    schemas_seen = set[int]()  # files with equal columns share one object
     for file in work.files:
         for remark in file.layout.remarks:
             emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
         if file.rows:
             _warn_of_columns(file, work, emit)
+        if file.rows and not file.entry.is_folder and id(file.layout.schema) not in schemas_seen:
+            schemas_seen.add(id(file.layout.schema))
+            _warn_of_unused_columns(file, work, emit)
 
 
-def _and_others(first: object, count: int) -> str:
-    return str(first) if count == 1 else f"{first} (like {counted(count - 1, 'other file')})"
+def warn_of_uncastable(source: str, columns: list[str], emit: Emit) -> None:
+    message = f"{source} has values unfit for the job's types, left null in: {', '.join(columns)}"
+    emit("columns_left_out", "warning", source=source, columns=columns, message=message)
 
 
 def _warn_of_columns(file: InputFile, work: Work, emit: Emit) -> None:
@@ -73,12 +86,22 @@ def _warn_of_columns(file: InputFile, work: Work, emit: Emit) -> None:
     if absent := [name for name in columns.named if name not in names]:
         message = f"{source} has no column {', '.join(absent)}, so its rows go without"
         emit("columns_missing", "warning", source=source, columns=absent, message=message)
-    if columns.present(file.schema, "messages", *MEDIA_FIELDS):
+
+
+def _warn_of_unused_columns(file: InputFile, work: Work, emit: Emit) -> None:
+    columns, source, names = work.columns, file.source, file.schema.names
+    if unused := like_requests(file, columns):
+        message = f"{source} has columns that are only carried, and do not reach the model: {', '.join(unused)}"
+        emit("columns_unused", "warning", source=source, columns=unused, message=message)
+    if columns.present(file.schema, *MEDIA_FIELDS):
         return
-    if likely := list(filter(LIKE_MEDIA.fullmatch, names)):
-        message = f"{source} is read as text alone; if {likely[0]} holds media, give --image-column or --video-column"
+    if likely := like_media(file, columns):
+        message = (
+            f"the model does not see what the column {likely[0]} of {source} holds or points to; "
+            f"if that is media, give --image-column {likely[0]} or --video-column {likely[0]}"
+        )
         emit("media_column_unused", "warning", source=source, columns=likely, message=message)
-    if not (columns.template and columns.template.columns) and not columns.present(file.schema, "prompt"):
+    if not (columns.template and columns.template.columns) and not columns.present(file.schema, "prompt", "messages"):
         message = (
             f"every row of {source} gets the same prompt and no media; it has the columns "
             f"{', '.join(names)}. Is --image-column or --video-column missing?"

@@ -4,14 +4,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.conversation import MEDIA_TYPES, build_conversation
+from shardgen.prepare.conversation import build_conversation
 from shardgen.prepare.decoded import content_of
-from shardgen.records import Item, Request
+from shardgen.records import MEDIA_FIELDS, Item, Request
 
 # Rows are held up to this much. With paths that is a whole shard, and equal inline bytes count once.
 HELD_BYTES = 128 << 20
 ROW_BYTES = 1024
-FIELDS = ("image", "images", "video")
 
 
 def by_media(items: Iterable[Item]) -> Iterator[Item]:
@@ -30,9 +29,10 @@ def by_media(items: Iterable[Item]) -> Iterator[Item]:
                 and isinstance(first := group[0].request, Request)
                 and isinstance(request := item.request, Request)
             ):
-                same = {name: getattr(first, name) for name in FIELDS if getattr(request, name) == getattr(first, name)}
+                cells = {name: getattr(first, name) for name in MEDIA_FIELDS}
+                same = {name: cell for name, cell in cells.items() if getattr(request, name) == cell}
                 item = item._replace(request=replace(request, **same))
-                size *= bool(request.messages) or len(same) < len(FIELDS)  # else it holds no copy of its own
+                size *= bool(request.messages) or len(same) < len(cells)  # else it holds no copy of its own
             group.append(item)
             held += ROW_BYTES + item.held_bytes + size
             if held > HELD_BYTES:
@@ -53,13 +53,11 @@ def _emptied(groups: dict[Hashable, list[Item]]) -> Iterator[Item]:
 
 def _media_of(request: Request) -> tuple[tuple[int, ...], int]:
     """A key for its pictures and clips, and their inline bytes. A clash of keys costs only a worse order."""
-    if not (request.image or request.images or request.video or request.messages):
+    if not (request.image or request.images or request.video or request.videos or request.messages):
         return (), 0
     try:
         conversation = build_conversation(request, "any", None)
     except InvalidRowError:
         return (), 0
-    contents = [
-        content for kind in MEDIA_TYPES for value in conversation.values(kind) if (content := content_of(value))
-    ]
+    contents = [content for part in conversation.media() for _, value in part.files if (content := content_of(value))]
     return tuple(map(hash, contents)), sum(map(len, contents))

@@ -106,7 +106,8 @@ class ProgressReporter:
             max(0, seconds - llm.busy_s),
             self._stats.answered + llm.steps,
         )
-        if (now.tokens, now.steps) != (self._snapshots[-1].tokens, self._snapshots[-1].steps):
+        has_moved = (now.tokens, now.steps) != (self._snapshots[-1].tokens, self._snapshots[-1].steps)
+        if has_moved or llm.is_waiting_for_downloads:
             self._moved_at = seconds
         while len(self._snapshots) > 1 and self._snapshots[1].seconds <= seconds - RECENT_S:
             self._snapshots.popleft()

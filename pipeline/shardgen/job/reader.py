@@ -11,7 +11,9 @@ from shardgen.errors import InvalidRowError, JobError
 from shardgen.inputs.columns import requests_in
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
+from shardgen.inputs.readers.base import python_values
 from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.job.announce import warn_of_uncastable
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import ShardStarted
@@ -103,8 +105,7 @@ class TaskReader:
             values, uncastable = input_columns(batch, first, file, work.columns, work.schema)
             self._repeats.add(values)
             if uncastable and not warned:
-                message = f"{shard.source} has values unfit for the job's types, left null in: {', '.join(uncastable)}"
-                run.emit("columns_left_out", "warning", source=shard.source, columns=uncastable, message=message)
+                warn_of_uncastable(shard.source, uncastable, run.emit)
                 warned = True
 
             earlier = previous.take(rows.start, rows.stop)
@@ -160,7 +161,7 @@ def _with_id(
     """Adds the id that the result will have, which seeds the request's random draws."""
     if isinstance(request, InvalidRowError):
         return request
-    id, source, row = (values[name][index].as_py() for name in ("id", "source", "row"))
+    id, source, row = (python_values(values[name].slice(index, 1))[0] for name in ("id", "source", "row"))
     return replace(request, id=f"{source}:{row}" if id is None else id)
 
 

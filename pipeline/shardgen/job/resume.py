@@ -6,7 +6,7 @@ from itertools import islice
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.columns import Columns, check_columns
-from shardgen.inputs.discovery import find_files
+from shardgen.inputs.discovery import Listing, find_files, logged_table_message
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
 from shardgen.inputs.hub import follow_versions, is_hub_name
 from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of
@@ -33,7 +33,7 @@ class ResumeState:
     record: JobRecord
     sources: list[str]  # of the tables and the media shards
     tables: dict[str, FoundFile]  # by source
-    passed_over: dict[str, list[FoundFile]]
+    listing: Listing
     files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
     outdated: list[ListedFile] = field(default_factory=list)  # results of other settings or inputs
     reasons: list[str] = field(default_factory=list)  # why those are outdated
@@ -48,7 +48,15 @@ def resume(
     options, existing = columns.read_options(cache), OutputState.read(output, cache)
     stored = existing.manifest
     media_roots = stored.media_roots if existing.has_results_to_keep else ()
-    listed, passed_over = find_files(spec.input, output.location, columns, options, media_roots)
+    listing = find_files(spec.input, output.location, columns, options, media_roots)
+    listed = listing.files
+    for folder, kind in listing.logged_tables.items():
+        # A job that an earlier release began on such a table may be finished, with a warning.
+        if not (
+            existing.has_results_to_keep
+            and any(str(file.root) in stored.roots for file in listed if file.location.below(folder))
+        ):
+            raise BadJobError(logged_table_message(folder, kind))
     if (others := existing.orphans + (existing.foreign if stored.job is None else [])) and not spec.overwrite:
         raise BadJobError(
             f"output {output.location} holds {others[0].entry.name}, which is not a result of this job; "
@@ -83,7 +91,7 @@ def resume(
     manifest = stored.copy() if is_tied else Manifest()
     manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
     manifest.roots = roots
-    resumed = ResumeState(existing, manifest, record, list(tables), tables, passed_over)
+    resumed = ResumeState(existing, manifest, record, list(tables), tables, listing)
     resumed.outdated, resumed.reasons = list(existing.orphans), list(changes.values()) if is_tied else []
     for shard in existing.states.values():
         resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)

@@ -46,6 +46,15 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     gate.refuse_unless_ready(findings)
 
 
+def check_token_limit(spec: JobSpec, context: int | None, work: Work) -> None:
+    row_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
+    if context and spec.max_new_tokens >= context and not row_limits:
+        raise BadJobError(
+            f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
+            f"is {context}, not {spec.max_new_tokens}"
+        )
+
+
 def with_resolved_model(record: JobRecord, resolved: Mapping[str, Any]) -> JobRecord:
     """Fills in what a job's record leaves open until a model has been loaded."""
     differing = [name for name, value in resolved.items() if getattr(record, name) not in (None, "auto", value)]
@@ -86,13 +95,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
     silence_progress_bars()
     spec = work.record.applied_to(run.spec)
     loaded = load(spec.model, spec, run.stores, work.record.adapter_commit)
-    context = loaded.context_length
-    row_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
-    if context and spec.max_new_tokens >= context and not row_limits:
-        raise BadJobError(
-            f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
-            f"is {context}, not {spec.max_new_tokens}"
-        )
+    check_token_limit(spec, loaded.context_length, work)
     hooks = RuntimeHooks(run.stores, run.in_flight, run.cancellation.check, work.round.limit)
     hooks = replace(
         hooks,
@@ -112,7 +115,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
         revision=loaded.revision,
         device=",".join(map(str, devices)),
         dtype=dtype,
-        context_length=context,
+        context_length=loaded.context_length,
         **llm.built.facts,
         elapsed_s=round(time.perf_counter() - started, 3),
     )

@@ -21,7 +21,7 @@ from shardgen.models.loading import (
     read_config,
     with_adapter,
 )
-from shardgen.settings import GeneratorSettings, flag
+from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
@@ -85,13 +85,3 @@ def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel, 
     if settings.drafter not in ("none", "ngram"):
         config = read_config(target) if isinstance(target, ModelName) else target.model.config
         check_assistant(settings.drafter, read_config(ModelName(settings.drafter, stores=stores), "drafter"), config)
-
-
-def settings_without_effect(settings: GeneratorSettings) -> str:
-    """Returns a warning about the settings that were changed, but do nothing without another one."""
-    needs = (
-        {} if settings.temperature else dict.fromkeys(("top_k", "top_p", "min_p", "seed"), "a --temperature above 0")
-    )
-    needs |= {"draft_tokens": "a --drafter"} if settings.drafter == "none" else {}
-    changed = (name for name in needs if getattr(settings, name) != GeneratorSettings.model_fields[name].default)
-    return "; ".join(f"{flag(name)} has no effect without {needs[name]}" for name in changed)

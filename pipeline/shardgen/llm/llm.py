@@ -12,12 +12,14 @@ from shardgen.engine.build import build_engine, is_on_gpu
 from shardgen.errors import InvalidRowError, JobError, UnfitMachineError, describe
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
-from shardgen.llm.config import engine_config, load_drafter, sampling_params, settings_without_effect
+from shardgen.llm.config import engine_config, load_drafter, sampling_params
 from shardgen.llm.duplicates import Duplicates, digest_of
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
-from shardgen.llm.prefetch import Prefetcher, may_have_media, preparing_threads
+from shardgen.llm.prefetch import Prefetcher, Stages, may_have_media
+from shardgen.llm.remarks import RowRemarks, warn_of_settings
 from shardgen.models.loading import LoadedModel
+from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
 from shardgen.records import SAVINGS, Completion, Emit, Item, PreparedRequest, Request, RowResult
@@ -29,7 +31,7 @@ WINDOW_BATCHES = 8
 MIN_WINDOW_ROWS = 256
 # Duplicates of running requests take no room in the engine, but their input columns wait in memory.
 DUPLICATE_WINDOWS = 16
-WINDOW_MEMORY_SHARE = 1 / 16
+MEMORY_SHARE = 1 / 16  # of the host's, for a window, and again for decoding media
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
 IDLE_WAIT_S = 0.05
 
@@ -62,10 +64,9 @@ class LLM:
         self.steps, self._warming_up = 0, False
         self._preparer = Preparer(loaded, settings, hooks.stores, hooks.retry_limit)
         params, self._output_processor = sampling_params(settings, loaded)
-        if message := settings_without_effect(settings):
-            emit("settings_without_effect", level="warning", message=message)
-        if not self._preparer.has_chat_template and not settings.raw:
-            emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
+        warn_of_settings(settings, self._preparer.has_chat_template, emit)
+        self._remarks = RowRemarks(emit)
+        self._prefetcher: Prefetcher | None = None
 
         samples, on_gpu = warmup_requests(loaded, settings, hooks.stores), is_on_gpu(loaded)
         self._processes: MediaProcesses | None = None  # none on a CPU, where the model needs every core
@@ -83,7 +84,7 @@ class LLM:
         )
         self.built = build_engine(loaded, config, samples, self._emit_unless_warming_up)
         self._engine = self.built.engine
-        share = int(free_host_memory() * WINDOW_MEMORY_SHARE / hooks.workers_per_machine)
+        self._decode_bytes = share = int(free_host_memory() * MEMORY_SHARE / hooks.workers_per_machine)
         self._window = (
             window_rows(self.built.limits.batch_size),
             min(MAX_WINDOW_BYTES["cuda" if on_gpu else "cpu"], share),
@@ -107,6 +108,11 @@ class LLM:
         return before + (0 if since is None else time.perf_counter() - since)
 
     @property
+    def is_waiting_for_downloads(self) -> bool:
+        """That is no stall, as each download has a deadline."""
+        return self._clock[1] is None and self._prefetcher is not None and self._prefetcher.is_fetching
+
+    @property
     def savings(self) -> dict[str, int]:
         return {name: max(0, self._engine.counts[name]) for name in SAVINGS}
 
@@ -126,7 +132,8 @@ class LLM:
         """
         engine, duplicates = self._engine, Duplicates(self._engine.counts)
         self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
-        prefetcher = Prefetcher(items, self._prepare, *self._window, preparing_threads(self._settings))
+        stages = Stages(self._prepare, self._preparer.links_of, self._settings, self._hooks.stores, self._decode_bytes)
+        self._prefetcher = prefetcher = Prefetcher(items, stages, *self._window)
         with closing(prefetcher), closing(engine):
             ended, error, max_duplicates = False, None, 1
             while not ended or engine.busy:
@@ -135,6 +142,7 @@ class LLM:
                 if wants_window and (window := prefetcher.take(timeout=0 if engine.busy else IDLE_WAIT_S)):
                     ended, error = window.last, window.error
                     max_duplicates = max(1, DUPLICATE_WINDOWS * len(window.requests))
+                    self._remarks.note(window.requests)
                     engine.add(window.requests if engine.params.temperature else duplicates.filter(window.requests))
                     window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                     yield from (RequestOutput(key, result) for key, result in window.refused)
@@ -154,12 +162,12 @@ class LLM:
     def _output(self, completion: Completion) -> RequestOutput:
         return RequestOutput(completion.key, self._output_processor(completion))
 
-    def _prepare(self, key: int, request: Request | InvalidRowError) -> PreparedRequest | RowResult:
+    def _prepare(self, key: int, request: Request | InvalidRowError, row: RowMedia) -> PreparedRequest | RowResult:
         with self._hooks.in_flight.preparing(key):
             if self._processes and isinstance(request, Request) and may_have_media(request):
-                prepared = self._processes.outcome(key, request)
+                prepared = self._processes.outcome(key, request, row)
             else:
-                prepared = self._preparer.outcome(key, request)
+                prepared = self._preparer.outcome(key, request, row)
         if isinstance(prepared, PreparedRequest) and prepared.media:
             with suppress(
                 LookupError, RuntimeError, ValueError

@@ -26,7 +26,9 @@ from shardgen.errors import JobError, describe
 from shardgen.kernels.tuning import tune_process
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.monitoring.library_warnings import report_warning, warnings_as_events
-from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.prepare.budget import FREE_PIXELS
+from shardgen.prepare.media import RowMedia
+from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
 from shardgen.records import Emit, PreparedRequest, Request, RowResult
 from shardgen.settings import GeneratorSettings
@@ -89,12 +91,12 @@ class MediaProcesses:
             control.send_bytes(self._config)
             control.recv()
 
-    def outcome(self, key: int, request: Request) -> PreparedRequest | RowResult:
+    def outcome(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> PreparedRequest | RowResult:
         """As `Preparer.outcome`. A helper can be killed for another's fault, so a row gets a second one."""
         for _ in range(2):
             helper = self._take_helper()
             try:
-                answer = self._ask(helper, key, request)
+                answer = self._ask(helper, key, request, row)
             except (EOFError, ConnectionError):
                 _close(helper)
                 continue
@@ -121,8 +123,10 @@ class MediaProcesses:
                 raise JobError(f"the processes that prepare media have died ({describe(error)})") from error
         return Helper(Connection(ours.detach()), memory)
 
-    def _ask(self, helper: Helper, key: int, request: Request) -> PreparedRequest | RowResult | BaseException:
-        helper.connection.send((key, request))
+    def _ask(
+        self, helper: Helper, key: int, request: Request, row: RowMedia
+    ) -> PreparedRequest | RowResult | BaseException:
+        helper.connection.send((key, request, row.downloads))
         with ExitStack() as waiting:
             while (message := helper.connection.recv())[0] != "outcome":
                 match message:
@@ -130,6 +134,9 @@ class MediaProcesses:
                         waiting.enter_context(self._in_flight.waiting())
                     case ("waiting", False):
                         waiting.close()
+                    case ("reserve", pixels):  # the budget is for all helpers together
+                        row.reserve(pixels)
+                        helper.connection.send("reserved")
                     case ("warning", library, text):  # each kind once, however many helpers meet it
                         report_warning(library, text)
                     case ("event", event, level, fields):
@@ -204,13 +211,18 @@ def _help(config: HelperConfig, helper: Helper) -> None:
         finally:
             send(("waiting", False))
 
+    def reserve(pixels: int) -> None:
+        if pixels > FREE_PIXELS:
+            send(("reserve", pixels))
+            helper.connection.recv()
+
     stores = Stores(config.store_retry_seconds, emit, time.sleep, waiting)
     preparer = Preparer(config.model, config.settings, stores, config.retry_limit)
     with warnings_as_events(forward_warning):
         while True:
-            key, request = helper.connection.recv()
+            key, request, downloads = helper.connection.recv()
             try:
-                outcome = preparer.outcome(key, request)
+                outcome = preparer.outcome(key, request, RowMedia(downloads, reserve))
                 send(("outcome", _shared(outcome, helper.memory) if isinstance(outcome, PreparedRequest) else outcome))
             except Exception as error:
                 send(("outcome", error if isinstance(error, JobError) else JobError(describe(error))))

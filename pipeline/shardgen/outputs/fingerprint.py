@@ -24,6 +24,7 @@ FOR_EVERY_ROW = (
     "token_ids",
     "prompt_template",
     "raw",
+    "media_placeholders",
     "trust_remote_code",
     *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
     *SAMPLING,
@@ -80,7 +81,7 @@ def settings_used(request: Request | InvalidRowError) -> set[str]:
         uses.add("prompt")
     if request.max_new_tokens is None or request.max_new_tokens != request.max_new_tokens:
         uses.add("max_new_tokens")
-    if request.messages or request.video:  # messages may hold media
+    if request.messages or request.video or request.videos:  # messages may hold media
         uses |= {"processor_option", "fps", "max_frames"}
     return uses | {"processor_option"} if request.image or request.images else uses
 

@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardgen.errors import BadJobError, one_line
-from shardgen.inputs.columns import MEDIA_FIELDS, Columns
+from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import RESERVED, SOURCE
+from shardgen.inputs.readers.base import SOURCE, is_reserved, python_values
+from shardgen.records import MEDIA_FIELDS
 
 PREFIX = "input_"
 # Each is the Result field of the same name.
@@ -111,7 +112,7 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     if kind == pa.string() and pa.types.is_nested(array.type):
-        values = (value and json.dumps(value, ensure_ascii=False, default=str) for value in array.to_pylist())
+        values = (value and json.dumps(value, ensure_ascii=False, default=str) for value in python_values(array))
         return pa.array([value or None for value in values], kind)
     array = array.cast(kind)
     if kind == pa.string():
@@ -160,7 +161,7 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
             or "struct<bytes: " in str(column.type)
         ):
             column = _without_bytes(column)
-        if name not in (columns.id, *RESERVED) and column is not None:
+        if name != columns.id and not is_reserved(name) and column is not None:
             carried[name] = column
     return carried
 

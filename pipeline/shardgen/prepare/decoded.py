@@ -31,9 +31,17 @@ class DecodedMedia:
             self._cache.clear()
 
     def once(
-        self, value: Any, context: Hashable, decode: Callable[[], Decoded], nbytes: Callable[[Decoded], int]
+        self,
+        value: Any,
+        context: Hashable,
+        decode: Callable[[], Decoded],
+        nbytes: Callable[[Decoded], int],
+        waits: bool,
     ) -> Decoded:
-        """`context` is all else that the outcome depends on. Each row meets a failure by itself, with its own name."""
+        """`context` is all else that the outcome depends on. Each row meets a failure by itself, with its own name.
+
+        A row that holds a part of the decoding budget must not wait for another row, which may be waiting for that.
+        """
         if not (content := content_of(value)):
             return decode()
         is_inline = isinstance(value, Mapping) and bool(value.get("bytes"))
@@ -43,7 +51,7 @@ class DecodedMedia:
             decoded: Decoded | None = self._cache.get(key)
             first = future if decoded is not None else self._under_way.setdefault(key, future)
         if first is not future:
-            decoded = first.result()
+            decoded = first.result() if waits or first.done() else None
             return decode() if decoded is None else decoded
         if decoded is not None:
             return decoded

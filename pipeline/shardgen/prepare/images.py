@@ -1,6 +1,7 @@
 """Decoding a picture to the RGB pixels that a person would see."""
 
 import io
+import math
 import threading
 import warnings
 from collections.abc import Sequence
@@ -11,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
-from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_PIXELS, require_within
+from shardgen.prepare.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_PIXELS, require_within
 from shardgen.prepare.media import MediaPolicy, explain_unknown, open_media
 
 Turn = Image.Transpose
@@ -39,6 +40,7 @@ _LOADING = threading.Lock()
 def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image.Image:
     """`pixels_before` are those of the row's earlier pictures."""
     if isinstance(value, Image.Image):
+        policy.row.reserve(pixels_before + value.width * value.height)
         with _LOADING:
             return _as_seen(value)
     with open_media(value, policy, "image") as stream:
@@ -48,6 +50,7 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image
                 f"it is too large: {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
             )
         require_within(pixels_before + pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
+        policy.row.reserve(pixels_before + pixels)
         if image.format == "JPEG":
             _require_no_gap(stream)
         seen = _as_seen(image)
@@ -55,6 +58,15 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image
         plain = seen.copy() if seen is image else seen
         plain.info = {}
         return plain
+
+
+def fitted_size(width: float, height: float, most_pixels: float, multiple: int = 1) -> tuple[int, int]:
+    """The same shape with no more pixels. If it shrinks, its sides are multiples, which a processor leaves alone."""
+    if width * height <= most_pixels:
+        return max(1, round(width)), max(1, round(height))
+    scale = math.sqrt(most_pixels / (width * height))
+    across, down = (int(side * scale) // multiple * multiple or max(1, int(side * scale)) for side in (width, height))
+    return across, down
 
 
 def needs_padding(size: Sequence[int]) -> bool:
@@ -102,6 +114,11 @@ def _formats() -> list[str]:
     Image.preinit()  # so that the common formats are tried first
     Image.init()
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+    with suppress(ImportError):
+        import pillow_jxl  # noqa: F401
+    # Image generators store their whole workflow as text.
+    for limit in ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"):
+        setattr(PngImagePlugin, limit, max(getattr(PngImagePlugin, limit), MAX_PNG_TEXT_BYTES))
     if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
         Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

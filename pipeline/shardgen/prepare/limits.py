@@ -6,7 +6,7 @@ MAX_PIXELS = 2**28  # of a picture or a frame; phones take 200 million
 MAX_ROW_PIXELS = 2**30  # of a row's pictures together
 MAX_ROW_MEDIA = 1024
 MAX_BYTES = {"image": 2**30, "video": 2**36}
-MAX_DOWNLOAD_BYTES = 2**30
+MAX_PNG_TEXT_BYTES = 2**26
 MAX_CHARACTERS = 2**23
 # No real text averages this many, so a longer one cannot fit the context and need not be tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -13,19 +14,22 @@ from typing import Any
 
 import torch
 
-from shardgen.errors import InvalidRowError, JobError, describe, is_out_of_memory, one_line
+from shardgen.errors import InvalidRowError, describe, is_out_of_memory, one_line, row_guard
+from shardgen.fetch.links import Link
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.control import ControlTokens
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
 from shardgen.prepare.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
+from shardgen.prepare.media import RowMedia
 from shardgen.prepare.tokens import encode_text
 from shardgen.prepare.visuals import VisualLoader
-from shardgen.records import FilledTemplate, PreparedRequest, Request, RowResult
+from shardgen.records import MEDIA_FIELDS, FilledTemplate, PreparedRequest, RawPrompt, Request, RowResult, is_missing
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
 from shardgen.stores.location import Stores
 
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+NOTHING_READY = RowMedia()
 
 
 @dataclass(frozen=True)
@@ -61,17 +65,13 @@ class Preparer:
         owners = (self._processor, self._tokenizer)
         templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
         self._template = str(templated.chat_template) if templated else ""
-        self._template_owner = templated
+        self._templated: Any = templated
         self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
         self._max_characters = min(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * (loaded.context_length or MAX_TOKENS))
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._template)
-
-    @property
-    def _templated(self) -> Any:
-        return None if self._settings.raw else self._template_owner
 
     @cached_property
     def _text_tensors(self) -> dict[str, torch.dtype] | None:
@@ -98,12 +98,30 @@ class Preparer:
         other._settings = settings
         return other
 
-    def outcome(self, key: int, request: Request | InvalidRowError) -> PreparedRequest | RowResult:
+    def links_of(self, request: Request) -> list[Link]:
+        """What `prepare` needs to have been downloaded. Nothing for a request that it is going to refuse."""
+        folder = os.fspath(request.folder)
+        if request.tensors is None and (self._settings.allow_host or folder.startswith("http")):
+            with suppress(InvalidRowError):
+                return self.visuals.links(self.conversation_of(request), folder)
+        return []
+
+    def conversation_of(self, request: Request) -> Conversation:
+        settings, is_raw = self._settings, isinstance(request.prompt, RawPrompt)
+        if not (is_raw or settings.raw):
+            return build_conversation(request, settings.prompt, settings.system, settings.media_placeholders)
+        conversation = build_conversation(request, settings.prompt, None, fill_placeholders=None)
+        unused = ["--system is not used for /v1/completions requests, which get no chat template"]
+        return replace(conversation, remarks=[*conversation.remarks, *unused * bool(settings.system)])
+
+    def outcome(
+        self, key: int, request: Request | InvalidRowError, row: RowMedia = NOTHING_READY
+    ) -> PreparedRequest | RowResult:
         """The prepared request, or the result that says why there is none."""
         try:
             if isinstance(request, InvalidRowError):
                 raise request
-            return self.prepare(key, request)
+            return self.prepare(key, request, row)
         except InvalidRowError as error:
             return RowResult(status="invalid", cause=error.cause, error=one_line(str(error)))
         except Exception as error:
@@ -113,32 +131,16 @@ class Preparer:
                 status="oom", cause="out_of_memory", error=f"out of memory while decoding its media ({describe(error)})"
             )
 
-    def prepare(self, key: int, request: Request) -> PreparedRequest:
-        row_limit = _row_limit(request.max_new_tokens)
-        limit = row_limit or self._settings.max_new_tokens
-        try:
-            conversation = (
-                None
-                if request.tensors is not None
-                else build_conversation(request, self._settings.prompt, self._settings.system)
-            )
-            tensors = self._encode(request, conversation) if conversation else _request_tensors(request)
-            if isinstance(tensors, list):
-                zeros = (self._text_tensors if self._multimodal else None) or {}
-                per_token = {name: torch.zeros(1, len(tensors), dtype=dtype) for name, dtype in zeros.items()}
-                prepared = PreparedRequest(key, self._checked(tensors), limit, {}, per_token)
+    def prepare(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> PreparedRequest:
+        with row_guard("processor_error", "the model's template or processor refused it"):
+            row_limit = _row_limit(request.max_new_tokens)
+            limit = row_limit or self._settings.max_new_tokens
+            if request.tensors is None:
+                prepared = self._from_conversation(key, request, limit, row)
             else:
-                visuals = sum(len(conversation.values(kind)) for kind in MEDIA_TYPES) if conversation else 1
-                prepared = self._from_tensors(key, tensors, limit)
-                prepared = replace(prepared, visuals=visuals) if prepared.media else prepared
-        except Exception as error:
-            if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
-                raise
-            raise InvalidRowError(
-                "processor_error", f"the model's template or processor refused it: {describe(error)}"
-            ) from error
-        if self._settings.temperature:
-            prepared = replace(prepared, identity=str(key if request.id is None else request.id))
+                prepared = self._from_tensors(key, _request_tensors(request), limit, visuals=1)
+            if self._settings.temperature:
+                prepared = replace(prepared, identity=str(key if request.id is None else request.id))
         context = self._loaded.context_length
         if context is not None and prepared.length + limit > context:
             raise InvalidRowError(
@@ -150,32 +152,44 @@ class Preparer:
             return replace(prepared, max_new_tokens=min(self._retry_limit, (context or 2**63) - prepared.length))
         return prepared
 
-    def _encode(self, request: Request, conversation: Conversation) -> Mapping[str, Any] | list[int]:
-        """A processor's tensors, or the tokens of a text."""
-        if (characters := sum(map(len, conversation.values("text")))) > self._max_characters:
+    def _from_conversation(self, key: int, request: Request, limit: int, row: RowMedia) -> PreparedRequest:
+        conversation, is_raw = (
+            self.conversation_of(request),
+            self._settings.raw or isinstance(request.prompt, RawPrompt),
+        )
+        if (characters := sum(map(len, conversation.texts))) > self._max_characters:
             raise InvalidRowError(
                 "too_large",
                 f"the prompt is too long: it has {characters:,} characters, and the limit is {self._max_characters:,}",
             )
-        self.visuals.check(conversation)
-        text = self._raw_text(request, conversation) if self._settings.raw else self._render(conversation)
+        remarks = list(conversation.remarks)
+        if media := conversation.media():
+            self.visuals.check(conversation)
+        if is_raw:
+            text = self._raw_text(request, conversation)
+        else:
+            text = self._render(shielded := conversation.shielded(self._control.shield))
+            remarks += shielded.left_out_of(text, self._template)
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
-        bos = self._tokenizer.bos_token
-        complete = (self._templated is not None and not self._multimodal) or bool(bos and text.startswith(bos))
+        bos, is_templated = self._tokenizer.bos_token, self._templated is not None and not is_raw
+        complete = (is_templated and not self._multimodal) or bool(bos and text.startswith(bos))
         processor = self._control.processor_for(text)
-        is_text = not self._multimodal or not any(conversation.values(kind) for kind in MEDIA_TYPES)
-        if is_text and (not self._multimodal or self._text_tensors is not None):
-            return encode_text(getattr(processor, "tokenizer", processor), text, add_special_tokens=not complete)
+        if not self._multimodal or (not media and self._text_tensors is not None):
+            tokens = encode_text(getattr(processor, "tokenizer", processor), text, add_special_tokens=not complete)
+            zeros = (self._text_tensors if self._multimodal else None) or {}
+            per_token = {name: torch.zeros(1, len(tokens), dtype=dtype) for name, dtype in zeros.items()}
+            return PreparedRequest(key, self._checked(tokens), limit, {}, per_token, remarks=remarks)
 
         def process(**media: Any) -> Mapping[str, Any]:
             return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
 
-        return self.visuals.load(conversation, os.fspath(request.folder)).through(process)
+        visuals = self.visuals.load(conversation, os.fspath(request.folder), row)
+        prepared = self._from_tensors(key, visuals.through(process), limit, len(media))
+        return replace(prepared, remarks=remarks + visuals.remarks)
 
     def _render(self, conversation: Conversation) -> str:
-        conversation = conversation.shielded(self._control.shield)
         if self._templated is None:
-            return "\n\n".join(conversation.values("text"))
+            return "\n\n".join(conversation.texts)
         text: str = self._templated.apply_chat_template(
             conversation.messages(as_parts=self._multimodal),
             add_generation_prompt=True,
@@ -186,7 +200,7 @@ class Preparer:
         return text
 
     def _raw_text(self, request: Request, conversation: Conversation) -> str:
-        if len(conversation.turns) > 1 or len(texts := conversation.values("text")) != 1 or request.messages:
+        if len(conversation.turns) > 1 or len(texts := conversation.texts) != 1 or request.messages:
             raise InvalidRowError(
                 "bad_messages", "messages and system texts need the chat template, which --raw turns off"
             )
@@ -196,7 +210,7 @@ class Preparer:
             pieces[1::2] = self._control.shield(pieces[1::2])
             text = "".join(pieces)
         for kind in MEDIA_TYPES:
-            token, count = str(getattr(self._processor, f"{kind}_token", None) or ""), len(conversation.values(kind))
+            token, count = str(getattr(self._processor, f"{kind}_token", None) or ""), len(conversation.media(kind))
             if self._multimodal and token and text.count(token) != count:
                 raise InvalidRowError(
                     "bad_value",
@@ -214,7 +228,7 @@ class Preparer:
             )
         return tokens
 
-    def _from_tensors(self, key: int, inputs: Mapping[str, Any], limit: int) -> PreparedRequest:
+    def _from_tensors(self, key: int, inputs: Mapping[str, Any], limit: int, visuals: int) -> PreparedRequest:
         tensors = {name: torch.as_tensor(value).cpu() for name, value in inputs.items() if value is not None}
         ids = torch.atleast_2d(tensors.pop("input_ids"))
         if ids.ndim != 2 or len(ids) != 1:
@@ -230,11 +244,12 @@ class Preparer:
         }
         # Cast and pinned here, off the engine's thread, so that their copy to a GPU holds nothing up.
         media = {name: staged(pixels_as(tensor, self._dtype), self._device) for name, tensor in tensors.items()}
-        return PreparedRequest(key, tokens, limit, media, per_token if self._multimodal else {})
+        per_token = per_token if self._multimodal else {}
+        return PreparedRequest(key, tokens, limit, media, per_token, visuals=visuals if media else 0)
 
 
 def _row_limit(value: Any) -> int | None:
-    if value is None or value != value:  # pandas writes a missing number as NaN
+    if is_missing(value):
         return None
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}(\.0)?\s*", value):  # from a CSV, where 1.000 is unclear
         value = float(value)
@@ -251,8 +266,7 @@ def _row_limit(value: Any) -> int | None:
 
 
 def _request_tensors(request: Request) -> Mapping[str, Any]:
-    others = (request.prompt, request.messages, request.system, request.image, request.images, request.video)
-    if any(other is not None for other in others):
+    if any(getattr(request, name) is not None for name in ("prompt", "messages", "system", *MEDIA_FIELDS)):
         raise InvalidRowError("bad_value", "a request made from tensors cannot also have text or media")
     if not isinstance(request.tensors, Mapping) or "input_ids" not in request.tensors:
         raise InvalidRowError("bad_value", "the request's tensors have no input_ids")

@@ -17,6 +17,7 @@ from shardgen.prepare.media import explain_unknown
 FALLBACK_RATE = 25
 # Beyond any clip's end, and far from overflowing a timestamp.
 FAR_FUTURE_S = 10**6
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class Shown(NamedTuple):
@@ -90,7 +91,8 @@ class Timeline:
         self._rewind()
 
     def _start_decoding(self, packets: Iterator[Any], from_key_frame: bool = False) -> bool:
-        frames: Iterator[av.VideoFrame] = (frame for packet in packets for frame in self._video.decode(packet))
+        decoder = _decoder_with_alpha(self._video) or self._video
+        frames: Iterator[av.VideoFrame] = (frame for packet in packets for frame in decoder.decode(packet))
         if from_key_frame:  # frames that are shown before it may lean on ones that were not decoded
             frames = dropwhile(lambda frame: not frame.key_frame or frame.best_effort_timestamp is None, frames)
         self._frames = self._timed(frames)
@@ -148,6 +150,16 @@ def _open(stream: IO[bytes]) -> InputContainer:
         if isinstance(error, MemoryError):
             raise
         raise explain_unknown(stream, "a video") from None
+
+
+def _decoder_with_alpha(video: av.VideoStream) -> Any:
+    """WebM keeps transparency in a second stream of packets, which only libvpx reads."""
+    name = ALPHA_DECODERS.get(video.codec_context.name, "")
+    if name not in av.codecs_available or not any(key.lower() == "alpha_mode" for key in video.metadata):
+        return None
+    decoder = av.CodecContext.create(name, "r")
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS)}
+    return decoder
 
 
 def _video_stream(container: InputContainer) -> av.VideoStream:

@@ -1,27 +1,65 @@
 """Sampling a clip's frames evenly over its real running time, as a player would show them."""
 
-import math
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardgen.prepare.images import on_white, padded
+from shardgen.errors import InvalidRowError
+from shardgen.prepare.images import fitted_size, load_image, on_white, padded
 from shardgen.prepare.limits import MAX_PIXELS
 from shardgen.prepare.media import MediaPolicy, open_media
 
 if TYPE_CHECKING:
     import av
 
+UNSPECIFIED_COLOURS = 2  # as in FFmpeg
+# Lists of segments round their times, so an end this far past the clip's is no mistake.
+END_SLACK_S = 1
+
+
+class Sampling(NamedTuple):
+    """Which frames of a clip to take, and how large."""
+
+    fps: float
+    max_frames: int
+    frames: int | None = None  # exactly so many, whatever the two above say
+    start: Fraction = Fraction(0)
+    end: Fraction | None = None
+    frame_pixels: int = MAX_PIXELS
+    total_pixels: int = MAX_PIXELS  # processors keep far fewer than this
+    side_multiple: int = 1
+
+    def stretch(self, duration: Fraction) -> Fraction:
+        """The length of what is shown of a clip."""
+        if self.start >= duration:
+            problem = f"video_start is {float(self.start):g} s, and the clip ends at {float(duration):g} s"
+            raise InvalidRowError("bad_value", problem)
+        return min(duration, self.end or duration) - self.start
+
+    def moments(self, length: Fraction) -> list[Fraction]:
+        """The middle of each of several equal parts: a clip's very first and last frames are often blank."""
+        count = self.frames or max(1, min(round(length * self.fps), self.max_frames))
+        return [self.start + length * (2 * part + 1) / (2 * count) for part in range(count)]
+
+    def size(self, width: float, height: float, count: int) -> tuple[int, int]:
+        return fitted_size(width, height, min(self.frame_pixels, self.total_pixels / count), self.side_multiple)
+
+    def ends_after(self, duration: Fraction) -> bool:
+        return (self.end or 0) > duration + END_SLACK_S
+
 
 @dataclass(frozen=True)
 class Clip:
     frames: NDArray[np.uint8]  # [frames, height, width, 3]
-    times: list[float]  # seconds from the first frame
+    times: list[float]  # seconds from the start of the stretch that is shown
     duration: float
+    ends_early: bool = False  # before the end that its row asks for
 
     def filled_to(self, multiple: int) -> "Clip":
         """With its last frame repeated until their number is a multiple."""
@@ -34,31 +72,53 @@ class Clip:
         return replace(self, frames=np.stack([np.asarray(padded(Image.fromarray(frame))) for frame in self.frames]))
 
 
-def load_video(value: Any, policy: MediaPolicy, fps: float, max_frames: int, most_pixels: int = MAX_PIXELS) -> Clip:
-    """The frames are shrunk if together they would have over `most_pixels`. Processors keep far fewer than that."""
+def load_video(value: Any, policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:
+    """`pixels_before` are those of the row's earlier media."""
     from shardgen.prepare.timeline import Timeline  # a job without clips runs without PyAV
 
     with open_media(value, policy, "video") as stream, closing(Timeline(stream)) as timeline:
-        duration, first = timeline.duration, timeline.first
-        count = max(1, min(round(duration * fps), max_frames))
-        shown_width = first.width * float(timeline.pixel_aspect)
-        scale = min(1, math.sqrt(most_pixels / (count * shown_width * first.height)))
-        size = max(1, round(shown_width * scale)), max(1, round(first.height * scale))
-        frames, times = np.empty((count, size[1], size[0], 3), np.uint8), list[float]()
-        for part in range(count):
-            # The middle of each of `count` equal parts: a clip's very first and last frames are often blank.
-            time, frame = timeline.at(duration * (2 * part + 1) / (2 * count))
-            if not times or float(time) > times[-1]:
+        length, first = sampling.stretch(timeline.duration), timeline.first
+        moments = sampling.moments(length)
+        size = sampling.size(first.width * float(timeline.pixel_aspect), first.height, len(moments))
+        policy.row.reserve(pixels_before + len(moments) * size[0] * size[1] + first.width * first.height)
+        frames, times = np.empty((len(moments), size[1], size[0], 3), np.uint8), list[float]()
+        for moment in moments:
+            time, frame = timeline.at(moment)
+            if (shown := max(0, float(time - sampling.start))) > (times[-1] if times else -1):
                 frames[len(times)] = _pixels(frame, *size)
-                times.append(float(time))
-        return Clip(_upright(frames[: len(times)], first), times, float(duration))
+                times.append(shown)
+        return Clip(_upright(frames[: len(times)], first), times, float(length), sampling.ends_after(timeline.duration))
+
+
+def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:
+    """A clip that is given as pictures, which are taken to have been sampled at the same rate."""
+    if not values:
+        raise InvalidRowError("missing_value", "the video is an empty list of frames")
+    step = 1 / Fraction(sampling.fps).limit_denominator()
+    length, frames = sampling.stretch(len(values) * step), list[NDArray[np.uint8]]()
+    numbers = sorted({int(moment / step) for moment in sampling.moments(length)})
+    size = 0, 0
+    for number in numbers:
+        image = load_image(values[number], policy, pixels_before + len(numbers) * size[0] * size[1])
+        size = size if frames else sampling.size(*image.size, len(numbers))
+        frames.append(np.asarray(image.resize(size)))
+    times = [max(0, float(number * step - sampling.start)) for number in numbers]
+    return Clip(np.stack(frames), times, float(length), sampling.ends_after(len(values) * step))
 
 
 def _pixels(frame: "av.VideoFrame", width: int, height: int) -> NDArray[Any]:
     """At one size, as a stream may change its own."""
+    options: dict[str, Any] = {"width": width, "height": height}
+    # Players take an untagged clip that is larger than a DVD's for BT.709. FFmpeg takes every one for BT.601.
+    if frame.colorspace == UNSPECIFIED_COLOURS and not frame.format.is_rgb and _is_hd(frame.width, frame.height):
+        options["src_colorspace"] = "ITU709"
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-        return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", width=width, height=height))))
-    return frame.to_ndarray(format="rgb24", width=width, height=height)
+        return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", **options))))
+    return frame.to_ndarray(format="rgb24", **options)
+
+
+def _is_hd(width: int, height: int) -> bool:
+    return max(width, height) >= 1280 or min(width, height) > 576
 
 
 def _upright(frames: NDArray[np.uint8], first: "av.VideoFrame") -> NDArray[np.uint8]:

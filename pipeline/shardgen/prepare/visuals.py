@@ -1,20 +1,25 @@
 """A conversation's pictures and clips, as the model's processor takes them."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, TypeVar
 
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, suggestion
+from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, row_guard, suggestion
+from shardgen.fetch.links import Link
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
 from shardgen.prepare.decoded import DecodedMedia
-from shardgen.prepare.images import load_image, needs_padding, padded
+from shardgen.prepare.images import fitted_size, load_image, needs_padding, padded
 from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.video import Clip, load_video
+from shardgen.prepare.media import MediaPolicy, RowMedia, link_of
+from shardgen.prepare.parts import MediaOptions
+from shardgen.prepare.video import Clip, Sampling, load_frames, load_video
 from shardgen.settings import MAX_FRAMES, GeneratorSettings
 from shardgen.stores.location import Location, Stores
 
@@ -41,6 +46,11 @@ class Visuals:
     images: list[Image.Image]
     clips: list[Clip]
     options: Options
+
+    @property
+    def remarks(self) -> list[str]:
+        remark = "a row's video_end lies past the end of its clip, which is shown up to its end"
+        return [remark] * any(clip.ends_early for clip in self.clips)
 
     def through(self, process: Callable[..., Output]) -> Output:
         """Processors do not say which sizes they take. So dots and strips are padded only if they are refused."""
@@ -83,34 +93,68 @@ class VisualLoader:
         return self._parts[kind] is not None
 
     def check(self, conversation: Conversation) -> None:
-        images, videos = conversation.values("image"), conversation.values("video")
-        for kind, values in (("image", images), ("video", videos)):
-            if values and not self.takes(kind):
+        images, videos = conversation.media("image"), conversation.media("video")
+        for kind, parts in (("image", images), ("video", videos)):
+            if parts and not self.takes(kind):
                 raise InvalidRowError("media_unsupported", f"the row has {kind} input, which this model does not take")
         if images and videos and "pixel_values" in self._parts["video"].model_input_names:  # type: ignore[union-attr]
             raise InvalidRowError("media_unsupported", "this model takes images or a video in one row, not both")
         require_within(len(images) + len(videos), MAX_ROW_MEDIA, "pictures and clips", "the row")
+        require_within(sum(len(part.files) for part in videos), MAX_FRAMES, "frames", "the row")
+        require_within(sum(part.options.nframes or 0 for part in videos), MAX_FRAMES, "frames", "the row")
 
-    def load(self, conversation: Conversation, folder: str) -> Visuals:
-        images, videos = conversation.values("image"), conversation.values("video")
-        if not images and not videos:
-            return Visuals([], [], self._options)
-        policy, clips = MediaPolicy(self._stores.at(folder), self._roots, self._hosts), []
-        for video in videos:
-            most = min(self._max_frames, MAX_FRAMES // len(videos))
-            decode = partial(load_video, video, policy, self._fps, most, MAX_PIXELS // len(videos))
-            clip = self.decoded.once(video, (folder, len(videos)), decode, lambda clip: clip.frames.nbytes)
+    def links(self, conversation: Conversation, folder: str) -> list[Link]:
+        """What `load` needs to have been downloaded."""
+        self.check(conversation)
+        policy, links = MediaPolicy(self._stores.at(folder), self._roots, self._hosts), []
+        for kind, value in (file for part in conversation.media() for file in part.files):
+            # `load` meets the same fault, after the values before this one.
+            with suppress(InvalidRowError), row_guard("bad_value", "its path or URL is malformed"):
+                links.append(link_of(value, policy, kind))
+        return list(dict.fromkeys(filter(None, links)))
+
+    def load(self, conversation: Conversation, folder: str, row: RowMedia) -> Visuals:
+        policy = MediaPolicy(self._stores.at(folder), self._roots, self._hosts, row)
+        videos, clips, pictures, pixels = conversation.media("video"), [], [], 0
+        for part in videos:
+            sampling = self._sampling(part.options, len(videos))
+            decode = partial(load_frames if part.is_frames else load_video, part.value, policy, sampling, pixels)
+            clip = self.decoded.once(
+                part.value, (folder, sampling), decode, lambda clip: clip.frames.nbytes, not pixels
+            )
+            row.reserve(pixels := pixels + clip.frames.size // 3)
             # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
             clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
-        pictures, pixels = [], 0
-        for value in images:
+        for part in conversation.media("image"):
+            decode_image = partial(load_image, part.value, policy, pixels)
             picture = self.decoded.once(
-                value, folder, partial(load_image, value, policy, pixels), lambda image: 4 * image.width * image.height
+                part.value, folder, decode_image, lambda image: 4 * image.width * image.height, not pixels
             )
             pixels += picture.width * picture.height
             require_within(pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
+            row.reserve(pixels)
+            if most := part.options.max_pixels:
+                picture = picture.resize(fitted_size(*picture.size, most, self._side_multiple("image")))
             pictures.append(picture)
         return Visuals(pictures, clips, self._options)
+
+    def _sampling(self, options: MediaOptions, clips: int) -> Sampling:
+        """A part's own options beat the job's. A row's clips share its limits."""
+        return Sampling(
+            options.fps or self._fps,
+            min(options.max_frames or self._max_frames, MAX_FRAMES // clips),
+            options.nframes,
+            options.video_start or Fraction(0),
+            options.video_end,
+            options.max_pixels or MAX_PIXELS,
+            min(options.total_pixels or MAX_PIXELS, MAX_PIXELS // clips),
+            self._side_multiple("video") if options.max_pixels or options.total_pixels else 1,
+        )
+
+    def _side_multiple(self, kind: str) -> int:
+        """Qwen's processors round each side to this, also upwards."""
+        sizes = [getattr(self._parts[kind], name, None) for name in ("patch_size", "merge_size")]
+        return math.prod(size for size in sizes if isinstance(size, int)) if all(sizes) else 1
 
     def _own(self, *names: str) -> Any:
         return next(filter(None, (getattr(self._parts["video"], name, None) for name in names)), None)

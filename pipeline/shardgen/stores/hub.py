@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import huggingface_hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
+from huggingface_hub import errors
 
 from shardgen.errors import JobError, describe, exception_chain, http_status, is_transient
 from shardgen.stores.base import TransientError
@@ -72,7 +72,7 @@ def retry_hub(stores: Stores, subject: str, operation: Callable[[], T]) -> T:
                 raise JobError(f"{subject}'s files cannot be stored: {describe(error)}") from error
             status = next(filter(None, map(http_status, chain)), 0)
             is_refused = 400 <= status < 500 and status not in (408, 429)
-            is_local = isinstance(error, HFValidationError | JobError) or getattr(error, "filename", None)
+            is_local = isinstance(error, errors.HFValidationError | JobError) or getattr(error, "filename", None)
             if is_refused or is_local or huggingface_hub.is_offline_mode():
                 raise
             raise TransientError(describe(next(filter(http_status, chain), error))) from error
@@ -81,7 +81,7 @@ def retry_hub(stores: Stores, subject: str, operation: Callable[[], T]) -> T:
 
 
 def _file_names(name: str, folder: Path) -> list[str]:
-    with suppress(CachedRepoTreeNotFoundError):
+    with suppress(errors.CachedRepoTreeNotFoundError):
         return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)]
     if huggingface_hub.is_offline_mode():  # the user vouches for the cache
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

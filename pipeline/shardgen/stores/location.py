@@ -39,7 +39,7 @@ class Stores:
     def at(self, text: str) -> "Location":
         url = URL.fullmatch(text)
         if url is None or url["scheme"] == "file":
-            path = unquote(urlsplit(text).path) if url else text
+            path = unquote(urlsplit(text).path, errors="surrogateescape") if url else text
             # Not `resolve`: relative media paths start beside a linked file, not beside its target.
             return Location("", os.path.abspath(Path(path).expanduser()), self)  # noqa: PTH100
         if re.match(r"[^/@]*:(?!\d+(/|$))[^@]*@", text[url.start("host") :]):

@@ -10,12 +10,13 @@ import pyarrow as pa
 from shardgen.causes import Cause, CauseCounts
 from shardgen.errors import BadJobError, counted
 from shardgen.inputs.columns import Columns
-from shardgen.inputs.discovery import FileSearch, find_files
+from shardgen.inputs.discovery import find_files
 from shardgen.inputs.files import PARQUET_SUFFIXES, inspect_file
 from shardgen.inputs.hub import is_hub_name
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.inputs.search import FileSearch
 from shardgen.inputs.sources import FoundFile, locations_of, media_kind
 from shardgen.outputs.folder import OutputFolder, map_requests
 from shardgen.outputs.results import SavedFile, read_causes

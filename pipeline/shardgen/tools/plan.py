@@ -3,26 +3,29 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.columns import requests_in
 from shardgen.inputs.files import RowReader
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.repeated_ids import RepeatedIds
-from shardgen.job.announce import emit_warnings
+from shardgen.job.announce import column_uses, emit_warnings, warn_of_uncastable
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext, WorkerConfig, new_run_id
 from shardgen.job.tasks import Task, Work
+from shardgen.monitoring.library_warnings import warnings_as_events
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.run_records import latest_speed
 from shardgen.outputs.schema import input_columns
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import Item
+from shardgen.prepare.media import RowMedia
+from shardgen.records import Emit, Item, PreparedRequest, Request, RowResult
 from shardgen.settings import JobSpec
+from shardgen.tools.first_request import FirstRequest, describe_request
 from shardgen.tools.prompt_stats import BadRows, Bin, Groups, Lengths, PromptStats
 
 if TYPE_CHECKING:
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 GPU_GIB = {"H200": 139.8, "H100": 79.2, "B200": 178.4, "A100": 79.2, "A100-40": 39.5, "L40S": 44.4, "L4": 22.0}
 # A sample is this many stretches of rows at most, since reaching a row may mean reading its row group.
 STRETCHES = 64
-WINDOW_BYTES = 64 << 20
+WINDOW_BYTES, DECODE_BYTES = 64 << 20, 1 << 30
 # An earlier run whose prompts differ in length by more than this says little about the speed.
 SIMILAR_RATIO = 1.25
 
@@ -76,6 +79,9 @@ class Plan:
     memory: Memory
     estimate: Estimate | None
     warnings: list[str]
+    first_request: FirstRequest | None  # of those that could be made
+    columns_used: list[str]
+    columns_carried: list[str]
 
 
 def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) -> Plan:
@@ -96,7 +102,8 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
 
     stats, repeats = PromptStats(), RepeatedIds()
     dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype
-    expected = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats))
+    with warnings_as_events(emit):
+        expected, first = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats, emit))
     if repeated := repeats.find():
         warnings.append(repeated.message)
     rows_left, estimate = work.rows_left, None
@@ -125,7 +132,9 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
         groups=stats.groups(),
         memory=_memory(gpu, gpu_bytes, expected, stats, rows_left),
         estimate=estimate,
-        warnings=warnings,
+        warnings=list(dict.fromkeys(warnings)),
+        first_request=first,
+        **column_uses(work),
     )
 
 
@@ -140,12 +149,14 @@ def _gpu(text: str) -> tuple[str, int]:
 
 def _examine(
     run: RunContext, work: Work, dtype: str, gpu_bytes: int, stats: PromptStats, items: Iterator[Item]
-) -> "Forecast":
+) -> tuple["Forecast", FirstRequest | None]:
     """Prepares the rows as a run would. Only this needs torch, so a bad input is reported without the wait for it."""
     from shardgen.engine.forecast import forecast
+    from shardgen.job.startup import check_token_limit
     from shardgen.llm.config import engine_config, load, sampling_params
     from shardgen.llm.llm import window_rows
-    from shardgen.llm.prefetch import Prefetcher, preparing_threads
+    from shardgen.llm.prefetch import Prefetcher, Stages
+    from shardgen.llm.remarks import RowRemarks, warn_of_settings
     from shardgen.models.loading import silence_progress_bars
     from shardgen.prepare.preparer import Preparer
     from shardgen.prepare.warmup import warmup_requests
@@ -154,30 +165,53 @@ def _examine(
     spec = run.spec
     settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
     meta_model = load(spec.model, settings, run.stores, weights=False)
-    sampling_params(spec, meta_model)  # this and the next raise for settings that a run would refuse
+    check_token_limit(settings, meta_model.context_length, work)  # this and the next two raise as in a run
+    sampling_params(spec, meta_model)
     warmup_requests(meta_model, spec, run.stores)
+    preparer, remarks = Preparer(meta_model, spec, run.stores), RowRemarks(run.emit)
+    warn_of_settings(spec, preparer.has_chat_template, run.emit)
     if getattr(meta_model.model.config, "quantization_config", None):
         run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")
-    sized_for = partial(forecast, meta_model, engine_config(spec, meta_model), gpu_bytes)
+    config = replace(engine_config(spec, meta_model), drafter=None if spec.drafter == "none" else spec.drafter)
+    sized_for = partial(forecast, meta_model, config, gpu_bytes)
     expected = sized_for()
+    if expected.fallback:
+        run.emit("engine_fallback", message=expected.fallback)
     visual = {getattr(meta_model.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
     stats.begin(expected.limits, window_rows(expected.limits.batch_size), expected.engine == "continuous", visual)
-    prepare = Preparer(meta_model, spec, run.stores).outcome
-    with closing(Prefetcher(items, prepare, window_rows(1), WINDOW_BYTES, preparing_threads(spec))) as prefetcher:
+    firsts: dict[int, FirstRequest] = {}  # by key. Rows finish in any order
+
+    def prepare(key: int, request: Request | InvalidRowError, row: RowMedia) -> PreparedRequest | RowResult:
+        prepared = preparer.outcome(key, request, row)
+        if (
+            isinstance(request, Request)
+            and isinstance(prepared, PreparedRequest)
+            and key < min(list(firsts), default=math.inf)
+        ):
+            conversation = preparer.conversation_of(request)
+            firsts[key] = describe_request(*stats.place_of(key), prepared, conversation, meta_model.tokenizer)
+        return prepared
+
+    stages = Stages(prepare, preparer.links_of, spec, run.stores, DECODE_BYTES)
+    with closing(Prefetcher(items, stages, window_rows(1), WINDOW_BYTES)) as prefetcher:
         while True:
             if window := prefetcher.take(POLL_S):
                 stats.add(window.requests, window.refused)
+                remarks.note(window.requests)
                 if window.error:
                     raise window.error
                 if window.last:
-                    return sized_for(list(stats.at_limit.elements()))
+                    return sized_for(list(stats.at_limit.elements())), firsts[min(firsts)] if firsts else None
 
 
-def _items(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedIds) -> Iterator[Item]:
+def _items(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedIds, emit: Emit) -> Iterator[Item]:
     reader = RowReader()
     for task, start, stop in stretches(work.tasks, sample):
         for first, batch in reader.read(task.file, start, stop):
-            repeats.add(input_values := input_columns(batch, first, task.file, work.columns, work.schema)[0])
+            input_values, uncastable = input_columns(batch, first, task.file, work.columns, work.schema)
+            repeats.add(input_values)
+            if uncastable:
+                warn_of_uncastable(task.file.source, uncastable, emit)
             places = zip(input_values["source"].to_pylist(), input_values["row"].to_pylist(), strict=True)
             requests = requests_in(batch, range(batch.num_rows), task.file, work.columns)
             for location, request in zip(places, requests, strict=True):
@@ -191,7 +225,7 @@ def stretches(tasks: Sequence[Task], sample: int | None) -> Iterator[tuple[Task,
     count = 1 if wanted == total else min(STRETCHES, wanted)
     ranges = []
     for number in range(count):
-        skipped = (total - wanted) * (2 * number + 1) // (2 * count)
+        skipped = (total - wanted) * (2 * number + 1) // (2 * count) if number else 0  # the first row is shown
         ranges.append((skipped + wanted * number // count, skipped + wanted * (number + 1) // count))
     offset = 0  # of the task's first row in the job
     for task in tasks:

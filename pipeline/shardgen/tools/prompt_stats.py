@@ -77,6 +77,9 @@ class PromptStats:
         self._places[self.rows] = source, row
         return self.rows
 
+    def place_of(self, key: int) -> tuple[str, int]:
+        return self._places[key]
+
     def add(self, requests: Sequence[PreparedRequest], refused: Sequence[tuple[int, RowResult]]) -> None:
         for key, result in refused:
             (source, row), cause = self._places.pop(key), self._causes.setdefault(result.cause, BadRows())

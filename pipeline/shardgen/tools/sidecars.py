@@ -1,7 +1,6 @@
 """A `.txt` beside each picture or clip, as training tools read captions."""
 
 import io
-import json
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -11,10 +10,12 @@ from functools import lru_cache
 from typing import Any
 
 from shardgen.errors import BadJobError, JobError
-from shardgen.inputs.columns import MEDIA_FIELDS, Columns
+from shardgen.inputs.columns import Columns
 from shardgen.inputs.sources import locations_of
 from shardgen.outputs.folder import map_requests
 from shardgen.outputs.schema import PREFIX
+from shardgen.prepare.parts import media_values
+from shardgen.records import MEDIA_FIELDS
 from shardgen.stores.location import URL, Location
 from shardgen.tools.export import PublishedResults
 
@@ -69,11 +70,7 @@ def write_sidecars(published: PublishedResults, statuses: Collection[str], overw
 
 
 def _paths(cell: Any) -> list[Any]:
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        with suppress(ValueError):
-            cell = json.loads(cell)
-    items = cell if isinstance(cell, list) else [] if cell is None else [cell]
-    return [item.get("path") if isinstance(item, dict) else item for item in items]
+    return [item.get("path") if isinstance(item, dict) else item for item in media_values(cell)]
 
 
 def _location(path: Any, folder: Location | None) -> Location | None:

@@ -1,5 +1,6 @@
 """Arrow IPC files and streams, in which `datasets` saves and caches its rows."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -41,7 +42,9 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
 def _opened(location: Location, entry: Entry, mapped: bool) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     with (
         read_as("Arrow", location, entry),
-        pa.memory_map(location.path) if mapped else location.in_pieces(entry.size, buffer_bytes(location)) as stream,
+        pa.memory_map(os.fsencode(location.path))
+        if mapped
+        else location.in_pieces(entry.size, buffer_bytes(location)) as stream,
     ):
         if location.read(0, 6) == b"ARROW1":
             file = pa.ipc.open_file(stream)

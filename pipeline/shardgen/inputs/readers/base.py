@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,7 +22,9 @@ SIGNED_BYTES = 64 << 10
 # Columns that a reader may add to a batch. They are in no schema, digest or result.
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
-RESERVED = (PROBLEM, SOURCE, FOLDER)
+ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
+# With a column's name after it: what the digest takes for a value, where a release has corrected how that is read.
+DIGESTED = "shardgen:digested:"
 LABELS = b"shardgen:labels"  # in a field's metadata: the names of its numbered classes, as JSON
 
 Batches = Generator[tuple[int, pa.RecordBatch], None, None]  # each with the number of its first row
@@ -62,6 +64,17 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
         if is_transient(error) or isinstance(error, BadJobError):
             raise
         raise BadJobError(f"cannot read {location} as {form}: {one_line(str(error))}") from error
+
+
+def is_reserved(name: str) -> bool:
+    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT) or name.startswith(DIGESTED)
+
+
+def python_values(array: pa.Array) -> list[Any]:
+    """None for a value that Python cannot hold, such as a date after the year 9999."""
+    with suppress(ValueError, OverflowError, LookupError):
+        return list(array.to_pylist())
+    return [python_values(array.slice(index, 1))[0] for index in range(len(array))] if len(array) > 1 else [None]
 
 
 def buffer_bytes(location: Location) -> int:

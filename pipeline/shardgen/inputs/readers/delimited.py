@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them. Every cell is text, so that 007 stays 007."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -69,6 +70,15 @@ def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
 
     with read_as("CSV", location, entry):
         return scan_text(location, entry, in_encoding)
+
+
+def is_table(lines: list[str], names: Sequence[str]) -> bool:
+    """Whether a text's first lines have a header with one of `names`. A list of prompts may hold such a word too."""
+    header = _find_header(lines, names, "")
+    below = [len(cells) for line, cells in _records_in_head(lines, header.delimiter) if line > header.line]
+    is_regular = 2 * below.count(len(header.cells)) > len(below) if len(header.cells) > 1 else header.line == 1
+    is_plain = header.line == 1 and all(re.fullmatch(r"\w*", cell) for cell in header.cells)
+    return not set(map(folded, names)).isdisjoint(map(folded, header.cells)) and (is_regular or is_plain)
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:

@@ -7,13 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardgen.inputs.readers.base import Batches, Cursor, Layout, folded, read_as, signature_of_ends
-from shardgen.inputs.readers.openai import is_batch_request, row_of_batch_request
+from shardgen.inputs.readers.base import DIGESTED, ENDPOINT, Batches, Cursor, Layout, folded, read_as, signature_of_ends
+from shardgen.inputs.readers.openai import endpoint_of, is_batch_request, row_of_batch_request
 from shardgen.inputs.readers.text import UNDECODED, Parsed, batches_of, lines_of, scan_text
+from shardgen.records import is_missing
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 MAX_COLUMNS = 10_000
+MAX_DEPTH = 200
 Kind = type | str  # of a value: its Python type, or WIDE
 WIDE = "a whole number that a float would round"
 TYPES: dict[frozenset[Kind], pa.DataType] = {
@@ -33,7 +35,7 @@ def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
         rows, first_problem, parser = 0, None, _Parser(names)
         with lines_of(location, entry, encoding) as lines:
             for line in _filled(lines):
-                values, _, problem = parser.parse(line)
+                values, _, problem, _ = parser.parse(line)
                 if not rows and problem and line[1].strip() in ("{", "[", "[{"):
                     raise ValueError("it is one JSON document; write an object a line, as `jq -c '.[]'` does")
                 rows, first_problem = rows + 1, first_problem or problem
@@ -59,7 +61,12 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
     def parse(line: tuple[int, str]) -> Parsed:
         parsed = parser.parse(line)
         for name in texts:
-            if not isinstance(value := parsed.values.get(name), str | None):
+            if isinstance(value := parsed.values.get(name), str | None):
+                continue
+            if is_missing(value):
+                parsed.values[name] = None
+                parsed = parsed._replace(reserved={**parsed.reserved, DIGESTED + name: "NaN"})
+            else:
                 parsed.values[name] = json.dumps(value, ensure_ascii=False)
                 # As text it would pass for what the user wrote.
                 if isinstance(value, list | dict) and name in ("prompt", "system"):
@@ -79,21 +86,34 @@ class _Parser:
         number, line = numbered
         try:
             values = json.loads(line, strict=False)
+            # Python's own limit depends on who is calling, and a line must read the same each time.
+            if line.count("[") + line.count("{") > MAX_DEPTH and _is_too_deep(values):
+                raise RecursionError
         except (ValueError, RecursionError) as error:
             return Parsed({}, 0, f"line {number} is not JSON: {getattr(error, 'msg', 'it is too large or too deep')}")
         if isinstance(values, list):
             return Parsed({}, 0, f"line {number} is a JSON list; write an object a line, as `jq -c '.[]'` does")
         if not isinstance(values, dict):
             return Parsed({}, 0, f"line {number} is not a JSON object")
-        problem = None
+        problem, reserved = None, {}
         if is_batch_request(values):
+            reserved[ENDPOINT] = endpoint_of(values)
             values, problem = row_of_batch_request(values, self.unused)
-        return Parsed({self._name(key, values): value for key, value in values.items()}, len(line), problem)
+        return Parsed({self._name(key, values): value for key, value in values.items()}, len(line), problem, reserved)
 
     def _name(self, key: str, values: Mapping[str, Any]) -> str:
         if key not in self._names:
             self._names[key] = self._asked.get(folded(key)) or UNDECODED.sub("\ufffd", key)
         return key if self._names[key] in values else self._names[key]
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        if not (level := [inner for values in nested for inner in values]):
+            return False
+    return True
 
 
 def _filled(lines: Iterator[str]) -> Iterator[tuple[int, str]]:

@@ -3,12 +3,13 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import PurePosixPath
+from types import MappingProxyType
 from typing import IO, Any, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -43,6 +44,7 @@ class Parsed(NamedTuple):
     values: dict[str, Any]
     characters: int
     problem: str | None = None
+    reserved: Mapping[str, str] = MappingProxyType({})  # its values in the reserved columns
 
 
 def suffix_of(name: str) -> str:
@@ -119,6 +121,8 @@ def _batch(rows: list[Parsed], schema: pa.Schema) -> pa.RecordBatch:
                     values[index] = UNDECODED.sub("\ufffd", value)
                     problems[index] = problems[index] or f"the row's {field.name} is not valid UTF-8"
             columns[field.name] = pa.array(values, field.type)
+    for name in {name for row in rows for name in row.reserved}:
+        columns[name] = pa.array([row.reserved.get(name) for row in rows], pa.string())
     return pa.record_batch(columns | {PROBLEM: pa.array(problems, pa.string())})
 
 

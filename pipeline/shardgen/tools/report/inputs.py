@@ -5,6 +5,7 @@ import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from itertools import groupby
 
 from PIL import Image
@@ -18,7 +19,7 @@ from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.prepare.conversation import build_conversation
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.video import load_video
+from shardgen.prepare.video import Sampling, load_frames, load_video
 from shardgen.records import FAILED, Request
 from shardgen.tools.export import PublishedResults
 from shardgen.tools.report.sample import Card, clipped
@@ -72,23 +73,24 @@ def _fill(card: Card, request: Request | InvalidRowError, published: PublishedRe
     if isinstance(request, InvalidRowError):
         return
     try:
-        conversation = build_conversation(request, published.job.settings["prompt"], None)
+        settings = published.job.settings
+        conversation = build_conversation(request, settings["prompt"], None, settings.get("media_placeholders"))
     except InvalidRowError:
         return
-    turns = [(turn.role, "".join(value for kind, value in turn.parts if kind == "text")) for turn in conversation.turns]
+    turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
     card.prompt = clipped(turns[0][1] if len(turns) == 1 else "\n".join(f"{role}: {text}" for role, text in turns))
     # Such a row's media may kill a process, or be what the job was told to leave alone.
     if card.values["status"] in FAILED and card.values["cause"] != "context_length":
         return
     policy = MediaPolicy(published.output.location.stores.at(str(request.folder)))
-    media = [(kind, value) for kind in ("image", "video") for value in conversation.values(kind)]
-    for kind, value in media[:MAX_THUMBNAILS]:
+    for part in conversation.media()[:MAX_THUMBNAILS]:
         with suppress(InvalidRowError):
-            image = (
-                load_image(value, policy)
-                if kind == "image"
-                else Image.fromarray(load_video(value, policy, 1, 1).frames[0])
-            )
+            if part.kind == "image":
+                image = load_image(part.value, policy)
+            else:
+                middle = Sampling(1, 1, start=part.options.video_start or Fraction(0), end=part.options.video_end)
+                clip = (load_frames if part.is_frames else load_video)(part.value, policy, middle)
+                image = Image.fromarray(clip.frames[0])
             image.thumbnail(THUMBNAIL_SIZE)
             image.save(buffer := io.BytesIO(), "WEBP", quality=65)
             card.thumbnails.append(f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}")

@@ -1,0 +1,81 @@
+"""What is downloaded, what comes back, and the rule on which hosts may be asked."""
+
+import io
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import IO, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from shardgen.errors import InvalidRowError, JobError, describe
+from shardgen.records import Failure
+
+PORTS = {"http": 80, "https": 443}
+# A larger download waits for its row in a temporary file.
+IN_MEMORY_BYTES = 4 << 20
+
+
+class Link(NamedTuple):
+    url: str
+    kind: str  # image or video
+    is_own: bool = False  # on the input file's own server, which is allowed, and is waited for like any store
+
+
+class Body:
+    """A download's bytes. Rows that share it may read it at the same time."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._pieces, self.size = [data], len(data)
+        self._file: IO[bytes] | None = None
+
+    def append(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self.size += len(data)
+        if self.size > IN_MEMORY_BYTES:
+            try:
+                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+                self._file.writelines(self._pieces)
+                self._file.flush()
+            except OSError as error:
+                raise JobError(f"cannot keep a download in {tempfile.gettempdir()}: {describe(error)}") from error
+            self._pieces.clear()
+
+    def open(self) -> io.BytesIO:
+        return io.BytesIO(os.pread(self._file.fileno(), self.size, 0) if self._file else b"".join(self._pieces))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Body, (self.open().getvalue(),)
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+Downloads = Mapping[Link, Body | Failure]
+
+
+def host_of(url: str) -> str:
+    """With its port, as `--allow-host` takes it."""
+    parts = urlsplit(url)
+    name = parts.hostname or ""
+    return f"{f'[{name}]' if ':' in name else name}:{parts.port or PORTS.get(parts.scheme)}"
+
+
+def require_allowed(url: str, hosts: Sequence[str], subject: str) -> bool:
+    """Returns whether only a pattern allows it. Its host must then have public addresses alone."""
+    # The URL is never quoted: it may hold a credential.
+    parts = urlsplit(url)
+    if parts.scheme not in PORTS or not parts.hostname or "@" in parts.netloc or "\\" in parts.netloc:
+        raise InvalidRowError(
+            "media_not_allowed", f"{subject} of a kind that is not fetched: only http and https are, with no user name"
+        )
+    with_port = host_of(url)
+    name = with_port.rpartition(":")[0]
+    if name in hosts or with_port in hosts:
+        return False
+    if not any("*" in host and (fnmatchcase(name, host) or fnmatchcase(with_port, host)) for host in hosts):
+        raise InvalidRowError(
+            "media_not_allowed", f"{subject} on {name}, which is not fetched without --allow-host {name}"
+        )
+    return True

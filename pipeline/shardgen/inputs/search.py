@@ -1,0 +1,157 @@
+"""Walking the folders that one `--input` reaches."""
+
+import glob
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from shardgen.errors import BadJobError
+from shardgen.inputs.files import ARROW_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES
+from shardgen.inputs.readers.text import suffix_of
+from shardgen.inputs.sources import FoundFile, media_kind
+from shardgen.records import METADATA_FOLDER
+from shardgen.stores.base import Entry, Wanted
+from shardgen.stores.location import Location
+
+TABLE_SUFFIXES = (*PARQUET_SUFFIXES, *ARROW_SUFFIXES, *TEXT_SUFFIXES)
+# File servers and desktops keep thumbnails, snapshots and deleted files in these. Others start with . or _.
+SYSTEM_FOLDERS = re.compile(
+    r"@(eaDir|tmp|sharebin|Recycle|Recently-Snapshot|Transcode|__thumb)|#(recycle|snapshot)|~snapshot|\$RECYCLE\.BIN"
+    r"|RECYCLER|System Volume Information|lost\+found|Network Trash Folder|Temporary Items",
+    re.IGNORECASE,
+)
+# Nobody expects these to be read, so they are skipped without a word.
+NOTES = re.compile(
+    r"thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\..*)?|(state|dataset_infos?|dataset_dict)\.json|.*\.(crc|lock)",
+    re.IGNORECASE,
+)
+SIDECAR_SUFFIXES = (".txt", ".json", ".caption", ".xmp", ".aae")
+# Only a table's log says which of its Parquet files are current.
+TABLE_LOGS = {"_delta_log": "a Delta table", ".hoodie": "a Hudi table", "_spark_metadata": "a Spark stream's sink"}
+
+
+class FileSearch:
+    """The files that one input reaches. Links are followed, and the output folder is not entered."""
+
+    def __init__(self, input_location: Location, output: Location) -> None:
+        self.input_location, self._output = input_location, output
+        self.other_outputs: set[Location] = set()  # the folders that were met which hold another job
+        self.named: set[FoundFile] = set()  # those that are surely meant, by their name or by a glob's ending
+        self.logged: dict[Location, str] = {}  # the folders that were met which hold a table with a log, and its kind
+        self.skipped: Counter[str] = Counter()  # by suffix: the files that are neither tables nor media
+        self.skipped_example: Location | None = None
+        self._entry, self.root = input_location.stat(), input_location
+        if self._entry is None:
+            while glob.has_magic(self.root.path):
+                self.root = self.root.parent
+            if self.root == input_location:
+                is_name = (
+                    not input_location.origin
+                    and re.search(r"/[\w-]+$", input_location.path)
+                    and not input_location.parent.stat()
+                )
+                hint = "; a dataset on the hub is written hf:OWNER/NAME" if is_name else ""
+                raise BadJobError(f"input {input_location} does not exist{hint}")
+
+    def tables(self) -> list[FoundFile]:
+        """Returns the table files, and any other file that the input names exactly."""
+        # Hive and Athena write their parts with no suffix.
+        found = self._files(lambda name: suffix_of(name) in ("", *TABLE_SUFFIXES))
+        return [file for file in found if file in self.named or suffix_of(file.entry.name) or _starts_as_parquet(file)]
+
+    def media(self) -> list[FoundFile]:
+        return self._files(lambda name: bool(media_kind(name)))
+
+    def _files(self, wanted: Wanted) -> list[FoundFile]:
+        if self._entry and not self._entry.is_folder:
+            self.named = {FoundFile(self.input_location, self._entry, self.input_location.parent)}
+            return list(self.named)
+        parts = ["**"] if self._entry else (self.input_location.below(self.root) or "").split("/")
+        self.skipped.clear()
+        folder = self.root
+        while folder.name == "data" or "=" in folder.name:  # a part of a table that lies further up
+            with suppress(OSError):
+                self._note_log(folder := folder.parent, folder.entries(lambda name: False))
+        return list(self._match(self.root, parts, wanted))
+
+    def _match(self, folder: Location, parts: list[str], wanted: Wanted) -> Iterator[FoundFile]:
+        part, *rest = parts
+        if part == "**":
+            for below, entries in self._walk(folder, "" if rest else "*", wanted, set()):
+                if rest:
+                    yield from self._match(below, rest, wanted)
+                yield from (FoundFile(below / entry.name, entry, self.root) for entry in entries if not entry.is_folder)
+            return
+        for entry in self._visible(folder, "" if rest else part, wanted if part.endswith("*") else bool, part):
+            location = folder / entry.name
+            if not entry.is_folder:
+                yield (file := FoundFile(location, entry, self.root))
+                self.named.update(() if part.endswith("*") else [file])
+            elif fnmatchcase(entry.name, part) and location.resolved() != self._output:
+                yield from self._match(location, rest or ["**"], wanted)
+
+    def _walk(
+        self, folder: Location, pattern: str, wanted: Wanted, seen: set[Location]
+    ) -> Iterator[tuple[Location, list[Entry]]]:
+        """`seen` ends a loop of links."""
+        if (real := folder.resolved()) not in seen and (real != self._output or not seen):
+            seen.add(real)
+            yield folder, (entries := self._visible(folder, pattern, wanted))
+            for entry in entries:
+                if entry.is_folder:
+                    yield from self._walk(folder / entry.name, pattern, wanted, seen)
+
+    def _visible(self, folder: Location, pattern: str, wanted: Wanted, named_folder: str = "") -> list[Entry]:
+        """The folder's folders, and those of its files that match the pattern and are wanted."""
+        names: list[str] = []  # of all that match
+
+        def is_taken(name: str) -> bool:
+            names.extend([name] * (matches := pattern == "*" or fnmatchcase(name, pattern)))
+            return matches and wanted(name)
+
+        entries = folder.entries(is_taken)
+        if folder != self.root and any(entry.name == METADATA_FOLDER for entry in entries):
+            self.other_outputs.add(folder)
+        self._note_log(folder, entries)
+        self._note_skipped(folder, {name for name in names if not wanted(name)}, names)
+        return [
+            entry
+            for entry in entries
+            if not _is_hidden(entry.name) and (entry.name == named_folder or not SYSTEM_FOLDERS.fullmatch(entry.name))
+        ]
+
+    def _note_log(self, folder: Location, entries: list[Entry]) -> None:
+        names = {entry.name for entry in entries if entry.is_folder}
+        if log := next(filter(TABLE_LOGS.get, names), None):
+            self.logged[folder] = TABLE_LOGS[log]
+        elif {"snapshot", "manifest", "schema"} <= names:
+            self.logged[folder] = "a Paimon table"
+        elif "metadata" in names and any(
+            not entry.is_folder for entry in (folder / "metadata").entries(lambda name: ".metadata.json" in name)
+        ):
+            self.logged[folder] = "an Iceberg table"
+
+    def _note_skipped(self, folder: Location, left: set[str], names: list[str]) -> None:
+        others = [name for name in left if not (media_kind(name) or _is_hidden(name) or NOTES.fullmatch(name))]
+        media = {one for name in filter(media_kind, names if others else ()) for one in (name, _stem(name))}
+        for name in sorted(others):
+            is_sidecar = suffix_of(name) in SIDECAR_SUFFIXES and _stem(name) in media
+            if not is_sidecar and suffix_of(name) not in TABLE_SUFFIXES:
+                self.skipped[suffix_of(name) or "no suffix"] += 1
+                self.skipped_example = self.skipped_example or folder / name
+
+
+def _is_hidden(name: str) -> bool:
+    """Parquet writers keep markers and unfinished files under such names. Cameras write _DSC0001.JPG."""
+    return name[0] == "." or (name[0] == "_" and not media_kind(name))
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _starts_as_parquet(file: FoundFile) -> bool:
+    return file.entry.size >= 4 and file.location.read(0, 4) == b"PAR1"
