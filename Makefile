@@ -19,6 +19,12 @@ install: .venv/installed
 		fla-core einops causal-conv1d
 	mv $@.new $@
 
+# It writes the tests' input. Its pins conflict with ours, so it has an environment of its own.
+.venv/img2dataset/installed: | .venv/installed
+	$(PYTHON) -m venv --clear .venv/img2dataset
+	.venv/img2dataset/bin/python -m pip install --quiet 'img2dataset==1.47.*'
+	touch $@
+
 # Servers and programs for the tests, which skip what needs one that is absent.
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 TOOLS := seaweedfs kubernetes-server=1.34 kubernetes-client=1.34 etcd jq loki-logcli
@@ -38,17 +44,18 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 test: install
 	$(PYTEST) -m "not slow"
 
-test-slow: install $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
+test-slow: install .venv/img2dataset/installed $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
 	$(PYTEST) -m slow
 
 # The main paths on the lowest version that pyproject.toml allows of each dependency.
 LOWEST_TESTS := tests/job/test_job.py tests/prepare tests/fetch tests/inputs tests/engine/test_control.py \
-	tests/engine/test_engines.py tests/models/test_families.py tests/stores/test_hub.py tests/tools/test_plan.py
+	tests/engine/test_engines.py tests/models/test_families.py tests/stores/test_hub.py tests/tools/test_plan.py \
+	tests/llm/test_tables.py
 .venv/lowest/installed: pyproject.toml | .venv/installed
 	$(PYTHON) -m venv --clear .venv/lowest
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv/lowest/constraints.txt
 	.venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/constraints.txt --editable '.[jxl,s3]' \
-		duckdb hypothesis polars pytest pytest-xdist
+		duckdb hypothesis polars pytest pytest-xdist webdataset
 	touch $@
 
 test-lowest: .venv/lowest/installed
@@ -69,8 +76,8 @@ simulate: install .venv/kernel-packages
 # The packages that a machine with torch and transformers usually lacks. Gather them where there is a network.
 WHEELS ?= .wheels
 WHEELS_PYTHON ?= 3.12
-WHEELS_PACKAGES := annotated-types einops fla-core flash-linear-attention greenlet pillow-heif pydantic pydantic-core \
-	structlog typing-extensions typing-inspection
+WHEELS_PACKAGES := annotated-types braceexpand einops fla-core flash-linear-attention greenlet pillow-heif pydantic \
+	pydantic-core structlog typing-extensions typing-inspection
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(WHEELS_PYTHON) --dest $(WHEELS) \

@@ -42,7 +42,10 @@ def measure(shard, dtype, max_model_len, random_weights):
     llm = vllm.LLM(workload["model"], load_format="dummy" if random_weights else "auto", **options)
     sampling = {"temperature": 0, "max_tokens": workload["max_new_tokens"], **workload.get("sampling", {})}
     started = time.perf_counter()
-    conversations = [messages_of(row, shard) for row in pq.read_table(shard).to_pylist()]
+    rows = pq.read_table(shard).to_pylist()
+    if "prompts" in workload:  # a request for each, about the same picture
+        rows = [row | {"prompt": prompt} for row in rows for prompt in workload["prompts"]]
+    conversations = [messages_of(row, shard) for row in rows]
     replies = llm.chat(conversations, vllm.SamplingParams(**sampling, ignore_eos=random_weights), use_tqdm=False)
     answers = [list(reply.outputs[0].token_ids) for reply in replies]
     times = {"start_up_seconds": started - launched, "seconds": time.perf_counter() - started}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
@@ -25,6 +26,8 @@ METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a resu
 # Counters of work that was not done again.
 SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
 
+MAX_ASKS, ANSWER_SHIFT = 64, 34
+
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request
 
@@ -32,6 +35,26 @@ MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request
 def is_missing(value: Any) -> bool:
     """pandas marks a missing cell with NaN, whatever its column holds."""
     return value is None or (not isinstance(value, str) and isinstance(value, Real) and value != value)
+
+
+def media_values(cell: Any) -> list[Any]:
+    """The pictures or clips in a cell, which holds one, a list, or either as JSON text."""
+    if is_missing(cell):
+        return []
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        try:
+            cell = from_json(cell)
+        except ValueError:  # a file's name may start so too
+            return [cell]
+    return list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def from_json(text: str | bytes) -> Any:
+    """NaN, as pandas' missing cells are written, becomes None. Raises only ValueError."""
+    try:
+        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 class RawPrompt(str):
@@ -56,6 +79,8 @@ class Request:
     images: Sequence[Media] | None = None
     video: Media | None = None
     videos: Sequence[Media | Sequence[Media]] | None = None
+    video_start: float | str | None = None  # seconds, or [HH:]MM:SS
+    video_end: float | str | None = None
     max_new_tokens: int | None = None
     id: Any = None
     folder: str | os.PathLike[str] = "."  # where relative media paths start
@@ -65,6 +90,18 @@ class Request:
     def from_tensors(cls, tensors: Mapping[str, Any], *, max_new_tokens: int | None = None, id: Any = None) -> Request:
         """A request from a processor's output for one conversation, used as it is."""
         return cls(tensors=tensors, max_new_tokens=max_new_tokens, id=id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskedRequest(Request):
+    """A row of a job with `--ask`: its media, and a prompt for each answer that it needs."""
+
+    prompts: Mapping[str, str | Failure]  # by the answer's name. A failure says why its template cannot be filled
+
+    def single(self, prompt: str, name: str = "") -> Request:
+        values = {field.name: getattr(self, field.name) for field in fields(Request)}
+        values.update(prompt=prompt, id=None if self.id is None else f"{self.id} {name}")
+        return Request(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +124,12 @@ class RowResult(Result):
     """A result inside the package. `cause` is None if it is `ok`, or was saved by a release that had no codes."""
 
     cause: Cause | None = None
+    answers: Mapping[str, RowResult] = field(default_factory=dict)  # by name, with `--ask`
+    spent: tuple[int, int] | None = None  # the prompt and completion tokens of all answers that this run gave
+
+    @property
+    def tokens_spent(self) -> tuple[int, int]:
+        return self.spent or (self.prompt_tokens, self.completion_tokens)
 
 
 class Item(NamedTuple):
@@ -121,6 +164,7 @@ class PreparedRequest:
     visuals: int = 0  # its number of pictures and clips
     placeholders: Sequence[MediaPlaceholder] = ()
     remarks: Sequence[str] = ()  # about what its row says and the model does not get
+    params: Any = None  # its own `SamplingParams`, in place of the engine's
 
     @property
     def length(self) -> int:
@@ -146,8 +190,33 @@ class PreparedRequest:
         return 44 * self.length + sum(tensor.nbytes for tensor in self.media.values())
 
 
+class PreparedAsks(NamedTuple):
+    """The outcomes of an `AskedRequest`, by their keys from `answer_key`. They share their media's tensors."""
+
+    outcomes: dict[int, PreparedRequest | RowResult]
+
+    @property
+    def nbytes(self) -> int:
+        requests = [outcome for outcome in self.outcomes.values() if isinstance(outcome, PreparedRequest)]
+        tensors = {id(tensor): tensor.nbytes for request in requests for tensor in request.media.values()}
+        return sum(44 * request.length for request in requests) + sum(tensors.values())
+
+
+Prepared: TypeAlias = PreparedRequest | PreparedAsks | RowResult
+
+
+def answer_key(key: int, index: int) -> int:
+    """The engine's key for one of a row's answers. The index takes bits that no row number reaches."""
+    return key | index << ANSWER_SHIFT
+
+
+def row_and_answer(key: int) -> tuple[int, int]:
+    index = (key >> ANSWER_SHIFT) % MAX_ASKS
+    return key ^ index << ANSWER_SHIFT, index
+
+
 class Failure(NamedTuple):
-    """Why an engine gave a request up, or a download failed."""
+    """Why an engine gave a request up, or a part of it could not be made."""
 
     cause: Cause
     message: str

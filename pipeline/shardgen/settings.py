@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from shardgen.errors import BadJobError, suggestion
 from shardgen.values import (
+    Asks,
     Device,
     Encodable,
+    Extension,
     HeaderValue,
     Host,
     Location,
@@ -55,6 +57,7 @@ class GeneratorSettings(DeviceSettings):
 
     prompt: Text | None = _setting(None, "Literal prompt for rows that have none.")
     system: Encodable | None = _setting(None, "System text for rows that have none.")
+    answer_prefix: Text | None = _setting(None, "Start every answer with this text, and let the model go on from it.")
     raw: bool = _setting(False, "Send prompts with no chat template, and parse their special tokens.")
     media_placeholders: bool = _setting(False, "Put a row's media where its text has <image> or <video>.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
@@ -138,6 +141,19 @@ class GeneratorSettings(DeviceSettings):
     )
     require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes and no slow path is taken.")
 
+    @property
+    def asks(self) -> dict[str, "GeneratorSettings"]:
+        """The settings of each named answer."""
+        return {}
+
+    @model_validator(mode="after")
+    def _check_answer_prefix(self) -> Self:
+        if self.answer_prefix and (
+            other := "thinking" if self.thinking else self.json_schema is not None and "json_schema"
+        ):
+            raise ValueError(f"answer_prefix and {other} both decide how an answer starts; choose one")
+        return self
+
     @model_validator(mode="after")
     def _check_raw(self) -> Self:
         if self.raw and self.system:
@@ -163,26 +179,78 @@ class GeneratorSettings(DeviceSettings):
         return self
 
 
+# What a job's `[ask.NAME]` may set for itself.
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
+ASK_SETTINGS = ("system", "answer_prefix", "max_new_tokens", "json_schema", *SAMPLING_SETTINGS)
+
+
+class TableSettings(GeneratorSettings):
+    """How a table's rows become requests."""
+
+    id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
+    prompt_column: Text | None = _setting(None, "Column with each row's prompt. Default: prompt.")
+    prompt_template: Text | None = _setting(None, "Each row's prompt, with every {column} filled in.")
+    ask: Asks = _setting({}, "A prompt template whose answer goes to the column generated_NAME. Repeatable.")
+    image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
+    video_column: Text | None = _setting(None, "Column with a video or a list of them. Default: video, videos.")
+    start_column: Text | None = _setting(None, "Column with the time at which to start a clip. Default: video_start.")
+    end_column: Text | None = _setting(None, "Column with the time at which to end a clip. Default: video_end.")
+    token_ids: bool = _setting(False, "Store the generated token ids.")
+
+    @property
+    def asks(self) -> dict[str, GeneratorSettings]:
+        job = {name: getattr(self, name) for name in GeneratorSettings.model_fields}
+        own = {name: {key: ask[key] for key in ask if key in ASK_SETTINGS} for name, ask in self.ask.items()}
+        # So that `model_fields_set` says whether an answer has a limit of its own.
+        return {
+            name: GeneratorSettings.model_construct(set(values), **dict(GeneratorSettings(**job | values)))
+            for name, values in own.items()
+        }
+
+    @field_validator("ask")
+    @classmethod
+    def _check_each_ask(cls, asks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Also reads the schemas' files, whose content belongs to the job."""
+        checked, known = {}, ("prompt", "prompt_template", *ASK_SETTINGS)
+        for name, ask in asks.items():
+            for key in ask.keys() - set(known):
+                raise ValueError(f"{name} has the unknown key {key}{suggestion(key, known)}")
+            if ("prompt" in ask) == ("prompt_template" in ask):
+                raise ValueError(f"{name} needs either a prompt or a prompt_template")
+            try:
+                checked[name] = validate(TableSettings, ask).model_dump(mode="json", include=set(ask))
+            except BadJobError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return checked
+
+    @model_validator(mode="after")
+    def _check_prompts(self) -> Self:
+        given = [name for name in ("ask", "prompt_template", "prompt", "prompt_column") if getattr(self, name)]
+        if len(given) > 1 and given[0] != "prompt":
+            raise ValueError(f"{given[0]} makes every row's prompt, so {given[1]} would have no effect; choose one")
+        try:
+            _ = self.asks
+        except ValidationError as error:
+            raise ValueError("in an ask, " + "; ".join(map(_explain, error.errors()))) from None
+        return self
+
+
 class SingleSettings(GeneratorSettings):
     model: Location = _setting(..., "Hub name or local folder of a transformers model.")
 
 
-class JobSpec(SingleSettings):
+class JobSpec(SingleSettings, TableSettings):
     """The settings of `shardgen run`, under their job-file names."""
 
     input: Annotated[tuple[Location, ...], NotEmpty] = _setting(
-        ..., "Parquet, JSONL, CSV or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable."
+        ...,
+        "Parquet, JSONL, CSV, tars or media: a file, folder, glob or URL; or hf:NAME for a hub dataset. Repeatable.",
     )
     output: Location = _setting(..., "Folder for the results, on a disk or in a store.")
     limit: Annotated[int | None, Range(int, 1)] = _setting(
         None, "Do only the job's first N rows; a later run completes them."
     )
-    id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
-    prompt_column: Text | None = _setting(None, "Column with each row's prompt. Default: prompt.")
-    prompt_template: Text | None = _setting(None, "Each row's prompt, with every {column} filled in.")
-    image_column: Text | None = _setting(None, "Column with an image or a list of them. Default: image, images.")
-    video_column: Text | None = _setting(None, "Column with a video or a list of them. Default: video, videos.")
-    token_ids: bool = _setting(False, "Store the generated token ids.")
+    skip_existing: Extension | None = _setting(None, "Leave out the media that has a sidecar with this extension.")
 
     shard_rows: Annotated[int, Range(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")
     start_shard: Annotated[int, Range(int, 0)] = _setting(0, "Leave out the shards numbered below this.")
@@ -236,12 +304,6 @@ class JobSpec(SingleSettings):
                 raise ValueError(f"each of several workers gets a GPU of its own, so device cannot be {self.device}")
             if self.output.startswith("memory:"):
                 raise ValueError("several workers cannot share an output in one process's memory")
-        return self
-
-    @model_validator(mode="after")
-    def _check_template(self) -> Self:
-        if self.prompt_template and (other := "prompt" if self.prompt else self.prompt_column and "prompt_column"):
-            raise ValueError(f"prompt_template makes every row's prompt, so {other} would have no effect; choose one")
         return self
 
 

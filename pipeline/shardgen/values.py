@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
 
 from shardgen.errors import is_utf8
+from shardgen.records import MAX_ASKS
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def _encodable(text: str) -> str:
 def _one_or_more(value: Any) -> Any:
     # Iterating over a table gives its columns' names, or its rows, which would then be taken for paths.
     if isinstance(value, Mapping) or any(hasattr(type(value), name) for name in ("columns", "column_names")):
-        raise ValueError(f"must name files, and not be a {type(value).__name__}; save it as Parquet, and give the path")
+        raise ValueError(
+            f"must name files, and not be a {type(value).__name__}; save it as Parquet, or use Generator.generate_table"
+        )
     if isinstance(value, list | tuple) and not value:
         raise ValueError("must name at least one file, folder or glob")
     return _listed(value)
@@ -110,6 +113,36 @@ def parse_options(value: Any) -> Any:
     return options
 
 
+def parse_asks(value: Any) -> Any:
+    """`NAME=TEMPLATE` texts, or a mapping from names to templates or tables, as a mapping to tables."""
+    if isinstance(value, str | list | tuple):
+        pairs = [str(text).partition("=") for text in _listed(value)]
+        for name, equals, _ in pairs:
+            if not equals:
+                raise ValueError(f"must be NAME=TEMPLATE, not {name!r:.60}")
+        items = [(name.strip(), template) for name, _, template in pairs]
+    elif isinstance(value, Mapping):
+        items = list(value.items())
+    else:
+        return value
+    if len(items) > MAX_ASKS:
+        raise ValueError(f"has {len(items)} prompts, and the limit is {MAX_ASKS}")
+    seen = {"text"}  # generated_text is taken. Some readers ignore a column name's case
+    for name, _ in items:
+        if not re.fullmatch(r"\w[\w-]{0,63}", str(name)):
+            raise ValueError(f"needs a NAME of letters, digits and underscores before the =, not {name!r:.60}")
+        if name.lower() in seen:
+            raise ValueError(f"cannot have the name {name}, as the column generated_{name} is taken")
+        seen.add(name.lower())
+    return {name: {"prompt_template": ask} if isinstance(ask, str) else ask for name, ask in items}
+
+
+def parse_extension(text: str) -> str:
+    if not re.fullmatch(r"\.?\w[\w.-]{0,30}", text):
+        raise ValueError(f"must be a file's extension, such as txt, not {text!r:.60}")
+    return text.removeprefix(".")
+
+
 def _worker_number(value: Any) -> Any:
     try:
         return value if value == "auto" else Range(int, 1, 4096).check(value)
@@ -139,6 +172,8 @@ Text = Annotated[Encodable, AfterValidator(_not_blank)]
 Location = Annotated[Text, BeforeValidator(_path_text)]
 NotEmpty = BeforeValidator(_one_or_more)
 Repeatable = BeforeValidator(_listed)
+Asks = Annotated[dict[str, dict[str, Any]], BeforeValidator(parse_asks)]
+Extension = Annotated[str, AfterValidator(parse_extension)]
 Device = Annotated[str, AfterValidator(_device_name)]
 HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 Host = Annotated[str, AfterValidator(_host)]

@@ -73,3 +73,8 @@ def test_the_url_benchmark_runs():
     """These rows are too few to have one that hangs, which would take half a minute."""
     *runs, ratio = map(json.loads, run("urls.py", "--rows", "30").splitlines())
     assert [one["hanging"] for one in runs] == [0, 0] and ratio["speed_kept"] > 0
+
+
+def test_the_tar_benchmark_runs():
+    speed, *memory = map(json.loads, run("tars.py", "--tars", "1", "--samples", "8").splitlines())
+    assert speed["samples_per_second"] > 0 and [one["rows"] for one in memory[:2]] == [8, 80]

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/recipes.md as they are written, on tiny models that stand under the real ones' names."""
+"""Runs the commands of docs/recipes.md as they are written, on the real model or on a tiny one under its name."""
 
 import csv
 import json
@@ -6,14 +6,19 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from shardgen import Generator, Request
 from support.jobs import COMMAND, read_folder, status_of, write_shard
 from support.kubernetes import PROGRAMS, Cluster
-from support.media import encoded, picture
+from support.media import clip, encoded, picture
 from support.programs import needs, program
+from support.tars import read_back
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +42,21 @@ def follow(tmp_path, llama_folder, smolvlm_folder):
     return run
 
 
+@pytest.fixture
+def photos(follow, tmp_path):
+    """With these, a recipe gets the real model."""
+    (tmp_path / "HuggingFaceTB/SmolVLM2-256M-Video-Instruct").unlink()
+    (folder := tmp_path / "photos").mkdir()
+    for name, file in (("cat", "chelsea.png"), ("cup", "coffee.png")):
+        Image.open(files("skimage.data") / file).save(folder / f"{name}.jpg")
+    return folder
+
+
+def assert_cat_and_cup(texts):
+    cat, cup = (text.lower() for text in texts)
+    assert re.search("cat|kitten|tabby", cat) and re.search("cup|coffee|espresso|latte", cup), texts
+
+
 def test_every_recipe_has_a_test():
     assert {"test_" + title.lower().replace(" ", "_") for title in SECTIONS} <= globals().keys()
 
@@ -52,6 +72,72 @@ def test_caption_a_folder(follow, tmp_path):
     assert captions == {
         str(path.relative_to(tmp_path)): path.read_bytes().decode() for path in tmp_path.glob("photos/*.txt")
     }
+
+
+@needs("img2dataset")
+@pytest.mark.parametrize("layout", ["webdataset", "files", "parquet"])
+def test_recaption_a_webdataset(follow, photos, web, tmp_path, job, smolvlm_folder, layout):
+    web.files |= {f"/{path.name}": path.read_bytes() for path in photos.iterdir()}
+    urls = [f"{web.url}/{name}" for name in ("cat.jpg", "404/gone.jpg", "cup.jpg")]
+    write_shard(tmp_path / "urls.parquet", url=urls, alt=["IMG_1", "IMG_2", "IMG_3"])
+    flags = ["--url_list=urls.parquet", "--input_format=parquet", "--caption_col=alt", "--output_folder=wds"]
+    flags += [f"--output_format={layout}", "--number_sample_per_shard=2", "--processes_count=1", "--thread_count=2"]
+    quiet = os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1", "WANDB_MODE": "disabled"}  # or they would call home
+    subprocess.run([program("img2dataset"), *flags], cwd=tmp_path, env=quiet, check=True, capture_output=True)
+    if layout == "webdataset":
+        follow("Recaption a WebDataset")
+        before, after = (read_back(*sorted(tmp_path.glob(f"{name}/*.tar"))) for name in ("wds", "recaptioned"))
+        assert [(one["__key__"], one["jpg"]) for one in after] == [(one["__key__"], one["jpg"]) for one in before]
+        assert_cat_and_cup([sample["txt"].decode() for sample in after])
+    outcome = job(input=tmp_path / "wds", model=smolvlm_folder, prompt_template="{txt} from {url}", max_new_tokens=1)
+    rows = [row for row in outcome.table.to_pylist() if row["status"] != "invalid"]
+    assert [(row["input_txt"], row["input_url"]) for row in rows] == [("IMG_1", urls[0]), ("IMG_3", urls[2])]
+    assert status_of(outcome.output)["audit"]["ok"]
+    seen = [
+        Request(f"{row['input_txt']} from {row['input_url']}", image=photos / "cat.jpg", max_new_tokens=1)
+        for row in rows
+    ]
+    expected = Generator(smolvlm_folder).generate(seen)
+    assert [row["prompt_tokens"] for row in rows] == [result.prompt_tokens for result in expected]
+    assert len(outcome.table) == 2 + (layout == "parquet")  # only there does a failed download have a row
+    assert {event["event"] for event in outcome.events if "message" in event} <= {"many_truncated"}
+
+
+def test_ask_several_things_about_each_picture(follow, photos, tmp_path):
+    follow("Ask several things about each picture")
+    rows = list(map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines()))
+    for name in ("short", "long"):
+        assert_cat_and_cup([row[f"generated_{name}"] for row in rows])
+    assert all(row["status_tags"] == "ok" and 1 <= len(json.loads(row["generated_tags"])) <= 3 for row in rows)
+
+
+def test_make_a_lora_training_folder(follow, photos):
+    (photos / "cup.txt").write_text("It is from a cafe.")
+    shutil.copy(photos / "cat.jpg", photos / "done.jpg")
+    (photos / "done.caption").write_text("mine")
+    follow("Make a LoRA training folder")
+    *texts, kept = [path.read_text() for path in sorted(photos.glob("*.caption"))]
+    assert_cat_and_cup(texts)
+    assert kept == "mine" and all(re.match("ohwx, [a-z]", text) for text in texts)
+
+
+def test_caption_segments_of_a_long_video(follow, photos, tmp_path):
+    frames = [Image.open(path).resize((320, 240)) for path in sorted(photos.iterdir()) for _ in range(20)]
+    (tmp_path / "film.mp4").write_bytes(clip(frames, rate=5, format="mp4", codec="libx264"))
+    follow("Caption segments of a long video")
+    assert_cat_and_cup(read_folder(tmp_path / "captions")["generated_text"].to_pylist())
+
+
+def test_caption_a_data_frame(photos, tmp_path):
+    code = re.search(r"```python\n(.*?)```", SECTIONS["Caption a data frame"], re.S)[1]
+    rows = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
+    assert_cat_and_cup([row["generated_text"] for row in rows])
+
+
+def test_caption_an_imagefolder_dataset(follow, photos, tmp_path):
+    (photos.rename(tmp_path / "dataset") / "metadata.csv").write_text("file_name,label\ncat.jpg,animal\ncup.jpg,drink")
+    follow("Caption an ImageFolder dataset")
+    assert_cat_and_cup(read_folder(tmp_path / "captions")["generated_text"].to_pylist())
 
 
 def test_caption_parquet_on_s3(follow, s3_server):

@@ -119,7 +119,7 @@ def test_a_host_that_is_down_keeps_its_cap_and_is_given_up_only_if_others_answer
     monkeypatch.setattr(slots, "MIN_TIMEOUTS", 4)
     dead = [f"{web.url}/hang/{n}" for n in range(40)]
     *failures, last = fetch(*dead, f"{other.url}/a.png", fetch_concurrency=4, fetch_timeout=0.3)
-    assert last == PICTURE and "its host is down" in failures[-1] and len(web.asked) < 15
+    assert last == PICTURE and "its host is down" in failures[-1] and len(web.asked) < 20
     assert all("timed out after" in text for text in fetch(*dead[:10], fetch_concurrency=4, fetch_timeout=0.1))
 
 
@@ -178,3 +178,17 @@ def test_a_job_saves_its_other_rows_while_a_url_hangs_and_is_not_stalled(
     outcome = job(watch, **settings, max_new_tokens=1, processor_option={"do_image_splitting": False})
     assert outcome.code == 0 and stalls[5:] == [0] * 15
     assert [status == "invalid" for status in outcome.column("status")] == ["/404/" in url for url in urls]
+
+
+def test_a_host_that_only_refuses_is_given_up(web, other, monkeypatch):
+    monkeypatch.setattr(download, "_seconds_until", lambda header: 0.05)
+    *failures, last = fetch(*(f"{web.url}/429/{n}" for n in range(200)), f"{other.url}/a.png", fetch_concurrency=4)
+    assert last == PICTURE and "answered 429 after each" in failures[-1] and len(web.asked) < 40
+
+
+def test_hangs_in_all_of_a_hosts_slots_hold_it_up_only_if_its_cap_was_given(web):
+    urls = [f"{web.url}/{'hang' if n < 3 else 'slow'}/{n}" for n in range(20)]
+    with fetching(urls, fetch_concurrency=4, fetch_timeout=600) as (stage, futures):
+        assert [outcome_of(stage, future) for future in futures[3:]] == [PICTURE] * 17
+    with fetching(urls, fetch_per_host=3, fetch_timeout=600) as (stage, futures):
+        assert not wait(futures, timeout=0.5).done

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -9,13 +10,14 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shardgen.errors import BadJobError
-from shardgen.inputs.columns import Columns, requests_in
+from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.inputs.requests import requests_in
 from shardgen.inputs.template import Template
-from shardgen.inputs.unused_columns import like_media
-from shardgen.job.ordering import by_media
+from shardgen.inputs.unused_columns import first_rows_of, warnings_of_unused
+from shardgen.llm.ordering import by_media
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.fingerprint import settings_used
 from shardgen.outputs.schema import input_columns, unify_schema
@@ -72,7 +74,7 @@ def read_all(tmp_path_factory):
         columns, location = Columns.of(dict(spec) | {"prompt_template": template}), stores.at(str(folder / name))
         file = inspect_file(location, location.stat(), name, columns.read_options(None))
         schema, repeats, items = unify_schema([file], columns), RepeatedIds(), []
-        assert not file.rows or set(like_media(file, columns)) <= set(file.schema.names)
+        list(warnings_of_unused(name, file.schema, columns, partial(first_rows_of, file)) if file.rows else ())
         for first, batch in RowReader().read(file, 0, file.rows):
             RowHash().add(batch)
             repeats.add(input_columns(batch, first, file, columns, schema)[0])

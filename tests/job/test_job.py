@@ -125,6 +125,13 @@ def test_a_stretch_of_bad_rows_stops_no_run_that_starts_in_it(job, tmp_path, smo
     assert sum(outcome.end["rows_generated"] for outcome in outcomes) == 900
 
 
+def test_a_job_whose_first_rows_fail_stops_also_after_a_trial(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"] + [""] * 269 + prompts(630))
+    job(limit=100)
+    for outcome in (job(), job(output=tmp_path / "straight")):
+        assert outcome.code == 4 and "255 of the job's first 256" in outcome.end["error"]
+
+
 def test_bad_rows_finishing_first_do_not_stop_a_sound_run(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["", "a", "b"] * 330)
     assert job(max_new_tokens=1).code == 0

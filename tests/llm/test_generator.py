@@ -68,7 +68,7 @@ def test_misuse_is_named(llama_folder):
         with pytest.raises(ValueError, match=message):
             Generator(*arguments, **settings)
     with pytest.raises(TypeError, match="Request objects"):
-        Generator(model, tokenizer).generate(["text"])
+        Generator(model, tokenizer).generate([7])
 
 
 def test_an_interrupted_call_leaves_nothing_behind(engine, monkeypatch):

@@ -8,8 +8,7 @@ from PIL import Image
 from shardgen import Generator, Request
 from shardgen.caches import Cache
 from shardgen.engine.output import SamplingParams
-from shardgen.job import ordering
-from shardgen.llm import llm
+from shardgen.llm import llm, ordering
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.vision import base, smolvlm
 from shardgen.prepare import decoded, visuals

@@ -48,8 +48,9 @@ def test_a_videos_column_reaches_the_model_unless_it_is_a_count(job, tmp_path, s
     rows = [{"messages": user("hi"), "videos": ["../a.mkv"]}, {"prompt": "hi", "video": "../a.mkv"}, {"prompt": "hi"}]
     write_lines(tmp_path / "in/a.jsonl", rows)
     write_lines(tmp_path / "in/b.jsonl", [{"prompt": "hi", "videos": 12}])
-    listed, single, none, counted = job(model=smolvlm_folder).column("prompt_tokens")
-    assert listed == single > none == counted
+    write_lines(tmp_path / "in/c.jsonl", [{"prompt": "hi", "videos": "12"}])
+    listed, single, none, *counted = job(model=smolvlm_folder).column("prompt_tokens")
+    assert listed == single > none and counted == [none] * 2
 
 
 def test_a_stretch_of_a_clip_is_what_a_clip_of_just_that_stretch_gives(qwen):
@@ -86,6 +87,7 @@ def test_frames_in_a_list_or_a_data_url_are_one_clip(qwen):
     assert listed.visuals == 1 and listed.media["video_grid_thw"][:, 0].tolist() == [2]
     assert_same(prepare(qwen, Request(messages=user({"type": "video_url", "video_url": {"url": url}}, "hi"))), listed)
     assert_same(prepare(qwen, Request("hi", video=url)), listed)
+    assert_same(prepare(qwen, Request("hi", video=PICTURES)), as_part(PICTURES))
     assert not torch.equal(as_part(files[::-1]).media["pixel_values_videos"], listed.media["pixel_values_videos"])
     assert as_part(files, fps=0.1).tokens != listed.tokens
 
@@ -96,7 +98,9 @@ def test_placeholders_get_their_pictures_or_a_warning(qwen):
     expected = prepare(qwen, Request(messages=user("Is ", first, " like ", second, "?")))
     assert_same(prepare(qwen, marked, media_placeholders=True), expected)
     assert "--media-placeholders" in prepare(qwen, marked).remarks[0]
-    assert not prepare(qwen, Request("What does <image> mean?"), media_placeholders=True).remarks
+    assert "but no image" in prepare(qwen, Request("<image> What is it?")).remarks[0]
+    with pytest.raises(InvalidRowError, match="has 1 <image>, and its images are 0"):
+        prepare(qwen, Request("<image> What is it?"), media_placeholders=True)
     with pytest.raises(InvalidRowError, match="has 1 <image>, and its images are 2"):
         prepare(qwen, Request("<image>", images=PICTURES[:2]), media_placeholders=True)
     by_index = user("Is ", {"type": "image", "index": 1}, " like ", {"type": "image", "index": 0}, "?")
@@ -188,6 +192,7 @@ def test_openai_lines_are_asked_as_their_endpoints_would(job, tmp_path, llama_fo
         ("responses", {"instructions": "Be brief.", "input": developer}),
         ("completions", {"prompt": ["a", "b"]}),
         ("completions", {"prompt": [1, 2]}),
+        ("completions", {"prompt": math.nan}),
     ]
     write_lines(
         tmp_path / "in/a.jsonl",
@@ -199,6 +204,7 @@ def test_openai_lines_are_asked_as_their_endpoints_would(job, tmp_path, llama_fo
     for name in ("prompt_tokens", "token_ids"):
         assert outcome.column(name)[:3] == [getattr(result, name) for result in (raw, raw, chat)]
     assert "several prompts" in outcome.column("error")[3] and "token ids" in outcome.column("error")[4]
+    assert "blank or missing" in outcome.column("error")[5]
     assert ["--system" in event["message"] for event in outcome.events.named("row_remark")] == [True]
 
 
@@ -209,6 +215,22 @@ def test_columns_that_look_like_part_of_a_request_are_named(job, tmp_path):
         ["tools"],
         ["data"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"image": None, "source_file": "a.png"}, ["source_file"]),
+        ({"image": "a.png", "image2": "b.png", "url": "http://a/a.png", "extra": "c.mp4"}, ["image2", "extra"]),
+        (
+            {"photo_image_url": "http://a/7", "thumbnail": "http://a/8", "image_count": 2},
+            ["photo_image_url", "thumbnail"],
+        ),
+    ],
+)
+def test_media_that_the_model_does_not_get_is_named(job, tmp_path, row, named):
+    write_lines(tmp_path / "in/a.jsonl", [{"prompt": "a", **row}])
+    assert job().events.named("media_column_unused")[0]["columns"] == named
 
 
 def test_a_table_is_not_taken_for_a_list_of_paths(tmp_path):

@@ -1,4 +1,4 @@
-"""The outside programs that some tests need. `make tools` fetches them, all but the browser."""
+"""The outside programs that some tests need. `make tools` and `make test-slow` fetch all but the browser."""
 
 import os
 import shutil
@@ -11,7 +11,8 @@ import pytest
 
 
 def program(name):
-    return shutil.which(name, path=f"{Path(sys.prefix, 'tools/bin')}{os.pathsep}{os.environ['PATH']}")
+    own = [str(Path(sys.prefix, folder, "bin")) for folder in ("tools", "img2dataset")]
+    return shutil.which(name, path=os.pathsep.join([*own, os.environ["PATH"]]))
 
 
 def needs(*names):

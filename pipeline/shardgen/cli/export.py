@@ -9,35 +9,53 @@ from shardgen.errors import BadJobError, JobError, counted
 from shardgen.outputs.folder import OutputFolder
 from shardgen.records import STATUSES
 from shardgen.stores.location import Stores
-from shardgen.tools.export import PublishedResults, write_csv, write_jsonl
-from shardgen.tools.sidecars import UNCHANGED, WRITTEN, write_sidecars
+from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults, write_csv, write_jsonl
+from shardgen.tools.export_tars import TarExport
+from shardgen.tools.export_text import ExportText
+from shardgen.tools.sidecars import write_sidecars
 
 WRITERS = {"jsonl": write_jsonl, "csv": write_csv}
 
 
 def export_results(
-    output: str, form: str | None, to: str | None, statuses: Sequence[str], overwrite: bool
+    output: str,
+    form: str | None,
+    to: str | None,
+    statuses: Sequence[str],
+    overwrite: bool,
+    text_options: tuple[str | None, str | None, Sequence[str]] = (None, None, ()),
 ) -> Iterator[str]:
-    """Yields what to tell the user."""
+    """Yields what to tell the user. `text_options` are the extension, the template and the patterns to remove."""
     stores = Stores()
     target = stores.at(to) if to and to != "-" else None
-    form = form or (target.name.rpartition(".")[2].lower() if target else "jsonl")
-    if target and (form not in WRITERS or target.name.lower().endswith((".gz", ".zst", ".bz2"))):
-        raise BadJobError("-o takes a plain .jsonl or .csv file, or any name with --format jsonl or csv")
+    if form == "webdataset" and not target:
+        raise BadJobError("--format webdataset needs -o FOLDER, for the new tars")
+    if form != "webdataset":
+        form = form or (target.name.rpartition(".")[2].lower() if target else "jsonl")
+        if target and (form not in WRITERS or target.name.lower().endswith((".gz", ".zst", ".bz2"))):
+            raise BadJobError("-o takes a plain .jsonl or .csv file, or any name with --format jsonl or csv")
+    if form in WRITERS and any(text_options):
+        raise BadJobError("--extension, --text-template and --remove are for --format txt and webdataset")
     published = PublishedResults(OutputFolder(stores.at(output)))
     if published.rows_missing:
-        yield f"The job is not finished, so this leaves out {counted(published.rows_missing, 'row')}."
+        about = "about " * any(not file.is_counted for file in published.manifest.files.values())
+        yield f"The job is not finished, so this leaves out {about}{counted(published.rows_missing, 'row')}."
 
     if form == "txt":
-        outcomes = write_sidecars(published, statuses or ["ok"], overwrite)
-        yield f"{counted(outcomes.counts[WRITTEN], '.txt file')} written."
-        for outcome, count in outcomes.counts.items():
-            if outcome != WRITTEN:
-                yield f"{count:,} {outcome}" + (
-                    "." if outcome == UNCHANGED else f". One is {outcomes.examples[outcome]}"
-                )
+        text = ExportText(published.schema, *text_options)
+        outcomes = write_sidecars(published, text, statuses or ["ok"], overwrite)
+        yield from _told(outcomes, f".{text.extension} file")
         if others := published.rows - outcomes.counts.total():
             yield f"{counted(others, 'row')} left out because of status; --status chooses which to take."
+        return
+    if form == "webdataset" and target:
+        export = TarExport(
+            published, target, ExportText(published.schema, *text_options), statuses or ["ok"], overwrite
+        )
+        export.run()
+        yield from _told(export.outcomes, "tar")
+        if export.failures:
+            raise BadJobError(f"{counted(len(export.failures), 'tar')} could not be written: {min(export.failures)}")
         return
 
     batches = published.batches(statuses or STATUSES)
@@ -61,3 +79,10 @@ def export_results(
     except OSError as error:
         raise JobError(f"cannot write {target}: {error.strerror or error}") from error
     yield f"{counted(rows, 'row')} written to {target}"
+
+
+def _told(outcomes: Outcomes, noun: str) -> Iterator[str]:
+    yield f"{counted(outcomes.counts[WRITTEN], noun)} written."
+    for outcome, count in outcomes.counts.items():
+        if outcome != WRITTEN:
+            yield f"{count:,} {outcome}" + ("." if outcome == UNCHANGED else f". One is {outcomes.examples[outcome]}")

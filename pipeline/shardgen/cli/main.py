@@ -30,7 +30,7 @@ Example:
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="shardgen")
 def main() -> None:
-    """Offline batch captioning and generation over Parquet, JSONL, CSV and media folders."""
+    """Offline batch captioning and generation over Parquet, JSONL, CSV, WebDataset and media folders."""
     escape_unencodable(sys.stdout)
 
 
@@ -149,25 +149,48 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @main.command()
 @click.argument("output")
 @click.option(
-    "--format", "form", type=click.Choice(["jsonl", "csv", "txt"]), help="Default: by the file's name, else jsonl."
+    "--format",
+    "form",
+    type=click.Choice(["jsonl", "csv", "txt", "webdataset"]),
+    help="Default: by the file's name, else jsonl.",
 )
-@click.option("-o", "--to", metavar="FILE", help="Where JSONL or CSV goes. Default: standard output.")
+@click.option(
+    "-o", "--to", metavar="PATH", help="A file for JSONL or CSV, or a folder for tars. Default: standard output."
+)
 @click.option(
     "--status",
     "statuses",
     type=click.Choice(STATUSES),
     multiple=True,
-    help="Take only such rows. Repeatable. Default: all, but for txt only ok.",
+    help="Take only such rows. Repeatable. Default: all, but for txt and webdataset only ok.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
-def export(output: str, form: str | None, to: str | None, statuses: tuple[str, ...], overwrite: bool) -> None:
-    """Write the results as JSONL, CSV or .txt files. A .txt goes beside each image or video."""
+@click.option("--extension", metavar="EXT", help="Of the sidecar or the tar's member. Default: txt.")
+@click.option(
+    "--text-template", metavar="TEXT", help="What to write there, from result columns. Default: {generated_text}."
+)
+@click.option("--remove", metavar="REGEX", multiple=True, help="Cut this from the answers first. Repeatable.")
+def export(
+    output: str,
+    form: str | None,
+    to: str | None,
+    statuses: tuple[str, ...],
+    overwrite: bool,
+    extension: str | None,
+    text_template: str | None,
+    remove: tuple[str, ...],
+) -> None:
+    """Write the results as JSONL, CSV, sidecars or tars.
+
+    With txt, a text file goes beside each image or video. With webdataset, the input's tars are written again, with
+    each answer as a member.
+    """
     from shardgen.cli.export import export_results
 
     if form == "txt" and to:
         raise click.UsageError("--format txt writes beside each image, and takes no -o")
     with _reporting_errors():
-        _say(export_results(output, form, to, statuses, overwrite), err=True)
+        _say(export_results(output, form, to, statuses, overwrite, (extension, text_template, remove)), err=True)
 
 
 @main.command()

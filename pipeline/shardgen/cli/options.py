@@ -12,19 +12,21 @@ import click
 
 from shardgen.errors import BadJobError, suggestion
 from shardgen.settings import JobSpec, Settings, flag
-from shardgen.values import Range, parse_options
+from shardgen.values import Range, parse_asks, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop")
+REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
+METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT"}
 METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
 # The sections of `--help`, in order. Every setting is in one.
 GROUPS = {
     "Main options": "input output model prompt max_new_tokens",
-    "Input and results": "limit id_column prompt_column image_column video_column media_root token_ids",
+    "Input and results": "limit skip_existing media_root token_ids",
+    "Columns": "id_column prompt_column image_column video_column start_column end_column",
     "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent",
-    "Prompt": "prompt_template system raw media_placeholders thinking",
+    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
     "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
     "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
@@ -70,7 +72,7 @@ def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click
 
 
 def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Raw values. Flags beat variables, which beat the file; processor options do so key by key."""
+    """Raw values. Flags beat variables, which beat the file; processor options and asks do so key by key."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     values: dict[str, Any] = {}
     for layer in (_read_job_file(job_file) if job_file else {}, _read_variables(environment), given):
@@ -81,8 +83,20 @@ def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[
                 )
             except (ValueError, TypeError):
                 raise BadJobError(f"processor_option must be KEY=VALUE, not {layer['processor_option']!r}") from None
+        if "ask" in layer and "ask" in values:
+            with suppress(ValueError, TypeError, AttributeError):  # the settings say what is wrong with them
+                layer["ask"] = _merged_asks(parse_asks(values["ask"]), parse_asks(layer["ask"]))
         values |= layer
     return values
+
+
+def _merged_asks(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """A new prompt replaces the old one, and keeps its other settings."""
+    merged = dict(below)
+    for name, ask in above.items():
+        replaced = ("prompt", "prompt_template") if ask.keys() & {"prompt", "prompt_template"} else ()
+        merged[name] = {key: value for key, value in below.get(name, {}).items() if key not in replaced} | ask
+    return merged
 
 
 def _read_job_file(name: str) -> dict[str, Any]:

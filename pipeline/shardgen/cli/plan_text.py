@@ -14,7 +14,7 @@ SHOWN_CHARACTERS = 1500
 def plan_lines(plan: Plan) -> Iterator[str]:
     yield f"Model:    {plan.model} in {plan.dtype}, {plan.engine} engine, batch size {plan.batch_size}"
     shards, files = counted(plan.shards, "shard"), counted(plan.files, "file")
-    yield f"Input:    {counted(plan.rows, 'row')} in {shards}, from {files}"
+    yield f"Input:    {'about ' * plan.rows_estimated}{counted(plan.rows, 'row')} in {shards}, from {files}"
     if plan.rows_left < plan.rows:
         yield f"Left:     {counted(plan.rows_left, 'row')} in {counted(plan.shards_left, 'shard')}"
     if plan.rows_read:

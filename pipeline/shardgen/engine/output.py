@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardgen.engine.loops import is_looping
@@ -47,11 +48,18 @@ class SamplingParams:
     grammar: Any = None  # an llguidance matcher at its start
     drafts: bool = True
 
+    @cached_property
+    def sampler_key(self) -> Hashable:
+        """Equal for parameters whose tokens can be chosen together."""
+        filters = (self.temperature, self.top_k, self.top_p, self.min_p) if self.temperature else None
+        return filters, self.repetition_penalty, bool(self.grammar)
+
 
 class SequenceOutput:
     """The tokens generated for one request. An engine adds them one at a time, until the output has ended."""
 
     def __init__(self, request: PreparedRequest, params: SamplingParams) -> None:
+        params = request.params or params
         self.params, self.tokens, self.has_ended = params, list[int](), False
         self.key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
         self._failure: Failure | None = None

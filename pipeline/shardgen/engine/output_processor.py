@@ -22,9 +22,14 @@ class OutputProcessor:
     """Decodes an engine's `Completion` to text and gives it a status, for the `LLM`."""
 
     def __init__(
-        self, tokenizer: Any, params: SamplingParams, json_fault: Callable[[str], str | None] | None = None
+        self,
+        tokenizer: Any,
+        params: SamplingParams,
+        json_fault: Callable[[str], str | None] | None = None,
+        prefix: str = "",
     ) -> None:
         self._tokenizer, self._params, self._json_fault = tokenizer, params, json_fault
+        self._prefix, self._prefix_tokens = prefix, tokenizer.encode(prefix, add_special_tokens=False) if prefix else []
         # Some tokenizers do not flag their end marker as special, and would print it.
         self._unprinted = params.end_tokens & set(tokenizer.added_tokens_decoder)
 
@@ -48,7 +53,7 @@ class OutputProcessor:
             return truncated(cause="token_limit", error=f"{problem} {len(tokens)} tokens; raise max_new_tokens")
         if still_thinking:
             return truncated(cause="unclosed_thinking", error="the model ended without closing its thinking")
-        if not text:
+        if text == self._prefix.strip():
             error = "the model ended its answer without any text; try another prompt"
             return replace(result, status="empty", cause="empty_answer", error=error)
         if not self._json_fault or not (fault := self._json_fault(text)):
@@ -73,9 +78,13 @@ class OutputProcessor:
                 if token not in markers[:2]:
                     (thoughts if was_thinking else words).append(token)
         text, reasoning = (self._tokenizer.decode(part, skip_special_tokens=True) for part in (words, thoughts))
+        if self._prefix:  # decoded alone, the first word may lose the space before it
+            before = self._tokenizer.decode(self._prefix_tokens, skip_special_tokens=True)
+            whole = self._tokenizer.decode(self._prefix_tokens + words, skip_special_tokens=True)
+            text = whole[len(before) :] if whole.startswith(before) else text
         if completion.ending == "stop":
             text = text.lstrip() if thoughts or completion.began_thinking else text
             text = text[: min((text.find(stop) for stop in self._params.stop if stop in text), default=None)]
         if markers and not completion.began_thinking:
             reasoning = reasoning.removeprefix(markers.label)
-        return text.strip(), reasoning.strip(), thinking
+        return (self._prefix + text).strip(), reasoning.strip(), thinking

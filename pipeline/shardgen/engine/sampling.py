@@ -1,6 +1,8 @@
 """From logits to tokens, on the logits' device and with no wait for it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,26 @@ Drafts = Sequence[Sequence[int]]
 def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor) -> Tensor:
     """`logits` is [positions, vocabulary]: for each output, its next token and then each of its draft tokens.
 
-    There is a draft for each output, or none at all. The outputs share their parameters, and are not changed.
+    There is a draft for each output, or none at all. The outputs are not changed.
     """
+    params = outputs[0].params
+    if all(output.params is params for output in outputs):
+        return _choose_alike(kernels, outputs, drafts, logits)
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for index, output in enumerate(outputs):
+        groups[output.params.sampler_key].append(index)
+    if len(groups) == 1:
+        return _choose_alike(kernels, outputs, drafts, logits)
+    starts = list(accumulate((len(draft) + 1 for draft in drafts or [()] * len(outputs)), initial=0))
+    tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
+    for indices in groups.values():
+        lines = [line for index in indices for line in range(starts[index], starts[index + 1])]
+        where, own_drafts = upload(torch.tensor(lines), logits.device), drafts and [drafts[index] for index in indices]
+        tokens[where] = _choose_alike(kernels, [outputs[index] for index in indices], own_drafts, logits[where]).int()
+    return tokens
+
+
+def _choose_alike(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor) -> Tensor:
     params, is_finite = outputs[0].params, None
     if params.repetition_penalty != 1 or params.grammar:
         pairs = list(zip(outputs, drafts or [()] * len(outputs), strict=True))

@@ -9,6 +9,7 @@ import numpy as np
 from shardgen.engine.pages import Allocator, BlockTable
 from shardgen.engine.planner import Limits, Shape, next_group, padded_shape
 from shardgen.engine.prefix_cache import PrefixCache
+from shardgen.engine.prefixes import Prefix
 from shardgen.engine.sequence import Sequence
 from shardgen.kernels.step import Chunk, Decodes, Step
 
@@ -60,11 +61,16 @@ class Scheduler:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queues long requests first, so that they do not finish alone, and those with a shared prefix together."""
+        # Requests about the same media stay together whatever their limits, or its pages would be evicted between them.
+        media, limits = {sequence: sequence.media_prefix for sequence in sequences}, dict[Prefix | None, int]()
+        for sequence, prefix in media.items():
+            limits[prefix] = max(limits.get(prefix, 0), sequence.output_limit)
 
-        def order(sequence: Sequence) -> tuple[str, int, int, bytes, int]:
-            prefixes, length = sequence.prefixes, sequence.length
-            family = (-prefixes[0].longest, prefixes[0].key) if prefixes else (-length, b"")
-            return sequence.kind, -sequence.output_limit.bit_length(), *family, -length
+        def order(sequence: Sequence) -> tuple[str, int, int, bytes, int, bytes, int]:
+            own, length = sequence.prefixes[0] if sequence.prefixes else None, sequence.length
+            limit = limits[media[sequence]] if media[sequence] else sequence.output_limit
+            outer, inner = ((-one.longest, one.key) if one else (-length, b"") for one in (media[sequence] or own, own))
+            return sequence.kind, -limit.bit_length(), *outer, *inner, -length
 
         self.waiting.extend(sorted(sequences, key=order))
 

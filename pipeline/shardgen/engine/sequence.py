@@ -45,6 +45,14 @@ class Sequence:
     def prefix_length(self) -> int:
         return self.prefixes[0].length if self.prefixes else 0
 
+    @property
+    def media_prefix(self) -> Prefix | None:
+        """The shortest of its shared prefixes that holds all of its media."""
+        if not (self.prefixes and self.unembedded and self.unembedded.placeholders):
+            return None
+        end = max(placeholder.stop for placeholder in self.unembedded.placeholders)
+        return next((prefix for prefix in reversed(self.prefixes) if prefix.length >= end), None)
+
     def tokens(self, start: int, stop: int | None = None) -> "array[int]":
         """A slice of the prompt and the output together."""
         prompt_length, stop = len(self.prompt), self.length if stop is None else stop

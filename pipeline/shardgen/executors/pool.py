@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from shardgen.errors import ExitCode, JobError, Stopped
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext
-from shardgen.job.messages import ExitStatus, Liveness, Message, RowFailed, RowsCheckpointed, ShardPublished
+from shardgen.job.messages import (
+    ExitStatus,
+    InputDamaged,
+    Liveness,
+    Message,
+    RowFailed,
+    RowsCheckpointed,
+    ShardPublished,
+)
 from shardgen.job.stats import SUMMED
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import JobRecord
@@ -160,6 +168,8 @@ class Pool:
                     stats.set_counts(shard, Counter(counts))
                 case RowFailed(cause, error):
                     stats.causes.add(cause, error)
+                case InputDamaged(shard, error):
+                    stats.damaged[shard] = error
                 case Liveness():
                     self._run.send(message)
 

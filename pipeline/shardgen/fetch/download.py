@@ -113,7 +113,7 @@ class Downloader:
         for step in range(MAX_REDIRECTS + 1):
             must_be_public = require_allowed(url, hosts, subject)
             with self._slots.host(host_of(url)) as host:
-                async with self._slots.request(host, is_retry or step > 0):
+                async with self._slots.request(host, is_retry or step > 0) as refused:
                     started = time.monotonic()  # the wait for a slot does not count
                     try:
                         async with asyncio.timeout(left):
@@ -125,7 +125,7 @@ class Downloader:
                         raise TimeoutError(f"it timed out after {waited:.3g} s (--fetch-timeout)") from None
                     left -= time.monotonic() - started
                     if answer.status == 429:
-                        self._slots.slow_down(host, answer.retry_after_s * (answer.retry_after_s <= MAX_RETRY_AFTER_S))
+                        refused(answer.retry_after_s * (answer.retry_after_s <= MAX_RETRY_AFTER_S))
             if answer.status in REDIRECTS and answer.location:
                 url, subject = urljoin(url, answer.location), f"the {link.kind} is a URL that redirects to one"
             elif answer.status >= 500 or answer.status in (408, 429):

@@ -25,8 +25,7 @@ Fetched = dict[Link, "asyncio.Task[Body | Failure]"]  # a row's finished downloa
 class Fetcher:
     def __init__(self, settings: GeneratorSettings, stores: Stores) -> None:
         total, self._waiting_bytes = settings.fetch_concurrency, 0
-        per_host = min(total, settings.fetch_per_host or max(1, total * 3 // 4))
-        self._slots = Slots(total, per_host, lambda: self._waiting_bytes < MAX_WAITING_BYTES)
+        self._slots = Slots(total, settings.fetch_per_host, lambda: self._waiting_bytes < MAX_WAITING_BYTES)
         # Rows that want one URL at the same time share its download.
         self._tasks: WeakValueDictionary[Link, asyncio.Task[Body | Failure]] = WeakValueDictionary()
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()

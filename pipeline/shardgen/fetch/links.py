@@ -5,11 +5,13 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from shardgen.errors import InvalidRowError, JobError, describe
 from shardgen.records import Failure
+from shardgen.stores.location import Ranges
 
 PORTS = {"http": 80, "https": 443}
 # A larger download waits for its row in a temporary file.
@@ -41,15 +43,27 @@ class Body:
                 raise JobError(f"cannot keep a download in {tempfile.gettempdir()}: {describe(error)}") from error
             self._pieces.clear()
 
-    def open(self) -> io.BytesIO:
-        return io.BytesIO(os.pread(self._file.fileno(), self.size, 0) if self._file else b"".join(self._pieces))
+    def open(self) -> IO[bytes]:
+        if not (file := self._file):
+            return io.BytesIO(b"".join(self._pieces))
+        ranges = Ranges(lambda start, stop: os.pread(file.fileno(), stop - start, start), self.size, "a download")
+        return io.BufferedReader(ranges)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Body, (self.open().getvalue(),)
+        """A helper process opens the same file, so that a clip is not copied for each of its segments."""
+        if self._file:
+            return _reopened, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", self.size)
+        return Body, (b"".join(self._pieces),)
 
     def __del__(self) -> None:
         if self._file:
             self._file.close()
+
+
+def _reopened(path: str, size: int) -> Body:
+    body = Body()
+    body._file, body.size = Path(path).open("rb"), size  # noqa: SIM115
+    return body
 
 
 Downloads = Mapping[Link, Body | Failure]

@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 # A request is overdue when it has taken this many times as long as most do. It then waits for its deadline without a
 # slot, or a few that hang would soon hold them all.
@@ -15,6 +16,7 @@ OVERDUE_PER_SLOT = 4  # bounds the open connections
 FIRST_DURATIONS_S = [1.0] * 4  # until some have been measured
 # A host is taken for down after this many timeouts in a row, and at least two for each of its slots.
 MIN_TIMEOUTS = 16
+MAX_REFUSALS = 4  # or after this many pauses for a 429 in a row
 
 
 class HostDownError(Exception):
@@ -56,7 +58,9 @@ class Host:
     users: int = 0
     resumes_at: float = 0  # by its Retry-After
     answered_at: float = 0
-    timeouts: list[float] = field(default_factory=list)  # when they came, since its last answer
+    refused_at: float = 0
+    timeouts: int = 0  # since its last answer, as is the next
+    refusals: int = 0
     is_public: bool = False  # once that has been checked
 
 
@@ -65,12 +69,14 @@ class _Request:
     host: Host
     gates: list[Gate]  # in which it holds a slot
     started: float = 0
+    is_refused: bool = False
 
 
 class Slots:
-    def __init__(self, total: int, per_host: int, has_room: Callable[[], bool]) -> None:
-        """No request starts unless `has_room`."""
-        self._gate, self._per_host = Gate(total, has_room), per_host
+    def __init__(self, total: int, per_host: int | None, has_room: Callable[[], bool]) -> None:
+        """No request starts unless `has_room`. Overdue requests count towards `per_host` only if that is given."""
+        self._gate, self._is_strict = Gate(total, has_room), per_host is not None
+        self._per_host = min(total, per_host or max(1, total * 3 // 4))
         self._hosts: dict[str, Host] = {}
         self._open: set[_Request] = set()
         self._durations, self._answered_at = deque(FIRST_DURATIONS_S, 256), 0.0
@@ -88,8 +94,11 @@ class Slots:
                 del self._hosts[name]
 
     @asynccontextmanager
-    async def request(self, host: Host, is_begun: bool) -> AsyncIterator[None]:
-        """Waits for a slot. A retry or a redirect, which `is_begun`, goes before the new downloads."""
+    async def request(self, host: Host, is_begun: bool) -> AsyncIterator[Callable[[float], None]]:
+        """Waits for a slot. A retry or a redirect, which `is_begun`, goes before the new downloads.
+
+        Call what it yields if the host answers 429, with the pause that it asks for.
+        """
         request = _Request(host, [])
         try:
             await host.gate.enter(is_begun)
@@ -102,20 +111,18 @@ class Slots:
             request.gates.append(self._gate)
             request.started = time.monotonic()
             self._open.add(request)
-            yield
-            self._note_answer(request)
+            yield partial(self._note_refusal, request)
+            if not request.is_refused:
+                self._note_answer(request)
         except TimeoutError:
-            self._note_timeout(host)
+            host.timeouts += 1
+            if host.timeouts >= max(MIN_TIMEOUTS, 2 * self._per_host):
+                self._give_up(host, f"the last {host.timeouts} downloads from it timed out")
             raise
         finally:
             self._open.discard(request)
             for gate in request.gates:
                 gate.leave()
-
-    def slow_down(self, host: Host, pause_s: float) -> None:
-        """For a host that answers 429. Its cap is halved, and grows back with its other answers."""
-        host.gate.limit = max(min(2, self._per_host), host.gate.limit / 2)
-        host.resumes_at = max(host.resumes_at, time.monotonic() + pause_s)
 
     def sweep(self) -> None:
         """Takes their slots from overdue requests. Call this several times a second."""
@@ -126,20 +133,34 @@ class Slots:
                 request.gates.remove(self._gate)
                 self._gate.leave()
                 room -= 1
-            # A host that answers nothing gets no more requests.
-            if request.gates == [request.host.gate] and request.host.answered_at > request.started + MIN_OVERDUE_S / 2:
+            if request.gates == [request.host.gate] and not self._is_strict and self._may_be_alive(request):
                 request.gates.pop().leave()
         self._gate.admit()
+
+    def _may_be_alive(self, overdue: _Request) -> bool:
+        """A host that answers nothing gets only one more request than its cap, to find out."""
+        host = overdue.host
+        is_probed = any(other.host is host and not other.gates for other in self._open)
+        return host.answered_at > overdue.started + MIN_OVERDUE_S / 2 or not is_probed
+
+    def _note_refusal(self, request: _Request, pause_s: float) -> None:
+        """The host's cap is halved, and grows back with its other answers."""
+        host, request.is_refused = request.host, True
+        host.gate.limit = max(min(2, self._per_host), host.gate.limit / 2)
+        if request.started >= host.refused_at:  # those that were sent together are one refusal
+            host.refusals, host.refused_at = host.refusals + 1, time.monotonic()
+        host.resumes_at = max(host.resumes_at, time.monotonic() + pause_s)
+        if host.refusals >= MAX_REFUSALS and pause_s:
+            self._give_up(host, f"it has answered 429 after each of {host.refusals} pauses")
 
     def _note_answer(self, request: _Request) -> None:
         host, gate = request.host, request.host.gate
         host.answered_at = self._answered_at = time.monotonic()
-        host.timeouts.clear()
+        host.timeouts = host.refusals = 0
         gate.limit = min(self._per_host, gate.limit + 1 / gate.limit)
         self._durations.append(host.answered_at - request.started)
 
-    def _note_timeout(self, host: Host) -> None:
+    def _give_up(self, host: Host, why: str) -> None:
         """Rows that queue for a host which is down would fill the look-ahead, and starve the other hosts' rows."""
-        host.timeouts.append(time.monotonic())
-        if len(host.timeouts) >= max(MIN_TIMEOUTS, 2 * self._per_host) and self._answered_at > host.answered_at:
-            host.gate.turn_away(f"its host is down: the last {len(host.timeouts)} downloads from it timed out")
+        if self._answered_at > host.answered_at:
+            host.gate.turn_away(f"its host is down: {why}")

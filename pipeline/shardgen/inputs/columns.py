@@ -1,21 +1,29 @@
-"""Which input columns make a request, and the requests in a batch of rows."""
+"""Which input columns make a request."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError, InvalidRowError, one_line, row_guard, suggestion
+from shardgen.errors import BadJobError, one_line, suggestion
 from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
-from shardgen.inputs.readers.base import ENDPOINT, FOLDER, PROBLEM
-from shardgen.inputs.readers.openai import as_the_endpoint_takes_it
+from shardgen.inputs.layouts import ImageFolder
+from shardgen.inputs.readers.base import IMAGES, KEY, VIDEOS, is_reserved
+from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
 from shardgen.inputs.template import BRACES_HINT, Template
-from shardgen.records import MEDIA_FIELDS, Request, is_missing
+from shardgen.records import MEDIA_FIELDS
 from shardgen.settings import flag
 
-COLUMN_SETTINGS = ("id_column", "prompt_column", "image_column", "video_column")
+# A Request's field, and the setting that gives it another column.
+RENAMING = {
+    "prompt": "prompt_column",
+    "image": "image_column",
+    "video": "video_column",
+    "video_start": "start_column",
+    "video_end": "end_column",
+}
 
 
 @dataclass(frozen=True)
@@ -26,26 +34,73 @@ class Columns:
     fields: dict[str, str]  # a Request's field -> the column that fills it
     named: dict[str, str]  # a column that the user asked for -> the setting that did
     template: Template | None
+    asks: dict[str, Template]  # by the answer's name
     has_default_prompt: bool
+    renamed: dict[str, str]  # those of `fields` that a flag has set
+    skip_existing: str | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Columns":
-        """A flag such as --prompt-column replaces the default column, and frees its own from any other use."""
-        renamed = {field: name for field in ("prompt", "image", "video") if (name := settings[f"{field}_column"])}
+        """A flag such as --prompt-column replaces the default column, and frees its own from any other use.
+
+        `settings` are a job's, or those that an output folder has stored.
+        """
+        renamed = {field: name for field, setting in RENAMING.items() if (name := settings.get(setting))}
         template = Template(text) if (text := settings.get("prompt_template")) else None
+        given = json.loads(stored) if isinstance(stored := settings.get("ask"), str) else stored or {}
+        asks = {
+            name: Template.literal(ask["prompt"])
+            if "prompt" in ask
+            else Template(ask["prompt_template"], f"ask {name}")
+            for name, ask in given.items()
+        }
         others = {"prompt": "messages", "image": "images", "video": "videos"}
-        taken = {*renamed.values(), *map(others.get, renamed)}
-        taken |= {"prompt", "messages"} if template else set()
-        usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS)
+        taken = {*renamed.values(), *map(others.get, renamed), *(("prompt", "messages") if template or asks else ())}
+        usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS, "video_start", "video_end")
         named = dict.fromkeys(template.columns if template else (), "prompt_template")
-        named |= {settings[setting]: setting for setting in COLUMN_SETTINGS if settings[setting]}
+        named |= {name: "ask" for one in asks.values() for name in one.columns}
+        named |= {settings[setting]: setting for setting in ("id_column", *RENAMING.values()) if settings.get(setting)}
         fields = {field: field for field in usual if field not in taken} | renamed
-        return cls(settings["id_column"] or "id", fields, named, template, bool(settings["prompt"]))
+        id, has_prompt = settings["id_column"] or "id", bool(settings["prompt"])
+        return cls(id, fields, named, template, asks, has_prompt, renamed, settings.get("skip_existing"))
+
+    @property
+    def templates(self) -> list[Template]:
+        return [self.template] if self.template else list(self.asks.values())
+
+    @property
+    def in_templates(self) -> list[str]:
+        return list(dict.fromkeys(name for template in self.templates for name in template.columns))
+
+    @property
+    def optional(self) -> list[str]:
+        """The templates' columns that a row may lack."""
+        return [name for name in self.in_templates if not any(name in one.required for one in self.templates)]
+
+    @property
+    def media_members(self) -> dict[str, str]:
+        return {kind: self.renamed[kind] for kind in ("image", "video") if kind in self.renamed}
 
     def read_options(self, cache: LayoutCache | None) -> ReadOptions:
         # The names that the user has spelt come last, and so win.
         names = [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
-        return ReadOptions(names, self.template.columns if self.template else (), cache)
+        tars = TarLayouts(TarOptions(list(self.named), self.optional, self.media_members, self.skip_existing))
+        return ReadOptions(names, self.in_templates, cache, tars, finds_media=not self.media_members)
+
+    def for_file(self, file: InputFile) -> "Columns":
+        """Where a file's layout says which its id and its media are."""
+        if file.is_counted and not file.known:
+            return self
+        has_own_id = self.named.get(self.id) == "id_column" or (file.is_counted and self.id in file.schema.names)
+        media, fields = {"images": IMAGES, "videos": VIDEOS}, self.fields
+        if not file.is_counted:
+            # Metadata describes the media, and instructs no one: many tars hold the prompt that made each picture.
+            fields = {field: name for field, name in self.renamed.items() if field not in MEDIA_FIELDS}
+        elif not isinstance(file.known, ImageFolder):
+            media = {} if "prompt" in self.renamed else {"image": file.media_columns[0]}
+        elif self.has_default_prompt:
+            fields = {field: name for field, name in fields.items() if field != "prompt" or field in self.renamed}
+        return replace(self, id=self.id if has_own_id or not media else KEY, fields=fields | media)
 
     def present(self, schema: pa.Schema, *fields: str) -> list[str]:
         names = [self.fields[field] for field in fields if self.fields.get(field) in schema.names]
@@ -54,97 +109,53 @@ class Columns:
 
     def used(self, schema: pa.Schema) -> list[str]:
         """The columns that go into a request."""
-        in_template = [name for name in (self.template.columns if self.template else ()) if name in schema.names]
-        return list(dict.fromkeys([*self.present(schema, *self.fields), *in_template]))
+        in_templates = [name for name in self.in_templates if name in schema.names]
+        return list(dict.fromkeys([*self.present(schema, *self.fields), *in_templates]))
 
 
 def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
-    existing = list(dict.fromkeys(name for file in files for name in file.schema.names))
-    for name, setting in columns.named.items():
-        if all_files and name not in existing:
-            hint = suggestion(name, existing) or (f"; {BRACES_HINT}" if setting == "prompt_template" else "")
-            raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
-    for file in files if columns.has_default_prompt else ():
-        if file.layout.dialect.get("is_list"):
+    if all_files and files:
+        _require_named(
+            columns, dict.fromkeys(name for file in files for name in (*file.schema.names, *file.media_columns))
+        )
+    for file in files:
+        if columns.has_default_prompt and file.layout.dialect.get("is_list"):
             raise BadJobError(
                 f"each line of {file.location} is a prompt, so --prompt would have no effect. If they are pictures' "
                 "paths or URLs, add a first line that says image; to put each in a prompt, use --prompt-template "
                 "'... {prompt}'"
             )
-    for file in files if not columns.has_default_prompt and not columns.template else ():
-        if file.rows and not columns.present(file.schema, "prompt", "messages"):
-            if file.entry.is_folder:
-                raise BadJobError(f"the media files in {file.location} need a prompt; give --prompt")
-            missing = "prompt or messages" if "messages" in columns.fields else columns.fields.get("prompt", "prompt")
-            raise BadJobError(
-                f"{file.location} has no column {missing}; it has {_listed(file.schema.names)}. "
-                "Name one with --prompt-column, or give --prompt"
-            )
+        if file.rows and not _has_prompts(columns.for_file(file), file.schema):
+            if file.entry.is_folder or not file.is_counted:
+                kind = "media files" if file.entry.is_folder else "samples"
+                raise BadJobError(f"the {kind} in {file.location} need a prompt; give --prompt")
+            raise _no_prompts(str(file.location), columns, file.schema)
 
 
-def requests_in(
-    batch: pa.RecordBatch, indices: Sequence[int], file: InputFile, columns: Columns
-) -> Iterator[Request | InvalidRowError]:
-    used = [*columns.used(batch.schema), PROBLEM, FOLDER, ENDPOINT]
-    fields = {field: name for field, name in columns.fields.items() if columns.present(batch.schema, field)}
-    arrays = {name: batch.column(name) for name in used if name in batch.schema.names}
-    media_columns, folder = columns.present(batch.schema, *MEDIA_FIELDS), str(file.location.parent)
-
-    def request_at(index: int) -> Request:
-        row = {name: _cell(array, index, name) for name, array in arrays.items()}
-        if row.get(PROBLEM):
-            raise InvalidRowError("media_not_found" if file.entry.is_folder else "bad_line", row[PROBLEM])
-        cells = {field: row[name] for field, name in fields.items()}
-        if row.get(ENDPOINT) and "messages" in columns.fields:
-            cells = as_the_endpoint_takes_it(cells, row[ENDPOINT])
-        if media_columns and not any(_has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)):
-            # Under --prompt the model would confidently describe a picture that is not there.
-            raise InvalidRowError(
-                "missing_value", f"the row has no prompt of its own, and its {media_columns[0]} is missing or empty"
-            )
-        if columns.template:
-            try:
-                cells["prompt"] = columns.template.fill(row, file.schema)
-            except UnicodeError:
-                raise InvalidRowError("bad_value", "a value for the template is not valid UTF-8") from None
-        return Request(**cells, folder=row.get(FOLDER) or folder)
-
-    for index in indices:
-        try:
-            with row_guard("bad_value", "the row cannot be read"):
-                request: Request | InvalidRowError = request_at(index)
-        except InvalidRowError as error:
-            request = InvalidRowError(error.cause, str(error))  # with no traceback, which would keep the batch alive
-        yield request
+def check_table_columns(columns: Columns, schema: pa.Schema) -> None:
+    _require_named(columns, schema.names)
+    if not _has_prompts(columns, schema):
+        raise _no_prompts("the table", columns, schema)
 
 
-def _cell(array: pa.Array, index: int, name: str) -> Any:
-    try:
-        value = array[index].as_py()
-        return _without_json(value, array.type) if "arrow.json" in str(array.type) else value
-    except (ValueError, OverflowError) as error:
-        cause = "text that is not valid UTF-8" if isinstance(error, UnicodeError) else "a value of an unfit type"
-    raise InvalidRowError("bad_value", f"the row has {cause} in {name}")
+def _require_named(columns: Columns, existing: Collection[str]) -> None:
+    for name, setting in columns.named.items():
+        if name not in existing:
+            hint = suggestion(name, existing) or (f"; {BRACES_HINT}" if name in columns.in_templates else "")
+            raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
 
 
-def _without_json(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` stores values of uneven shape as JSON, at any depth."""
-    if value is None:
-        return None
-    if isinstance(kind, pa.JsonType):
-        return json.loads(value)
-    if pa.types.is_struct(kind):
-        return {field.name: _without_json(value[field.name], field.type) for field in kind}
-    return (
-        [_without_json(item, kind.value_type) for item in value]
-        if hasattr(kind, "value_type") and isinstance(value, list)
-        else value
+def _has_prompts(columns: Columns, schema: pa.Schema) -> bool:
+    return bool(columns.has_default_prompt or columns.templates or columns.present(schema, "prompt", "messages"))
+
+
+def _no_prompts(subject: str, columns: Columns, schema: pa.Schema) -> BadJobError:
+    missing = "prompt or messages" if "messages" in columns.fields else columns.fields.get("prompt", "prompt")
+    return BadJobError(
+        f"{subject} has no column {missing}; it has {_listed(schema.names)}. "
+        "Name one with --prompt-column, or give --prompt"
     )
 
 
-def _has_value(cell: Any) -> bool:
-    return bool(cell.strip() not in ("", "[]", "{}") if isinstance(cell, str) else not is_missing(cell) and cell)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return one_line(", ".join(names))
+def _listed(names: Collection[str]) -> str:
+    return one_line(", ".join(name for name in names if not is_reserved(name)))

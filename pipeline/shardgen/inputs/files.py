@@ -3,18 +3,21 @@
 import base64
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, escaped
-from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet
+from shardgen.inputs.layouts import KnownLayout, known_layout
+from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet, webdataset
 from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader
+from shardgen.inputs.readers.tar import DamagedTarError, is_tar
 from shardgen.inputs.readers.text import suffix_of
+from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -43,6 +46,8 @@ class ReadOptions(NamedTuple):
     names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
     for_template: Sequence[str] = ()  # these may also be in a folder's name, as in day=1
     cache: LayoutCache | None = None  # keeps what was learnt by reading a whole file
+    tars: TarLayouts | None = None
+    finds_media: bool = False  # whether a table's known layout may say where its media is
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class InputFile:
     layout: Layout
     reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
     partition: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)  # columns in its path
+    known: KnownLayout | None = field(default=None, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -62,8 +68,22 @@ class InputFile:
 
     @property
     def schema(self) -> pa.Schema:
-        schema = self.layout.schema
-        return pa.schema([*schema, *((name, pa.string()) for name in self.partition)]) if self.partition else schema
+        added = dict.fromkeys(self.partition, pa.string()) | (self.known.added if self.known else {})
+        return pa.schema([*self.layout.schema, *added.items()]) if added else self.layout.schema
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether `rows` is exact."""
+        return "tar" not in self.layout.dialect
+
+    @property
+    def exact_rows(self) -> int | None:
+        return self.rows if self.is_counted else None
+
+    @property
+    def media_columns(self) -> list[str]:
+        """The columns or members in which its layout has the media."""
+        return [self.known.column] if self.known else list(self.layout.dialect.get("media", ()))
 
     @property
     def signature(self) -> str:
@@ -71,10 +91,24 @@ class InputFile:
 
     def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
         assert self.reader
-        for first, batch in self.reader.read(self.location, self.entry, self.layout, cursor, columns):
+        for first, batch in self.reader.read(
+            self.location, self.entry, self.layout, cursor, None if self.known else columns
+        ):
+            for name, values in self.known.columns(batch).items() if self.known else ():
+                batch = batch.append_column(name, values)
             for name, value in self.partition.items():
+                if name in batch.schema.names:  # a later sample of a tar has it too
+                    continue
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), batch.num_rows))
             yield first, batch
+
+    def count_up_to(self, limit: int) -> int:
+        """Reads only a tar's headers, and no more of them than it must."""
+        count = 0
+        with suppress(DamagedTarError), closing(self.batches([])) as batches:
+            while count < limit and (found := next(batches, None)):
+                count = found[0] + found[1].num_rows
+        return min(count, limit)
 
     def entry_now(self) -> Entry | None:
         return self.location.stat()
@@ -82,16 +116,25 @@ class InputFile:
 
 def inspect_file(location: Location, entry: Entry, source: str, read_options: ReadOptions) -> InputFile:
     layout, reader = _scan(location, entry, read_options)
-    pairs = (folder.partition("=") for folder in location.parent.path.split("/") if "=" in folder)
     partition = {
-        name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(escaped(value))
-        for name, _, value in pairs
+        name: value
+        for name, value in partitions_in(location.path).items()
         if name in read_options.for_template and name not in layout.schema.names
     }
-    return InputFile(source, location, entry, layout, reader, partition=partition)
+    is_table = read_options.finds_media and not is_tar(location.name)
+    known = known_layout(location.name, source, layout.schema, read_options.for_template) if is_table else None
+    return InputFile(source, location, entry, layout, reader, partition=partition, known=known)
+
+
+def partitions_in(path: str) -> dict[str, str | None]:
+    """The columns in a file's folders' names, as in lang=en/."""
+    pairs = (folder.partition("=") for folder in escaped(path).split("/")[:-1] if "=" in folder[1:])
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for name, _, value in pairs}
 
 
 def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[Layout, Reader]:
+    if is_tar(location.name):
+        return (read_options.tars or TarLayouts(TarOptions())).scan(location, entry), cast(Reader, webdataset)
     reader = READERS.get(suffix_of(location.name), parquet)
     fact = f"layout {location} {entry.stamp} {list(read_options.names)}"
     if read_options.cache and (known := read_options.cache.get(fact)):
@@ -101,13 +144,13 @@ def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[
     layout = reader.scan(location, entry, read_options.names)
     if len(set(layout.schema.names)) < len(layout.schema.names):
         raise BadJobError(f"input {location} has two columns of one name: {', '.join(layout.schema.names)}")
-    text = schema_text(_with_labels(layout.schema).remove_metadata())
+    text = schema_text(with_labels(layout.schema).remove_metadata())
     if read_options.cache and reader is not parquet:
         read_options.cache.add(fact, vars(layout) | {"schema": text})
     return replace(layout, schema=parse_schema(text)), reader
 
 
-def _with_labels(schema: pa.Schema) -> pa.Schema:
+def with_labels(schema: pa.Schema) -> pa.Schema:
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names:
@@ -117,7 +160,10 @@ def _with_labels(schema: pa.Schema) -> pa.Schema:
 
 
 class RowReader:
-    """Reads ranges of rows. Most forms cannot be entered midway, so a later range goes on from the last."""
+    """Reads ranges of rows. Most forms cannot be entered midway, so a later range goes on from the last.
+
+    A range may reach past the end of a tar.
+    """
 
     def __init__(self) -> None:
         self._file: InputFile | None = None
@@ -131,6 +177,8 @@ class RowReader:
         self._position = start
         while self._position < stop:
             if not (held := self._held or next(self._batches, None)):
+                if not file.is_counted:
+                    return
                 raise BadJobError(f"cannot read {file.location}: it ends after {self._position} of {stop} rows")
             (first, batch), start = held, self._position
             end = min(stop, first + batch.num_rows)

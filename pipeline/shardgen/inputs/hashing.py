@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardgen.inputs.readers.base import DIGESTED, is_reserved
+from shardgen.inputs.readers.base import CONTENT, DIGESTED, is_reserved
 
 TEXT = (pa.string(), pa.large_string(), pa.string_view())
 BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -24,6 +24,9 @@ class RowHash:
         self._streams: defaultdict[tuple[str, ...], Any] = defaultdict(hashlib.sha256)
 
     def add(self, batch: pa.RecordBatch) -> None:
+        if CONTENT in batch.schema.names:
+            self._add((CONTENT,), batch[CONTENT])
+            return
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if DIGESTED + name in batch.schema.names:
                 column = pc.coalesce(batch[DIGESTED + name], column)

@@ -16,8 +16,11 @@ from shardgen.errors import escaped, is_utf8
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
+from shardgen.inputs.readers.jsonl import array_of
+from shardgen.inputs.sidecars import read_sidecars
 from shardgen.inputs.sources import FoundFile, media_kind
 from shardgen.stores.base import Entry
+from shardgen.stores.location import map_requests
 
 # Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
 DEFAULT_MEMBERS = 2000
@@ -56,16 +59,30 @@ class MediaShard(InputFile):
         for kind in ("image", "video"):
             values[self.columns.fields.get(kind, kind)] = [path if media_kind(path) == kind else None for path in paths]
         values[FOLDER] = [file and escaped(str(file.location.parent)) for file in files]
-        values[PROBLEM] = [
+        problems = [
             None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
         ]
-        return pa.record_batch({name: pa.array(column, pa.string()) for name, column in values.items()})
+        if named := sidecar_names(self.columns):
+            read = map_requests(
+                lambda file: read_sidecars(file.location, named) if file else ({}, None), files, self.location
+            )
+            values |= {name: array_of([row.get(name) for row, _ in read]).cast(pa.string()) for name in named}
+            problems = [missing or problem for missing, (_, problem) in zip(problems, read, strict=True)]
+        return pa.record_batch(
+            {name: pa.array(column, pa.string()) for name, column in (values | {PROBLEM: problems}).items()}
+        )
+
+
+def sidecar_names(columns: Columns) -> list[str]:
+    """The columns that the job names, and that a media folder can only have in sidecars."""
+    own = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")))
+    return [name for name in columns.named if name not in own]
 
 
 def media_shard_of(source: str, members: Members, found: Mapping[str, FoundFile], columns: Columns) -> MediaShard:
     """At least one member must have been found."""
     root = next(found[member].root for member in members if member in found)
     signature = hashlib.sha256("\0".join(members).encode()).hexdigest()[:32]
-    names = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")))
+    names = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")), *sidecar_names(columns))
     layout = Layout(len(members), pa.schema(dict.fromkeys(names, pa.string())), signature)
     return MediaShard(source, root, Entry(source, True, 0, signature), layout, None, members, found, columns)

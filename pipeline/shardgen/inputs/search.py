@@ -6,15 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import islice
+
+from braceexpand import braceexpand
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import ARROW_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES
+from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.sources import FoundFile, media_kind
 from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry, Wanted
-from shardgen.stores.location import Location
+from shardgen.stores.location import Location, map_requests
 
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, *ARROW_SUFFIXES, *TEXT_SUFFIXES)
 # File servers and desktops keep thumbnails, snapshots and deleted files in these. Others start with . or _.
@@ -25,10 +30,12 @@ SYSTEM_FOLDERS = re.compile(
 )
 # Nobody expects these to be read, so they are skipped without a word.
 NOTES = re.compile(
-    r"thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\..*)?|(state|dataset_infos?|dataset_dict)\.json|.*\.(crc|lock)",
+    r"thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\..*)?|(state|dataset_infos?|dataset_dict)\.json|.*\.(crc|lock)|\d+_stats\.json",
     re.IGNORECASE,
 )
-SIDECAR_SUFFIXES = (".txt", ".json", ".caption", ".xmp", ".aae")
+SIDECAR_SUFFIXES = (".txt", ".json", ".caption", ".tags", ".cls", ".xmp", ".aae")
+BRACES = re.compile(r"\{[^{}/]*(,|\.\.)[^{}/]*\}")
+MAX_EXPANDED = 1_000_000
 # Only a table's log says which of its Parquet files are current.
 TABLE_LOGS = {"_delta_log": "a Delta table", ".hoodie": "a Hudi table", "_spark_metadata": "a Spark stream's sink"}
 
@@ -43,6 +50,7 @@ class FileSearch:
         self.logged: dict[Location, str] = {}  # the folders that were met which hold a table with a log, and its kind
         self.skipped: Counter[str] = Counter()  # by suffix: the files that are neither tables nor media
         self.skipped_example: Location | None = None
+        self.source_root: Location | None = None  # where sources start, if not at this input's own root
         self._entry, self.root = input_location.stat(), input_location
         if self._entry is None:
             while glob.has_magic(self.root.path):
@@ -65,9 +73,12 @@ class FileSearch:
     def media(self) -> list[FoundFile]:
         return self._files(lambda name: bool(media_kind(name)))
 
+    def tars(self) -> list[FoundFile]:
+        return self._files(is_tar)
+
     def _files(self, wanted: Wanted) -> list[FoundFile]:
         if self._entry and not self._entry.is_folder:
-            self.named = {FoundFile(self.input_location, self._entry, self.input_location.parent)}
+            self.named = {FoundFile(self.input_location, self._entry, self.source_root or self.input_location.parent)}
             return list(self.named)
         parts = ["**"] if self._entry else (self.input_location.below(self.root) or "").split("/")
         self.skipped.clear()
@@ -78,17 +89,17 @@ class FileSearch:
         return list(self._match(self.root, parts, wanted))
 
     def _match(self, folder: Location, parts: list[str], wanted: Wanted) -> Iterator[FoundFile]:
-        part, *rest = parts
+        (part, *rest), root = parts, self.source_root or self.root
         if part == "**":
             for below, entries in self._walk(folder, "" if rest else "*", wanted, set()):
                 if rest:
                     yield from self._match(below, rest, wanted)
-                yield from (FoundFile(below / entry.name, entry, self.root) for entry in entries if not entry.is_folder)
+                yield from (FoundFile(below / entry.name, entry, root) for entry in entries if not entry.is_folder)
             return
         for entry in self._visible(folder, "" if rest else part, wanted if part.endswith("*") else bool, part):
             location = folder / entry.name
             if not entry.is_folder:
-                yield (file := FoundFile(location, entry, self.root))
+                yield (file := FoundFile(location, entry, root))
                 self.named.update(() if part.endswith("*") else [file])
             elif fnmatchcase(entry.name, part) and location.resolved() != self._output:
                 yield from self._match(location, rest or ["**"], wanted)
@@ -135,13 +146,37 @@ class FileSearch:
             self.logged[folder] = "an Iceberg table"
 
     def _note_skipped(self, folder: Location, left: set[str], names: list[str]) -> None:
-        others = [name for name in left if not (media_kind(name) or _is_hidden(name) or NOTES.fullmatch(name))]
+        others = [
+            name for name in left if not (media_kind(name) or is_tar(name) or _is_hidden(name) or NOTES.fullmatch(name))
+        ]
         media = {one for name in filter(media_kind, names if others else ()) for one in (name, _stem(name))}
         for name in sorted(others):
             is_sidecar = suffix_of(name) in SIDECAR_SUFFIXES and _stem(name) in media
             if not is_sidecar and suffix_of(name) not in TABLE_SUFFIXES:
                 self.skipped[suffix_of(name) or "no suffix"] += 1
                 self.skipped_example = self.skipped_example or folder / name
+
+
+def searches_for(location: Location, output: Location) -> list[FileSearch]:
+    """One, or one for each name that braces stand for, as in {00000..00099}.tar. Each of those must exist."""
+    root = location
+    while BRACES.search(root.path) and not root.stat():
+        root = root.parent
+    if not BRACES.search(below := location.below(root) or ""):
+        return [FileSearch(location, output)]
+    try:
+        names = list(islice(braceexpand(below, escape=False), MAX_EXPANDED + 1))
+    except ValueError as error:
+        raise BadJobError(f"input {location} has braces that do not match") from error
+    if len(names) > MAX_EXPANDED:
+        raise BadJobError(f"the braces of input {location} stand for over {MAX_EXPANDED:,} names")
+    places = [replace(root / name, query=location.query) for name in names]
+    searches = map_requests(lambda place: FileSearch(place, output), places, root)
+    while glob.has_magic(root.path) and not root.stat():
+        root = root.parent
+    for search in searches:
+        search.source_root = root
+    return searches
 
 
 def _is_hidden(name: str) -> bool:

@@ -17,17 +17,22 @@ BRACES_HINT = "write {{ and }} for braces that are text"
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, setting: str = "prompt_template (--prompt-template)") -> None:
         self._texts, self._slots = [""], list[str]()  # a text before, between and after the slots
         for index, piece in enumerate(re.split(r"(\{\{|\}\}|\{[^{}]+\}|[{}])", text)):
             if index % 2 == 0 or piece in ("{{", "}}"):
                 self._texts[-1] += piece[0] if index % 2 else piece
             elif len(piece) == 1:
-                raise BadJobError(f"prompt_template (--prompt-template) has a lone {piece}; {BRACES_HINT}")
+                raise BadJobError(f"{setting} has a lone {piece}; {BRACES_HINT}")
             else:
                 self._slots.append(piece[1:-1].strip())
                 self._texts.append("")
         self.columns = list(dict.fromkeys(slot.removesuffix("?") for slot in self._slots))
+        self.required = {slot for slot in self._slots if not slot.endswith("?")}
+
+    @classmethod
+    def literal(cls, text: str) -> "Template":
+        return cls(text.replace("{", "{{").replace("}", "}}"))
 
     def fill(self, row: Mapping[str, Any], schema: pa.Schema) -> FilledTemplate:
         pieces = self._texts[:1]

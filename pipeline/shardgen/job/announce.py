@@ -1,17 +1,19 @@
 """The events at the start of a run: its work, and warnings about its inputs and output."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 from shardgen.errors import and_others, counted, without_secrets
 from shardgen.inputs.discovery import logged_table_message
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.unused_columns import like_media, like_requests
+from shardgen.inputs.readers.base import KEY, is_reserved
+from shardgen.inputs.unused_columns import first_rows_of, warnings_of_unused
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import PRIVATE_SETTINGS
 from shardgen.outputs.schema import PREFIX, columns_left_out
-from shardgen.records import MEDIA_FIELDS, Emit
+from shardgen.records import Emit
 
 
 def announce_start(run: RunContext, work: Work) -> None:
@@ -33,9 +35,10 @@ def announce_start(run: RunContext, work: Work) -> None:
 
 def column_uses(work: Work) -> dict[str, Any]:
     """Which input columns go into the requests, and which only into the results."""
-    schemas = {id(file.layout.schema): file.schema for file in work.resumed.files.values()}.values()
-    used = list(dict.fromkeys(name for schema in schemas for name in work.columns.used(schema)))
-    carried = [name.removeprefix(PREFIX) for name in work.schema.names if name.startswith(PREFIX)] if schemas else []
+    files = {id(file.layout.schema): file for file in work.resumed.files.values()}.values()
+    names = (name for file in files for name in (*file.media_columns, *work.columns.for_file(file).used(file.schema)))
+    used = list(dict.fromkeys(name for name in names if not is_reserved(name)))
+    carried = [name.removeprefix(PREFIX) for name in work.schema.names if name.startswith(PREFIX)] if files else []
     return {"columns_used": used, "columns_carried": [name for name in carried if name not in used]}
 
 
@@ -66,9 +69,10 @@ def emit_warnings(work: Work, emit: Emit) -> None:
     for file in work.files:
         for remark in file.layout.remarks:
             emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
-        if file.rows:
+        is_new_kind = id(file.layout.schema) not in schemas_seen
+        if file.rows and (file.is_counted or is_new_kind):
             _warn_of_columns(file, work, emit)
-        if file.rows and not file.entry.is_folder and id(file.layout.schema) not in schemas_seen:
+        if file.rows and file.schema.names != [KEY] and not file.entry.is_folder and is_new_kind:
             schemas_seen.add(id(file.layout.schema))
             _warn_of_unused_columns(file, work, emit)
 
@@ -79,31 +83,20 @@ def warn_of_uncastable(source: str, columns: list[str], emit: Emit) -> None:
 
 
 def _warn_of_columns(file: InputFile, work: Work, emit: Emit) -> None:
-    columns, source, names = work.columns, file.source, file.schema.names
-    if new := columns_left_out(file, columns, work.schema):
-        message = f"{source} has columns that the job's first run did not, left out: {', '.join(new)}"
-        emit("columns_left_out", "warning", source=source, columns=new, message=message)
-    if absent := [name for name in columns.named if name not in names]:
+    columns, source, names = work.columns, file.source, [*file.schema.names, *file.media_columns]
+    if new := columns_left_out(file.schema, columns.for_file(file), work.schema):
+        warn_of_new_columns(source, new, emit)
+    if absent := [name for name in columns.named if name not in names and names != [KEY]]:
         message = f"{source} has no column {', '.join(absent)}, so its rows go without"
         emit("columns_missing", "warning", source=source, columns=absent, message=message)
 
 
+def warn_of_new_columns(source: str, new: list[str], emit: Emit) -> None:
+    message = f"{source} has columns that the job's first run did not find, left out: {', '.join(new)}"
+    emit("columns_left_out", "warning", source=source, columns=new, message=message)
+
+
 def _warn_of_unused_columns(file: InputFile, work: Work, emit: Emit) -> None:
-    columns, source, names = work.columns, file.source, file.schema.names
-    if unused := like_requests(file, columns):
-        message = f"{source} has columns that are only carried, and do not reach the model: {', '.join(unused)}"
-        emit("columns_unused", "warning", source=source, columns=unused, message=message)
-    if columns.present(file.schema, *MEDIA_FIELDS):
-        return
-    if likely := like_media(file, columns):
-        message = (
-            f"the model does not see what the column {likely[0]} of {source} holds or points to; "
-            f"if that is media, give --image-column {likely[0]} or --video-column {likely[0]}"
-        )
-        emit("media_column_unused", "warning", source=source, columns=likely, message=message)
-    if not (columns.template and columns.template.columns) and not columns.present(file.schema, "prompt", "messages"):
-        message = (
-            f"every row of {source} gets the same prompt and no media; it has the columns "
-            f"{', '.join(names)}. Is --image-column or --video-column missing?"
-        )
-        emit("same_prompt_for_all", "warning", source=source, message=message)
+    columns, first_rows = work.columns.for_file(file), partial(first_rows_of, file)
+    for event, text, names in warnings_of_unused(file.source, file.schema, columns, first_rows):
+        emit(event, "warning", source=file.source, message=text, **({"columns": names} if names else {}))

@@ -5,14 +5,15 @@ which shard. A run that starts elsewhere and sees its rows fail tries those firs
 """
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shardgen.causes import CauseCounts
 from shardgen.errors import RowsFailedError
-from shardgen.inputs.columns import requests_in
 from shardgen.inputs.files import RowReader
+from shardgen.inputs.readers.tar import DamagedTarError
+from shardgen.inputs.requests import requests_in
 from shardgen.job.stats import commonest_cause
 from shardgen.job.tasks import FIRST_ROWS, Work
 from shardgen.llm.in_flight import row_key
@@ -32,12 +33,22 @@ class EarlyStop:
         self._work, self._share = work, max(FAILURE_SHARE, max_failed)
         self._watched: set[int] = set()
         self._seen, self._failed, self._causes = 0, 0, CauseCounts()
-        self._is_cleared = False
+        self._is_cleared = self._is_stopped = False
+        # By key, whether each of the job's first rows has failed: in an earlier run, or so far in this one.
+        self._first: dict[int, bool | None] = {}
+        if {state.shard for state, _ in work.first_rows} & {task.shard for task in work.tasks}:
+            for state, rows in work.first_rows:
+                earlier = PreviousResults(state).take(rows.start, rows.stop)
+                for row in rows:
+                    self._first[row_key(state.shard.number, row)] = (
+                        earlier[row].result.status in FAILED if row in earlier else None
+                    )
+        self._unknown = list(self._first.values()).count(None)
 
     @property
     def is_failing(self) -> bool:
         """While this holds, failures are not saved: after a fix, the rerun must not skip those rows."""
-        return not self._is_cleared and self._failed > self._share * self._seen
+        return self._is_stopped or (not self._is_cleared and self._failed > self._share * self._seen)
 
     @property
     def needs_verdict(self) -> bool:
@@ -53,9 +64,15 @@ class EarlyStop:
                 self._failed += 1
                 self._causes.add(result.cause, result.error or result.status)
             self._seen += 1
-            first = self._work.first_rows if self.needs_verdict else ()
-            if self._watched == {row_key(state.shard.number, row) for state, rows in first for row in rows}:
-                raise self._error(self._failed)
+        if self._first.get(key, False) is None:
+            self._first[key], self._unknown = result.status in FAILED, self._unknown - 1
+            if (
+                not self._unknown
+                and len(self._first) == FIRST_ROWS
+                and (failed := sum(map(bool, self._first.values()))) > self._share * FIRST_ROWS
+            ):
+                self._is_stopped = True
+                raise self._error(failed)
 
     def decide(self, llm: "LLM") -> None:
         """Raises if the job's first rows fail here and now."""
@@ -72,10 +89,12 @@ class EarlyStop:
         work, reader = self._work, RowReader()
         for state, rows in work.first_rows:
             file, earlier = work.open(state.shard.source), PreviousResults(state).take(rows.start, rows.stop)
-            for first, batch in reader.read(file, rows.start, rows.stop):
-                for row, request in enumerate(requests_in(batch, range(batch.num_rows), file, work.columns), first):
-                    if isinstance(request, Request) and not (row in earlier and earlier[row].result.cause == "crash"):
-                        yield Item(row_key(state.shard.number, row), replace(request, max_new_tokens=1))
+            crashed = {row for row, previous in earlier.items() if previous.result.cause == "crash"}
+            with suppress(DamagedTarError):
+                for first, batch in reader.read(file, rows.start, rows.stop):
+                    for row, request in enumerate(requests_in(batch, range(batch.num_rows), file, work.columns), first):
+                        if isinstance(request, Request) and row not in crashed:
+                            yield Item(row_key(state.shard.number, row), replace(request, max_new_tokens=1))
 
     def _error(self, failed: int) -> RowsFailedError:
         return RowsFailedError(

@@ -28,6 +28,11 @@ class ShardPublished(NamedTuple):
     counts: dict[str, int]
 
 
+class InputDamaged(NamedTuple):
+    shard: int
+    error: str
+
+
 class Liveness(NamedTuple):
     worker: int
     stalled_s: float | None  # None when the worker has ended
@@ -64,6 +69,7 @@ Message = (
     | RowFailed
     | RowsCheckpointed
     | ShardPublished
+    | InputDamaged
     | Liveness
     | Totals
     | ExitStatus

@@ -7,26 +7,28 @@ from operator import itemgetter
 
 import pyarrow as pa
 
-from shardgen.errors import InvalidRowError, JobError
-from shardgen.inputs.columns import requests_in
+from shardgen.errors import InvalidRowError, JobError, without_secrets
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
-from shardgen.inputs.readers.base import python_values
+from shardgen.inputs.readers.base import Batches, python_values
+from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
-from shardgen.job.announce import warn_of_uncastable
+from shardgen.inputs.requests import requests_in
+from shardgen.job.announce import warn_of_new_columns, warn_of_uncastable
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
-from shardgen.job.messages import ShardStarted
-from shardgen.job.ordering import by_media
+from shardgen.job.messages import InputDamaged, ShardStarted
 from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
+from shardgen.llm.ordering import by_media
 from shardgen.outputs.fingerprint import settings_used
-from shardgen.outputs.previous import PreviousResults
+from shardgen.outputs.previous import PreviousResult, PreviousResults
+from shardgen.outputs.results import UNCOUNTED
 from shardgen.outputs.run_records import crash_tag, find_suspects
-from shardgen.outputs.schema import input_columns
+from shardgen.outputs.schema import columns_left_out, input_columns
 from shardgen.outputs.state import outdated_metadata
-from shardgen.records import FLUSH, Item, Request, RowResult
+from shardgen.records import FLUSH, AskedRequest, Item, Request, RowResult
 from shardgen.stores.base import Entry
 
 # Roughly what a result from an earlier run takes in memory.
@@ -39,6 +41,8 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
+        self._samples = any(one.temperature for one in (run.spec, *run.spec.asks.values()))
+        self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
         self._tags = {
@@ -94,19 +98,20 @@ class TaskReader:
         run.send(ShardStarted(shard.number, self._tags[shard.number]))
         run.emit("shard_start", shard=shard.number, source=shard.source, first_row=shard.start, rows=task.rows_left)
         opened, previous = OpenShard(task, file.entry.stamp), PreviousResults(task.state)
-        row_hash, settings_in_use, warned = RowHash(), set[str](), False
-        if not task.rows:  # an empty input still gets its result file
-            self._writer.add_batch(RowBatch(opened, range(shard.start, shard.start), {}, row_hash.digest(), []))
-        for first, batch in self._reader.read(file, shard.start, shard.start + task.rows):
-            rows = range(first, first + batch.num_rows)
+        row_hash, settings_in_use, warned, stop = RowHash(), set[str](), False, shard.start
+        input_rows = file.rows if file.is_counted else UNCOUNTED
+        for first, batch in self._batches(file, task):
+            rows = range(first, stop := first + batch.num_rows)
             row_hash.add(batch)
-            if rows.stop == shard.start + task.rows:
+            if is_last := stop == task.stop:
                 self._confirm_unchanged(file, task, row_hash.digest())
             values, uncastable = input_columns(batch, first, file, work.columns, work.schema)
             self._repeats.add(values)
             if uncastable and not warned:
                 warn_of_uncastable(shard.source, uncastable, run.emit)
                 warned = True
+            if not file.is_counted:
+                self._warn_of_new_columns(file, batch)
 
             earlier = previous.take(rows.start, rows.stop)
             kept = {row: old.result for row, old in earlier.items() if not work.round.redoes(old)}
@@ -114,13 +119,17 @@ class TaskReader:
             requests = dict(
                 zip(to_do, requests_in(batch, [row - first for row in to_do], file, work.columns), strict=True)
             )
-            if run.spec.temperature:
+            if run.spec.ask:
+                requests = {row: _still_asked(request, earlier.get(row)) for row, request in requests.items()}
+            if self._samples:
                 requests = {row: _with_id(request, values, row - first) for row, request in requests.items()}
             used_before = {tuple(old.metadata.uses) for old in earlier.values()}
             settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
             retried = {row: earlier[row].result for row in to_do if row in earlier}
             self._writer.add_batch(
-                RowBatch(opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried)
+                RowBatch(
+                    opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried, is_last, input_rows
+                )
             )
 
             held_bytes = sum(column.nbytes for column in values.values()) + RESULT_BYTES * len(earlier)
@@ -134,6 +143,30 @@ class TaskReader:
                     if row not in earlier:
                         self._early_stop.watch(key)
                     yield Item(key, request, held_bytes // len(to_do))
+        if stop != task.stop or not task.rows:  # a tar has ended, or an empty input gets its result file
+            if task.to_the_end and shard.number not in run.stats.damaged:
+                self._confirm_unchanged(file, task, row_hash.digest())
+                input_rows = stop
+            uses = sorted(settings_in_use)
+            self._writer.add_batch(
+                RowBatch(opened, range(stop, stop), {}, row_hash.digest(), uses, {}, {}, True, input_rows)
+            )
+
+    def _batches(self, file: InputFile, task: Task) -> Batches:
+        """A damaged tar ends early, and the job goes on."""
+        try:
+            yield from self._reader.read(file, task.shard.start, task.stop)
+        except DamagedTarError as error:
+            self._run.stats.damaged[task.shard.number] = message = without_secrets(str(error))
+            self._run.send(InputDamaged(task.shard.number, message))
+            self._run.emit("damaged_input", "warning", source=file.source, message=message)
+
+    def _warn_of_new_columns(self, file: InputFile, batch: pa.RecordBatch) -> None:
+        """A job's columns come from the start of one tar."""
+        left_out = columns_left_out(batch.schema, self._work.columns.for_file(file), self._work.schema)
+        if new := [name for name in left_out if name not in self._columns_left_out]:
+            self._columns_left_out.update(new)
+            warn_of_new_columns(file.source, new, self._run.emit)
 
     def _checked_again(self, task: Task) -> InputFile:
         """Hours may have passed since the file was checked."""
@@ -141,7 +174,11 @@ class TaskReader:
         if (entry := file.entry_now()) == file.entry:
             return file
         now = inspect_file(file.location, entry, file.source, self._read_options) if entry else None
-        if now and now.signature == file.signature and not outdated_metadata(now, [task.state], self._work.cache):
+        if (
+            now
+            and (now.signature == file.signature or not now.is_counted)
+            and not outdated_metadata(now, [task.state], self._work.cache)
+        ):
             return now
         raise _changed(file, entry)
 
@@ -149,10 +186,22 @@ class TaskReader:
         """A file that is rewritten while it is read would give a result file of old and new rows."""
         if (entry := file.entry_now()) and entry != file.entry:
             now, row_hash = inspect_file(file.location, entry, file.source, self._read_options), RowHash()
-            for _, batch in RowReader().read(now, task.shard.start, min(now.rows, task.shard.start + task.rows)):
+            for _, batch in RowReader().read(
+                now, task.shard.start, min(now.exact_rows or task.stop, task.stop) if now.rows else 0
+            ):
                 row_hash.add(batch)
             if row_hash.digest() != digest:
                 raise _changed(file, entry)
+
+
+def _still_asked(request: Request | InvalidRowError, earlier: PreviousResult | None) -> Request | InvalidRowError:
+    """A retry leaves out the answers that are ok."""
+    if not (earlier and isinstance(request, AskedRequest)):
+        return request
+    answers = earlier.result.answers
+    return replace(
+        request, prompts={name: text for name, text in request.prompts.items() if answers[name].status != "ok"}
+    )
 
 
 def _with_id(

@@ -9,16 +9,19 @@ from shardgen.inputs.columns import Columns, check_columns
 from shardgen.inputs.discovery import Listing, find_files, logged_table_message
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
 from shardgen.inputs.hub import follow_versions, is_hub_name
-from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of
+from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of, sidecar_names
+from shardgen.inputs.readers.tar import is_tar
+from shardgen.inputs.sidecars import require_sidecars, with_sidecar
 from shardgen.inputs.sources import FoundFile, media_kind, name_sources
 from shardgen.job.context import RunContext
 from shardgen.outputs.fingerprint import JobRecord, record_for
-from shardgen.outputs.folder import ListedFile, OutputFolder, map_requests
+from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.schema import unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.stores.location import Location
+from shardgen.settings import flag
+from shardgen.stores.location import Location, map_requests
 
 # Finished inputs that only have a new time are compared up to this much at the start, and the rest after the work.
 COMPARED_AT_START_BYTES = 1 << 30
@@ -47,8 +50,8 @@ def resume(
     spec, columns = run.spec, Columns.of(dict(run.spec))
     options, existing = columns.read_options(cache), OutputState.read(output, cache)
     stored = existing.manifest
-    media_roots = stored.media_roots if existing.has_results_to_keep else ()
-    listing = find_files(spec.input, output.location, columns, options, media_roots)
+    forms = stored.forms if existing.has_results_to_keep else {}
+    listing = find_files(spec.input, output.location, columns, options, forms)
     listed = listing.files
     for folder, kind in listing.logged_tables.items():
         # A job that an earlier release began on such a table may be finished, with a warning.
@@ -89,6 +92,11 @@ def resume(
     tables = dict(zip(names, listed, strict=True))
     media = {source: tables.pop(source) for source in names if media_kind(source)}
     manifest = stored.copy() if is_tied else Manifest()
+    if spec.skip_existing:
+        media = _without_existing(spec.skip_existing, media, tables, manifest)
+    if not existing.has_results_to_keep:
+        flags = {name: flag(columns.named[name]) for name in sidecar_names(columns)}
+        require_sidecars(list(media.values()), flags, columns.optional)
     manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
     manifest.roots = roots
     resumed = ResumeState(existing, manifest, record, list(tables), tables, listing)
@@ -120,6 +128,17 @@ def resume(
         shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards
     }
     return resumed
+
+
+def _without_existing(
+    extension: str, media: Mapping[str, FoundFile], tables: Mapping[str, FoundFile], manifest: Manifest
+) -> dict[str, FoundFile]:
+    """A file that the job has taken stays in it, though an export has since given it a sidecar."""
+    if not media and not any(map(is_tar, tables)):
+        raise BadJobError("skip_existing (--skip-existing) is for media folders and tars, and the input is a table")
+    taken = {member for file in manifest.files.values() for member in file.members}
+    skipped = with_sidecar([file for source, file in media.items() if source not in taken], extension)
+    return {source: file for source, file in media.items() if file.location not in skipped}
 
 
 def _known_media_shards(
@@ -165,7 +184,9 @@ def _is_finished(
     return bool(states) and all(
         state.complete
         and state.published
-        and is_verified(metadata := state.published.metadata, file.entry.stamp, states[-1].shard.stop, cache)
+        and is_verified(
+            metadata := state.published.metadata, file.entry.stamp, existing.manifest.files[source].exact_rows, cache
+        )
         and not (run.spec.retry_failed and metadata.counts.get("ok", 0) < metadata.rows)
         for state in states
     )
@@ -177,14 +198,14 @@ def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCa
     for source, file in resumed.files.items():
         shards, known = resumed.output_state.states_of(source), resumed.output_state.manifest.files.get(source)
         saved = (saved.metadata for shard in shards for saved in shard.saved)
-        if not known or all(is_verified(metadata, file.entry.stamp, known.rows, cache) for metadata in saved):
+        if not known or all(is_verified(metadata, file.entry.stamp, known.exact_rows, cache) for metadata in saved):
             continue
         if known.signature == file.signature and all(shard.complete for shard in shards) and not run.spec.retry_failed:
             allowance -= file.entry.size
             if allowance < 0 and may_defer:
                 resumed.deferred.append(source)
                 continue
-        if known.rows != file.rows and not run.spec.overwrite:
+        if known.exact_rows != file.exact_rows and not run.spec.overwrite:
             raise _changed(file.location, f"it had {known.rows} rows, and has {file.rows}")
         if not announced:
             run.emit("comparing_inputs", source=source)

@@ -12,29 +12,32 @@ from shardgen.records import FAILED
 class Round(NamedTuple):
     number: int
     limit: int  # the retry's max_new_tokens; 0 in an ordinary run, which redoes nothing
+    has_asks: bool = False  # their limits are their own, and the results do not record them
 
     def rows_due(self, metadata: FileMetadata) -> int:
         """How many of a file's rows this round redoes, at most."""
         return sum(count for status, count in metadata.counts.items() if self._redoes(status, metadata))
 
     def redoes(self, earlier: PreviousResult) -> bool:
-        return self._redoes(earlier.result.status, earlier.metadata) and earlier.result.completion_tokens <= self.limit
+        has_room = self.has_asks or earlier.result.completion_tokens <= self.limit
+        return has_room and self._redoes(earlier.result.status, earlier.metadata)
 
     def _redoes(self, status: str, metadata: FileMetadata) -> bool:
         if status == "ok" or not self.limit or metadata.round >= self.number:
             return False
         # Greedy decoding would end the same way under a limit that a retry has already given it.
-        return status in FAILED or metadata.retry_limit < self.limit
+        return status in FAILED or self.has_asks or metadata.retry_limit < self.limit
 
 
-def choose_round(states: Sequence[ShardState], limit: int, crashed: Collection[int]) -> Round:
+def choose_round(states: Sequence[ShardState], limit: int, crashed: Collection[int], has_asks: bool) -> Round:
     """`crashed` has the numbers of the rounds in which a worker died, and whose crash records still exist."""
     file_metadata = [metadata for state in states for _, metadata in state.saved]
-    latest = max((Round(metadata.round, metadata.retry_limit) for metadata in file_metadata), default=Round(0, 0))
+    rounds = (Round(metadata.round, metadata.retry_limit, has_asks) for metadata in file_metadata)
+    latest = max(rounds, default=Round(0, 0))
     checkpointed = any(metadata.round == latest.number for state in states for _, metadata in state.checkpoints)
     is_open = bool(latest.limit) and (
         checkpointed or latest.number in crashed or any(map(latest.rows_due, file_metadata))
     )
     if not limit:  # not a retry: let an unfinished round redo this run's failures, or else the next round
         return Round(0 if is_open else latest.number, 0)
-    return latest if is_open and latest.limit == limit else Round(latest.number + 1, limit)
+    return latest if is_open and latest.limit == limit else Round(latest.number + 1, limit, has_asks)

@@ -47,11 +47,14 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
 
 
 def check_token_limit(spec: JobSpec, context: int | None, work: Work) -> None:
-    row_limits = any(work.columns.present(task.file.schema, "max_new_tokens") for task in work.tasks)
-    if context and spec.max_new_tokens >= context and not row_limits:
+    row_limits = any(
+        work.columns.for_file(task.file).present(task.file.schema, "max_new_tokens") for task in work.tasks
+    )
+    limit = max(one.max_new_tokens for one in spec.asks.values() or [spec])
+    if context and limit >= context and not row_limits:
         raise BadJobError(
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
-            f"is {context}, not {spec.max_new_tokens}"
+            f"is {context}, not {limit}"
         )
 
 

@@ -23,6 +23,7 @@ class JobStats:
         self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
         self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
         self.causes = CauseCounts()
+        self.damaged: dict[int, str] = {}  # by shard: why its tar could not be read to its end
 
     @property
     def unsaved(self) -> int:
@@ -32,6 +33,10 @@ class JobStats:
         self.rows, self.rows_left = rows, rows_left
         for shard, by_status in counts.items():
             self.set_counts(shard, by_status)
+
+    def correct_estimate(self, more_rows: int) -> None:
+        """For a tar that has been read to its end."""
+        self.rows, self.rows_left = self.rows + more_rows, max(0, self.rows_left + more_rows)
 
     def set_counts(self, shard: int, counts: Counter[str]) -> None:
         old, self._by_shard[shard] = self._by_shard.get(shard, Counter()), counts.copy()
@@ -47,10 +52,10 @@ class JobStats:
             self.failed += 1
             self.causes.add(result.cause, result.error or result.status)
 
-    def note_saved(self, results: Sequence[Result]) -> None:
+    def note_saved(self, results: Sequence[RowResult]) -> None:
         self._saved["rows_generated"] += len(results)
-        self._saved["prompt_tokens"] += sum(result.prompt_tokens for result in results)
-        self._saved["completion_tokens"] += sum(result.completion_tokens for result in results)
+        self._saved["prompt_tokens"] += sum(result.tokens_spent[0] for result in results)
+        self._saved["completion_tokens"] += sum(result.tokens_spent[1] for result in results)
 
     def totals(self, measured: Mapping[str, float] = NOTHING_MEASURED) -> dict[str, Any]:
         """For `job_end`."""
@@ -66,6 +71,12 @@ class JobStats:
                 "--retry-failed and a higher --max-new-tokens"
             )
             emit("many_truncated", level="warning", truncated=truncated, rows=rows, message=message)
+        if self.damaged:
+            others = f" (like {counted(len(self.damaged) - 1, 'other tar')})" * (len(self.damaged) > 1)
+            raise RowsFailedError(
+                f"{self.damaged[min(self.damaged)]}{others}. All other rows are done; "
+                "mend it, and run again to do the rest"
+            )
         failed = sum(counts[status] for status in FAILED)
         if rows and failed / rows > self._max_failed:
             problem = f"{failed} of {rows} rows failed, more than --max-failed {self._max_failed} allows."

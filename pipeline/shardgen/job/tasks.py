@@ -29,10 +29,16 @@ class Task:
     file: InputFile
     rows: int  # how many of the shard's rows to cover; fewer than all under --limit
     rows_left: int  # how many of those need the model; an upper bound in a retry
+    to_the_end: bool = False  # for a tar, whose `rows` is then an estimate
 
     @property
     def shard(self) -> Shard:
         return self.state.shard
+
+    @property
+    def stop(self) -> int:
+        """The row of its file at which to stop reading."""
+        return 2**62 if self.to_the_end else self.shard.start + self.rows
 
 
 class Work:
@@ -78,15 +84,20 @@ class Work:
     def _choose_tasks(self, run: RunContext, retry: bool) -> None:
         spec, sources = run.spec, set(self.resumed.sources)
         states = [state for state in self.resumed.output_state.states.values() if state.shard.source in sources]
-        if spec.start_shard > states[-1].shard.number:
+        if states and spec.start_shard > states[-1].shard.number:
             raise BadJobError(
                 f"start_shard (--start-shard) must be from 0 to {states[-1].shard.number}, the job's last shard, "
                 f"not {spec.start_shard}"
             )
         allowed, wanted = spec.limit or 2**63, []  # each shard in range, with how many of its rows are
+        cut_short: set[str] = set()  # sources
         for state in states:
             if state.shard.number >= spec.start_shard and allowed:
-                wanted.append((state, min(state.shard.rows, allowed)))
+                rows, source = state.rows, state.shard.source
+                if spec.limit and not state.shard.is_counted and not state.complete:
+                    rows = self.resumed.files[source].count_up_to(allowed + 1)
+                wanted.append((state, min(rows, allowed)))
+                cut_short |= {source} if rows > allowed else set()
                 allowed -= wanted[-1][1]
         left = FIRST_ROWS
         for state, rows in wanted:
@@ -96,22 +107,23 @@ class Work:
         given_limit = spec.max_new_tokens if "max_new_tokens" in spec.model_fields_set else 0
         retry_limit = max(given_limit, self.record.settings["max_new_tokens"]) if retry else 0
         crashed = {number for crash in self.crashes for number in crash.rounds}
-        self.round = choose_round([state for state, _ in wanted], retry_limit, crashed)
+        self.round = choose_round([state for state, _ in wanted], retry_limit, crashed, bool(spec.ask))
         if spec.worker_count > 1:
             owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
             wanted = [(state, rows) for state, rows in wanted if owners[state.shard.number] == spec.worker_index]
         for state, rows in wanted:
             number, due = state.shard.number, sum(self.round.rows_due(saved.metadata) for saved in state.saved)
-            if due and rows < state.published_rows:
+            if due and rows < state.published_rows and spec.limit:
                 raise BadJobError(
                     f"--limit ends inside the results of shard {number}, and --retry-failed redoes a "
                     f"result file's failures together; raise the limit by {state.published_rows - rows}"
                 )
-            is_unfinished = not state.published or state.published_rows < rows
+            to_the_end = not state.shard.is_counted and state.shard.source not in cut_short
+            is_unfinished = not state.published or state.published_rows < rows or (to_the_end and not state.complete)
             rows = max(rows, state.published_rows)  # a result file never gets shorter
             self.counts[number] = state.counts(rows)
             if due or is_unfinished:
                 left = min(rows, rows - self.counts[number].total() + due)
-                self.tasks.append(Task(state, self.resumed.files[state.shard.source], rows, left))
+                self.tasks.append(Task(state, self.resumed.files[state.shard.source], rows, left, to_the_end))
             else:
                 self.skipped.append(state)

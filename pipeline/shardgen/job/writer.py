@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from shardgen.answers import updated
 from shardgen.errors import BadJobError, JobError, Stopped, StoppedError
 from shardgen.job.cancellation import POLL_S
 from shardgen.job.context import RunContext
@@ -20,7 +21,14 @@ from shardgen.job.tasks import Task, Work
 from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
 from shardgen.outputs.folder import ListedFile
 from shardgen.outputs.manifest import shard_name
-from shardgen.outputs.results import CHECKPOINT_SCHEMA, FileMetadata, ResultFileWriter, SavedFile, read_metadata
+from shardgen.outputs.results import (
+    UNCOUNTED,
+    FileMetadata,
+    ResultFileWriter,
+    SavedFile,
+    checkpoint_schema,
+    read_metadata,
+)
 from shardgen.outputs.state import cache_metadata
 from shardgen.records import FAILED, RowResult
 from shardgen.stores.location import Location
@@ -53,6 +61,8 @@ class RowBatch:
     uses: list[str]  # the job's defaults, such as `prompt`, that those rows rely on
     results: dict[int, RowResult] = field(default_factory=dict)  # by row
     retried: dict[int, RowResult] = field(default_factory=dict)  # the previous results of rows that are done again
+    is_last: bool = False  # of its task
+    input_rows: int = UNCOUNTED  # of the whole file
 
 
 class OutputWriter:
@@ -63,7 +73,7 @@ class OutputWriter:
     ) -> None:
         """`on_saved` gets the numbers of the open shards, at the start and after each save."""
         self._run, self._work, self._stats, self._on_saved = run, work, run.stats, on_saved
-        self._early_stop = early_stop
+        self._early_stop, self._names = early_stop, list(run.spec.ask)
         self._inbox: queue.SimpleQueue[RowBatch | tuple[int, RowResult] | None] = queue.SimpleQueue()
         self._batches_sent = self._batches_taken = 0
         self._open: dict[int, OpenShard] = {}  # by number, oldest first
@@ -163,21 +173,22 @@ class OutputWriter:
         if is_first:
             self._on_saved([number])
         shard.batches.append(batch)
+        if batch.is_last and shard.task.to_the_end:
+            self._stats.correct_estimate(batch.rows.stop - shard.task.rows)
         self._awaited |= {(number, row): batch for row in batch.rows if row not in batch.results}
         self._batches_taken += 1
 
     def _accept(self, number: int, row: int, result: RowResult) -> None:
         batch = self._awaited.pop((number, row))
         if not self._run.spec.token_ids:
-            result = replace(result, token_ids=None)
+            answers = {name: replace(answer, token_ids=None) for name, answer in result.answers.items()}
+            result = replace(result, token_ids=None, answers=answers)
         if result.status in FAILED:
             fields = {name: batch.input_values[name][row - batch.rows.start].as_py() for name in ("source", "row")}
             fields |= {"status": result.status, "cause": result.cause, "error": result.error}
             self._run.send(RowFailed(result.cause, result.error or ""))
             self._run.emit("row_failed", "warning", shard=number, **fields)
-        old = batch.retried.get(row)
-        if old and old.status == "truncated" and result.status in FAILED:  # part of an answer beats none
-            result = old
+        result = updated(self._names, old := batch.retried.get(row), result)
         batch.results[row] = batch.shard.unsaved[row] = result
         self._stats.add(number, result, old)
 
@@ -188,7 +199,7 @@ class OutputWriter:
             if rows:
                 name = f"{shard_name(*shard.task.shard[1:3])}.{uuid.uuid4().hex[:16]}.checkpoint"
                 shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
-                with closing(ResultFileWriter(output, CHECKPOINT_SCHEMA)) as file:
+                with closing(ResultFileWriter(output, checkpoint_schema(self._names))) as file:
                     file.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
                     file.publish(shard.checkpoints[-1], self._metadata(shard, file.counts))
                 self._stats.note_saved([shard.unsaved.pop(row) for row in rows])
@@ -203,11 +214,11 @@ class OutputWriter:
         """Moves the oldest shard's finished batches into its result file. Returns whether that was published."""
         shard = next(iter(self._open.values()), None)
         while shard and shard.batches and len(shard.batches[0].results) == len(shard.batches[0].rows):
-            batch, task = shard.batches.popleft(), shard.task
+            batch = shard.batches.popleft()
             self._file = self._file or ResultFileWriter(self._work.output, self._work.schema)
             if batch.rows:
                 self._file.append(batch.input_values, [batch.results[row] for row in batch.rows])
-            if batch.rows.stop == task.shard.start + task.rows:
+            if batch.is_last:
                 with closing(self._file) as file:
                     self._file = None
                     self._publish(shard, file)
@@ -231,7 +242,7 @@ class OutputWriter:
         del self._open[shard.number]
         self._stats.note_saved(list(opened.unsaved.values()))
         self._stats.set_counts(shard.number, Counter(metadata.counts))
-        earlier = [saved.file.location for saved in task.state.checkpoints if saved.metadata.rows <= task.rows]
+        earlier = [saved.file.location for saved in task.state.checkpoints if saved.metadata.rows <= metadata.rows]
         output.delete(earlier + opened.checkpoints)
         self._on_saved(list(self._open))
         self._run.send(ShardPublished(shard.number, dict(metadata.counts)))
@@ -241,7 +252,7 @@ class OutputWriter:
             source=shard.source,
             first_row=shard.start,
             rows=metadata.rows,
-            partial=metadata.rows < shard.rows,
+            partial=metadata.rows < shard.rows if shard.is_counted else metadata.rows != metadata.input_rows,
             counts=metadata.counts,
             file=location.name,
             elapsed_s=round(time.perf_counter() - opened.started, 3),
@@ -267,7 +278,7 @@ class OutputWriter:
             rows=batch.rows.stop - shard.start,
             input_digest=batch.input_digest,
             input_stamp=opened.input_stamp,
-            input_rows=opened.task.file.rows,
+            input_rows=batch.input_rows,
             fingerprint=work.record.fingerprint(batch.uses),
             uses=batch.uses,
             round=work.round.number,

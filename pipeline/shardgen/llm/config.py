@@ -21,10 +21,9 @@ from shardgen.models.loading import (
     read_config,
     with_adapter,
 )
-from shardgen.settings import GeneratorSettings
+from shardgen.prepare.preparer import prefix_of
+from shardgen.settings import SAMPLING_SETTINGS, GeneratorSettings
 from shardgen.stores.location import Stores
-
-SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
 
 
 def load(
@@ -68,7 +67,7 @@ def sampling_params(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[S
         grammar=grammar and grammar.matcher,
         drafts=settings.drafter != "none",
     )
-    return params, OutputProcessor(loaded.tokenizer, params, grammar.fault if grammar else None)
+    return params, OutputProcessor(loaded.tokenizer, params, grammar.fault if grammar else None, prefix_of(settings))
 
 
 def load_drafter(settings: GeneratorSettings, loaded: LoadedModel, stores: Stores) -> Any:

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from shardgen.caches import Cache
+from shardgen.engine.output import SamplingParams
 from shardgen.records import Completion, PreparedRequest
 
 REMEMBERED_BYTES = 32 << 20
@@ -27,8 +28,8 @@ def digest_of(tensors: Sequence[Tensor]) -> bytes:
 class Duplicates:
     """Keeps the `LLM` from giving an engine the same request twice. What that saves is added to `counts`."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
+    def __init__(self, counts: Counter[str], params: SamplingParams) -> None:
+        self._counts, self._params = counts, params
         self._cache: Cache[Completion] = Cache(REMEMBERED_BYTES)
         self._digests: dict[int, bytes] = {}  # by key, for the requests that are in the engine
         self._waiting_keys: dict[bytes, list[int]] = {}  # by digest: the duplicates of such a request
@@ -53,9 +54,9 @@ class Duplicates:
                 yield from (replace(completion, key=key) for key in self._waiting_keys.pop(digest))
 
     def _is_new(self, request: PreparedRequest) -> bool:
-        if request.media and not request.placeholders:
+        if (request.params or self._params).temperature or (request.media and not request.placeholders):
             return True
-        hasher = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length]).tobytes())
+        hasher = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, id(request.params)]).tobytes())
         hasher.update(request.token_array)
         hasher.update(b"".join(placeholder.digest for placeholder in request.placeholders))
         if answer := self._cache.get(digest := hasher.digest()):

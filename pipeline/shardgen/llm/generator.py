@@ -3,20 +3,35 @@
 import logging
 import os
 import threading
+from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
-from dataclasses import fields
-from typing import Any
+from contextlib import ExitStack, closing
+from dataclasses import fields, replace
+from itertools import islice
+from typing import Any, TypeVar
 
-from shardgen.errors import BadJobError
+from tqdm.auto import tqdm
+
+from shardgen.answers import updated
+from shardgen.errors import BadJobError, suggestion
+from shardgen.inputs.columns import Columns, check_table_columns
+from shardgen.inputs.requests import RequestMaker
+from shardgen.inputs.unused_columns import SAMPLED_ROWS, warnings_of_unused
 from shardgen.kernels import gate
 from shardgen.kernels.tuning import tune_process
 from shardgen.llm.config import check_drafter, load
 from shardgen.llm.llm import LLM, RequestOutput, RuntimeHooks
+from shardgen.llm.ordering import by_media
+from shardgen.llm.remarks import warn_of_settings
+from shardgen.llm.tables import as_table, table_kind
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Item, Request, Result
-from shardgen.settings import GeneratorSettings, validate
+from shardgen.outputs.results import result_columns
+from shardgen.records import Item, Request, Result, RowResult
+from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, validate
 from shardgen.stores.location import Stores
+
+S = TypeVar("S", bound=GeneratorSettings)
+CALL_SETTINGS = ("prompt", "raw", "thinking", "media_placeholders", *ASK_SETTINGS)
 
 
 class Generator:
@@ -52,18 +67,71 @@ class Generator:
         """The engine in use: `continuous` or `padded`."""
         return str(self._llm.built.facts["engine"])
 
-    def generate(self, requests: Iterable[Request]) -> list[Result]:
-        """One result a request, in order. A request that fails has a result that says why."""
-        listed = list(requests)
-        for request in listed:
-            if not isinstance(request, Request):
-                raise TypeError(f"generate takes Request objects, not {type(request).__name__}")
-        with self._lock, closing(self._llm.generate([Item(*pair) for pair in enumerate(listed)])) as outputs:
-            results = {output.key: vars(output.result) for output in outputs}
+    def generate(self, requests: Iterable[Request | str | Mapping[str, Any]], **settings: Any) -> list[Result]:
+        """One result a request, in order. A request that fails has a result that says why.
+
+        A string is a prompt, and a dictionary has the fields of a `Request`. `settings` are for this call alone.
+        """
+        if table_kind(requests):
+            raise TypeError("generate takes a list of requests; give a table to generate_table")
+        listed = list(map(_as_request, [requests] if isinstance(requests, str | Mapping) else requests))
+        own = self._for_one_call(GeneratorSettings, settings) if settings else None
+        results = dict(self._answer([Item(*pair) for pair in enumerate(listed)], own))
         names = [field.name for field in fields(Result) if field.name != "id"]
         return [
-            Result(id=request.id, **{name: results[key][name] for name in names}) for key, request in enumerate(listed)
+            Result(id=request.id, **{name: getattr(results[key], name) for name in names})
+            for key, request in enumerate(listed)
         ]
+
+    def generate_table(
+        self, table: Any, *, folder: str | os.PathLike[str] = ".", progress: bool = True, **settings: Any
+    ) -> Any:
+        """Returns a pandas or Polars frame, an Arrow table or a `datasets.Dataset`, with the result columns added.
+
+        `settings` are for this call alone, and may also name columns, a `prompt_template` or `ask`. Relative media
+        paths start at `folder`.
+        """
+        rows, own = as_table(table), self._for_one_call(TableSettings, settings)
+        columns, schema = Columns.of(dict(own)), rows.schema
+        check_table_columns(columns, schema)
+        for message in warnings_of_unused(
+            "the table", schema, columns, lambda names: list(islice(rows.rows(names), SAMPLED_ROWS))
+        ):
+            _log(message.event, "warning", message=message.text)
+
+        def items() -> Iterator[Item]:
+            names = columns.used(schema) + [columns.id] * (columns.id in schema.names)
+            make = RequestMaker(columns, schema, os.fspath(folder))
+            for number, row in enumerate(rows.rows(names)):
+                request = make(row.copy)
+                yield Item(
+                    number, replace(request, id=row.get(columns.id)) if isinstance(request, Request) else request
+                )
+
+        with closing(self._answer(by_media(items()), own)) as answers:
+            results = dict(iter(tqdm(answers, total=len(rows), unit="row", disable=not progress)))
+        names = list(own.ask)
+        values = result_columns([updated(names, None, results[key]) for key in range(len(rows))], names)
+        return rows.with_columns(
+            {name: array for name, array in values.items() if own.token_ids or name != "token_ids"}
+        )
+
+    def _for_one_call(self, kind: type[S], changes: Mapping[str, Any]) -> S:
+        if fixed := sorted(changes.keys() & GeneratorSettings.model_fields.keys() - set(CALL_SETTINGS)):
+            raise BadJobError(f"{', '.join(fixed)} cannot be set for one call; give it to Generator")
+        replaces_prompt = changes.keys() & {"prompt_template", "ask"}
+        return validate(kind, dict(self._settings) | ({"prompt": None} if replaces_prompt else {}) | dict(changes))
+
+    def _answer(
+        self, items: Iterable[Item], settings: GeneratorSettings | None
+    ) -> abc.Generator[tuple[int, RowResult], None, None]:
+        with self._lock, ExitStack() as stack:
+            if settings:
+                stack.callback(self._llm.update_settings, self._settings)
+                self._llm.update_settings(settings)
+                warn_of_settings(settings, True, _log)
+            for output in stack.enter_context(closing(self._llm.generate(items))):
+                yield output.key, output.result
 
 
 class StreamingGenerator(Generator):
@@ -92,6 +160,17 @@ class StreamingGenerator(Generator):
             if settings:
                 self._llm.update_settings(settings)
             yield from self._llm.generate([Item(0, request)], stream)
+
+
+def _as_request(value: Any) -> Request:
+    if isinstance(value, Request | str):
+        return Request(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise TypeError(f"generate takes strings, dictionaries or Request objects, not {type(value).__name__}")
+    known = [field.name for field in fields(Request)]
+    for key in value.keys() - set(known):
+        raise BadJobError(f"a request has the unknown key {key}{suggestion(str(key), known) or f'; it takes {known}'}")
+    return Request(**value)
 
 
 def _log(event: str, level: str = "info", **details: Any) -> None:

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardgen.answers import combined
 from shardgen.engine.build import build_engine, is_on_gpu
+from shardgen.engine.output import SamplingParams
+from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import InvalidRowError, JobError, UnfitMachineError, describe
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
@@ -22,7 +25,18 @@ from shardgen.models.loading import LoadedModel
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
-from shardgen.records import SAVINGS, Completion, Emit, Item, PreparedRequest, Request, RowResult
+from shardgen.records import (
+    SAVINGS,
+    Completion,
+    Emit,
+    Item,
+    Prepared,
+    PreparedAsks,
+    PreparedRequest,
+    Request,
+    RowResult,
+    row_and_answer,
+)
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -55,6 +69,12 @@ class RequestOutput(NamedTuple):
     finished: bool = True
 
 
+class Ask(NamedTuple):
+    name: str
+    params: SamplingParams
+    output_processor: OutputProcessor
+
+
 class LLM:
     """Prepares requests, runs them through an engine and decodes the answers. A `Worker` or a `Generator` has one."""
 
@@ -63,7 +83,7 @@ class LLM:
         self._clock: tuple[float, float | None] = 0, None  # seconds spent in steps, and when this one began
         self.steps, self._warming_up = 0, False
         self._preparer = Preparer(loaded, settings, hooks.stores, hooks.retry_limit)
-        params, self._output_processor = sampling_params(settings, loaded)
+        params = self._use_sampling(settings)
         warn_of_settings(settings, self._preparer.has_chat_template, emit)
         self._remarks = RowRemarks(emit)
         self._prefetcher: Prefetcher | None = None
@@ -122,15 +142,22 @@ class LLM:
 
     def update_settings(self, settings: GeneratorSettings) -> None:
         """Changes how to prompt and sample, between two calls of `generate`."""
+        self._engine.params = self._use_sampling(settings)
         self._preparer = self._preparer.with_settings(settings)
-        self._engine.params, self._output_processor = sampling_params(settings, self.loaded)
+
+    def _use_sampling(self, settings: GeneratorSettings) -> SamplingParams:
+        asks = [Ask(name, *sampling_params(own, self.loaded)) for name, own in settings.asks.items()]
+        params, self._output_processor = sampling_params(settings, self.loaded)
+        self._asks = asks
+        return params
 
     def generate(self, items: Iterable[Item], stream: bool = False) -> Generator[RequestOutput, None, None]:
         """Yields each item's result as it finishes, and with `stream` also its text so far after each step.
 
         `items` is read on another thread. Close the iterator if you stop early.
         """
-        engine, duplicates = self._engine, Duplicates(self._engine.counts)
+        engine, duplicates = self._engine, Duplicates(self._engine.counts, self._engine.params)
+        self._answers: dict[int, dict[str, RowResult | None]] = {}  # by row: those that it is waiting for, or has
         self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
         stages = Stages(self._prepare, self._preparer.links_of, self._settings, self._hooks.stores, self._decode_bytes)
         self._prefetcher = prefetcher = Prefetcher(items, stages, *self._window)
@@ -143,38 +170,63 @@ class LLM:
                     ended, error = window.last, window.error
                     max_duplicates = max(1, DUPLICATE_WINDOWS * len(window.requests))
                     self._remarks.note(window.requests)
-                    engine.add(window.requests if engine.params.temperature else duplicates.filter(window.requests))
+                    engine.add(duplicates.filter(window.requests))
                     window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
-                    yield from (RequestOutput(key, result) for key, result in window.refused)
-                    yield from map(self._output, duplicates.take_answered())
+                    yield from self._whole_rows([*window.refused, *map(self._output, duplicates.take_answered())])
                 if engine.busy:
                     self._clock = self._clock[0], time.perf_counter()
                     completions = engine.step()
                     self.steps += 1
                     self._hooks.in_flight.set_running([])
-                    yield from map(self._output, duplicates.with_duplicates(completions))
+                    yield from self._whole_rows(map(self._output, duplicates.with_duplicates(completions)))
                     for output in engine.running_outputs() if stream else ():
                         yield RequestOutput(output.key, self._output_processor.partial(output.completion()), False)
                     self._clock = self.busy_s, None
             if error:
                 raise error
 
-    def _output(self, completion: Completion) -> RequestOutput:
-        return RequestOutput(completion.key, self._output_processor(completion))
+    def _output(self, completion: Completion) -> tuple[int, RowResult]:
+        key, index = row_and_answer(completion.key)
+        process = self._asks[index].output_processor if key in self._answers else self._output_processor
+        return completion.key, process(completion)
 
-    def _prepare(self, key: int, request: Request | InvalidRowError, row: RowMedia) -> PreparedRequest | RowResult:
+    def _whole_rows(self, results: Iterable[tuple[int, RowResult]]) -> Iterator[RequestOutput]:
+        """A row with several answers comes out with its last one."""
+        for engine_key, result in results:
+            key, index = row_and_answer(engine_key)
+            if (answers := self._answers.get(key)) is None:
+                yield RequestOutput(key, result)
+                continue
+            answers[self._asks[index].name] = result
+            if len(done := {name: answer for name, answer in answers.items() if answer}) == len(answers):
+                del self._answers[key]
+                yield RequestOutput(key, combined(done))
+
+    def _prepare(self, key: int, request: Request | InvalidRowError, row: RowMedia) -> Prepared:
         with self._hooks.in_flight.preparing(key):
             if self._processes and isinstance(request, Request) and may_have_media(request):
                 prepared = self._processes.outcome(key, request, row)
             else:
                 prepared = self._preparer.outcome(key, request, row)
-        if isinstance(prepared, PreparedRequest) and prepared.media:
-            with suppress(
-                LookupError, RuntimeError, ValueError
-            ):  # a caller's tensors may be wrong; the engine says how
-                prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))
+        if not isinstance(prepared, PreparedAsks):
+            return self._for_the_engine(prepared)
+        outcomes = {}
+        for own_key, outcome in prepared.outcomes.items():
+            params = self._asks[row_and_answer(own_key)[1]].params
+            outcomes[own_key] = self._for_the_engine(outcome, params)
+        self._answers[key] = {self._asks[row_and_answer(own_key)[1]].name: None for own_key in outcomes}
+        return PreparedAsks(outcomes)
+
+    def _for_the_engine(
+        self, prepared: PreparedRequest | RowResult, params: SamplingParams | None = None
+    ) -> PreparedRequest | RowResult:
+        """This work is done here, off the engine's thread."""
         if isinstance(prepared, PreparedRequest):
-            _ = prepared.token_array  # made here, off the engine's thread
+            prepared = replace(prepared, params=params) if params else prepared
+            if prepared.media:
+                with suppress(LookupError, RuntimeError, ValueError):  # for wrong tensors, the engine says how
+                    prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))
+            _ = prepared.token_array
         return prepared
 
     @contextmanager

@@ -13,9 +13,10 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from shardgen.prepare.budget import FREE_PIXELS
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
-from shardgen.records import Emit, PreparedRequest, Request, RowResult
+from shardgen.records import Emit, Prepared, PreparedAsks, PreparedRequest, Request, RowResult
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -91,7 +92,7 @@ class MediaProcesses:
             control.send_bytes(self._config)
             control.recv()
 
-    def outcome(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> PreparedRequest | RowResult:
+    def outcome(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> Prepared:
         """As `Preparer.outcome`. A helper can be killed for another's fault, so a row gets a second one."""
         for _ in range(2):
             helper = self._take_helper()
@@ -123,10 +124,8 @@ class MediaProcesses:
                 raise JobError(f"the processes that prepare media have died ({describe(error)})") from error
         return Helper(Connection(ours.detach()), memory)
 
-    def _ask(
-        self, helper: Helper, key: int, request: Request, row: RowMedia
-    ) -> PreparedRequest | RowResult | BaseException:
-        helper.connection.send((key, request, row.downloads))
+    def _ask(self, helper: Helper, key: int, request: Request, row: RowMedia) -> Prepared | BaseException:
+        helper.connection.send((key, request, row.downloads, bool(row.clips)))
         with ExitStack() as waiting:
             while (message := helper.connection.recv())[0] != "outcome":
                 match message:
@@ -137,18 +136,20 @@ class MediaProcesses:
                     case ("reserve", pixels):  # the budget is for all helpers together
                         row.reserve(pixels)
                         helper.connection.send("reserved")
+                    case ("clip", url, piece) if row.clips:
+                        try:
+                            answer = row.clips(url, piece)
+                        except (OSError, JobError) as error:
+                            answer = error
+                        helper.connection.send(answer)
                     case ("warning", library, text):  # each kind once, however many helpers meet it
                         report_warning(library, text)
                     case ("event", event, level, fields):
                         self._emit(event, level, **fields)
-        outcome: PreparedRequest | RowResult | BaseException = message[1]
-        if not isinstance(outcome, PreparedRequest):
+        outcome: Prepared | BaseException = message[1]
+        if isinstance(outcome, BaseException):
             return outcome
-        media, per_token = (
-            {name: self._read(helper.memory, shared) for name, shared in tensors.items()}
-            for tensors in (outcome.media, outcome.per_token)
-        )
-        return replace(outcome, media=media, per_token=per_token)
+        return _with_tensors(outcome, cache(partial(self._read, helper.memory)))
 
     def _read(self, memory: int, shared: Any) -> Tensor:
         tensor = torch.empty(shared.shape, dtype=shared.dtype, pin_memory=self._pins_memory)
@@ -216,32 +217,48 @@ def _help(config: HelperConfig, helper: Helper) -> None:
             send(("reserve", pixels))
             helper.connection.recv()
 
+    def clips(url: str, piece: int | None) -> Any:
+        send(("clip", url, piece))
+        if isinstance(answer := helper.connection.recv(), Exception):
+            raise answer
+        return answer
+
     stores = Stores(config.store_retry_seconds, emit, time.sleep, waiting)
     preparer = Preparer(config.model, config.settings, stores, config.retry_limit)
     with warnings_as_events(forward_warning):
         while True:
-            key, request, downloads = helper.connection.recv()
+            key, request, downloads, has_clips = helper.connection.recv()
             try:
-                outcome = preparer.outcome(key, request, RowMedia(downloads, reserve))
-                send(("outcome", _shared(outcome, helper.memory) if isinstance(outcome, PreparedRequest) else outcome))
+                outcome = preparer.outcome(key, request, RowMedia(downloads, reserve, clips if has_clips else None))
+                send(("outcome", _shared(outcome, helper.memory)))
             except Exception as error:
                 send(("outcome", error if isinstance(error, JobError) else JobError(describe(error))))
 
 
-def _shared(prepared: PreparedRequest, memory: int) -> PreparedRequest:
+def _shared(prepared: Prepared, memory: int) -> Prepared:
     """With a `SharedTensor` for each tensor. Those of the helper's last answer are overwritten."""
     with os.fdopen(memory, "wb", closefd=False) as file:
         file.seek(0)
+        written: dict[int, SharedTensor] = {}
 
         def write(tensor: Tensor) -> Any:
-            offset = file.tell()
-            file.write(_bytes_of(tensor.contiguous()))
-            return SharedTensor(tuple(tensor.shape), tensor.dtype, offset)
+            if id(tensor) not in written:
+                written[id(tensor)] = SharedTensor(tuple(tensor.shape), tensor.dtype, file.tell())
+                file.write(_bytes_of(tensor.contiguous()))
+            return written[id(tensor)]
 
-        media, per_token = (
-            {name: write(tensor) for name, tensor in tensors.items()}
-            for tensors in (prepared.media, prepared.per_token)
-        )
+        return _with_tensors(prepared, write)
+
+
+def _with_tensors(prepared: Prepared, change: Callable[[Any], Any]) -> Prepared:
+    if isinstance(prepared, PreparedAsks):
+        outcomes: dict[int, Any] = {key: _with_tensors(one, change) for key, one in prepared.outcomes.items()}
+        return PreparedAsks(outcomes)
+    if not isinstance(prepared, PreparedRequest):
+        return prepared
+    media, per_token = (
+        {name: change(tensor) for name, tensor in tensors.items()} for tensors in (prepared.media, prepared.per_token)
+    )
     return replace(prepared, media=media, per_token=per_token)
 
 

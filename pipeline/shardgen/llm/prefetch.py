@@ -17,8 +17,9 @@ from shardgen.errors import InvalidRowError
 from shardgen.fetch.links import Link
 from shardgen.kernels.machine import usable_cores
 from shardgen.prepare.budget import DecodeBudget
+from shardgen.prepare.clip_cache import ClipCache
 from shardgen.prepare.media import RowMedia
-from shardgen.records import FLUSH, MEDIA_FIELDS, Item, PreparedRequest, Request, RowResult
+from shardgen.records import FLUSH, MEDIA_FIELDS, Item, Prepared, PreparedAsks, PreparedRequest, Request, RowResult
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -48,7 +49,7 @@ class Window:
 class _Row(NamedTuple):
     order: int  # in which it was read
     key: int
-    outcome: PreparedRequest | RowResult | None
+    outcome: Prepared | None
     nbytes: int
 
 
@@ -56,7 +57,7 @@ class _Row(NamedTuple):
 class Stages:
     """What is done to each request."""
 
-    prepare: Callable[[int, Request | InvalidRowError, RowMedia], PreparedRequest | RowResult]
+    prepare: Callable[[int, Request | InvalidRowError, RowMedia], Prepared]
     links_of: Callable[[Request], Sequence[Link]]  # what to download before that
     settings: GeneratorSettings
     stores: Stores
@@ -71,6 +72,7 @@ class Prefetcher:
         self._threads = min(usable_cores(), MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._threads, "prepare", initializer=_use_one_core)
         self._budget = DecodeBudget(stages.decode_bytes, stages.stores.waiting)
+        self._clips = ClipCache(stages.stores)
         self._fetcher: Fetcher | None = None
 
         # The lock guards the fields below. `_ready` wakes the engine's thread, and `_room` the others.
@@ -104,12 +106,15 @@ class Prefetcher:
             self._passed = max(self._passed, rows[-1].order if rows else 0)
             is_last, error = self._has_ended() and not self._rows, self._error
             self._room.notify_all()
-        return Window(
-            [row.outcome for row in rows if isinstance(row.outcome, PreparedRequest)],
-            [(row.key, row.outcome) for row in rows if isinstance(row.outcome, RowResult)],
-            is_last,
-            error if is_last else None,
-        )
+        window = Window(last=is_last, error=error if is_last else None)
+        for row in rows:
+            outcomes = row.outcome.outcomes if isinstance(row.outcome, PreparedAsks) else {row.key: row.outcome}
+            for key, outcome in outcomes.items():
+                if isinstance(outcome, PreparedRequest):
+                    window.requests.append(outcome)
+                elif outcome:
+                    window.refused.append((key, outcome))
+        return window
 
     def close(self) -> None:
         with self._room:
@@ -199,7 +204,11 @@ class Prefetcher:
             if item.request and self._wait_until(lambda: not fetched or not self._is_full()):
                 with self._budget.row() as reserve, ExitStack() as stack:
                     downloads = stack.enter_context(self._started_fetcher().taking(fetched.result())) if fetched else {}
-                    self._add(order, item, self._stages.prepare(item.key, item.request, RowMedia(downloads, reserve)))
+                    self._add(
+                        order,
+                        item,
+                        self._stages.prepare(item.key, item.request, RowMedia(downloads, reserve, self._clips.get)),
+                    )
         except BaseException as error:  # not the row's fault, so the next rows would meet it too
             with self._room:
                 self._error, self._is_closed = self._error or error, True
@@ -218,9 +227,9 @@ class Prefetcher:
                 if self._has_window():
                     self._ready.notify()
 
-    def _add(self, order: int, item: Item, outcome: PreparedRequest | RowResult | None) -> None:
+    def _add(self, order: int, item: Item, outcome: Prepared | None) -> None:
         with self._ready:
-            nbytes = item.held_bytes + (outcome.nbytes if isinstance(outcome, PreparedRequest) else 0)
+            nbytes = item.held_bytes + (outcome.nbytes if isinstance(outcome, PreparedRequest | PreparedAsks) else 0)
             self._nbytes += nbytes
             self._opened_at = self._opened_at if self._rows else time.monotonic()
             self._rows.append(_Row(order, item.key, outcome, nbytes))

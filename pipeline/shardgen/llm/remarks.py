@@ -10,11 +10,11 @@ MAX_ROW_REMARKS = 100
 
 
 def warn_of_settings(settings: GeneratorSettings, has_chat_template: bool, emit: Emit) -> None:
-    needs = dict.fromkeys(
-        () if settings.temperature else ("top_k", "top_p", "min_p", "seed"), "a --temperature above 0"
-    )
+    samples = any(one.temperature for one in (settings, *settings.asks.values()))
+    needs = dict.fromkeys(() if samples else ("top_k", "top_p", "min_p", "seed"), "a --temperature above 0")
     needs |= {"draft_tokens": "a --drafter"} if settings.drafter == "none" else {}
-    changed = (name for name in needs if getattr(settings, name) != GeneratorSettings.model_fields[name].default)
+    defaults, every = GeneratorSettings.model_fields, (settings, *settings.asks.values())
+    changed = (name for name in needs if any(getattr(one, name) != defaults[name].default for one in every))
     if message := "; ".join(f"{flag(name)} has no effect without {needs[name]}" for name in changed):
         emit("settings_without_effect", level="warning", message=message)
     if not has_chat_template and not settings.raw:

@@ -23,6 +23,7 @@ FOR_EVERY_ROW = (
     "video_column",
     "token_ids",
     "prompt_template",
+    *("ask", "answer_prefix", "start_column", "end_column", "skip_existing"),
     "raw",
     "media_placeholders",
     "trust_remote_code",
@@ -32,7 +33,14 @@ FOR_EVERY_ROW = (
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
 ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
-PRIVATE_SETTINGS = ("prompt", "prompt_template", "system", "json_schema")  # never shown in events
+PRIVATE_SETTINGS = (
+    "prompt",
+    "prompt_template",
+    "system",
+    "json_schema",
+    "ask",
+    "answer_prefix",
+)  # never shown in events
 # What transformers loads. Notes, scores and a trainer's state may lie beside it.
 MODEL_FILE = re.compile(
     r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
@@ -56,8 +64,15 @@ class JobRecord:
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
         """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""
-        stored = {"revision": self.commit or spec.revision, "dtype": self.dtype}
-        return spec.model_copy(update=stored | {"max_new_tokens": self.settings["max_new_tokens"]})
+        stored: dict[str, Any] = {"revision": self.commit or spec.revision, "dtype": self.dtype}
+        stored["max_new_tokens"] = limit = self.settings["max_new_tokens"]
+        # A retry's new limit raises the answers' own limits too.
+        if spec.retry_failed and "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != limit:
+            stored["ask"] = {
+                name: ask | {"max_new_tokens": max(spec.max_new_tokens, ask.get("max_new_tokens", limit))}
+                for name, ask in spec.ask.items()
+            }
+        return spec.model_copy(update=stored)
 
     def made(self, metadata: FileMetadata) -> bool:
         return metadata.fingerprint == self.fingerprint(metadata.uses)
@@ -101,6 +116,8 @@ def record_for(
 
     if spec.retry_failed and ("max_new_tokens" not in spec.model_fields_set or _raises_limit(spec, stored)):
         settings["max_new_tokens"] = stored.settings["max_new_tokens"]
+    if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.settings.get("ask")):
+        settings["ask"] = stored.settings["ask"]
     changes = {
         name: _changed(name, stored.settings.get(name), value)
         for name, value in settings.items()
@@ -124,9 +141,10 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     """Those that have no effect count as unset."""
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
     settings |= {name: None for name in ("top_p", "repetition_penalty") if settings[name] == 1}
-    settings |= {} if spec.temperature else dict.fromkeys(SAMPLING)
+    settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
         settings["json_schema"] = json.dumps(spec.json_schema)
+    settings["ask"] = json.dumps(settings["ask"]) if spec.ask else None  # their order counts too
     if spec.adapter and Path(spec.adapter).is_dir():
         files = json.dumps(_hash_model(Path(spec.adapter), False, cache, stores), sort_keys=True)
         settings["adapter"] = f"sha256:{hashlib.sha256(files.encode()).hexdigest()[:32]}"
@@ -134,7 +152,15 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
 
 
 def _raises_limit(spec: JobSpec, stored: JobRecord) -> bool:
-    return bool(spec.max_new_tokens > stored.settings["max_new_tokens"])
+    return bool(spec.ask or spec.max_new_tokens > stored.settings["max_new_tokens"])
+
+
+def _only_raises_limits(asks: Mapping[str, dict[str, Any]], stored: str | None) -> bool:
+    old, limit = json.loads(stored or "{}"), "max_new_tokens"
+    return list(asks) == list(old) and all(
+        ask | {limit: 0} == old[name] | {limit: 0} and ask.get(limit, 0) >= old[name].get(limit, 0)
+        for name, ask in asks.items()
+    )
 
 
 def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> str | None:

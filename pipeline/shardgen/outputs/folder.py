@@ -4,20 +4,16 @@ import io
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, TypeVar
+from typing import IO, Any, Literal, NamedTuple
 
 from shardgen.errors import BadJobError, JobError, is_transient
 from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry
-from shardgen.stores.location import Location
+from shardgen.stores.location import Location, map_requests
 
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "tmp"]
-REQUESTS_AT_ONCE = 16
 
 
 class ListedFile(NamedTuple):
@@ -86,17 +82,6 @@ class OutputFolder:
             yield
         except OSError as error:
             raise BadJobError(f"cannot read output {self.location}: {error.strerror or error}") from error
-
-
-def map_requests(work: Callable[[Item], Output], items: list[Item], near: Location) -> list[Output]:
-    """Like `map`, in threads if `near` is in an object store. On a disk, threads would only contend."""
-    if not near.origin or len(items) < 2:
-        return list(map(work, items))
-    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _files(folder: Location, wanted: Callable[[str], bool]) -> list[ListedFile]:

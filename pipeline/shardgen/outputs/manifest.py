@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile
+from shardgen.inputs.formats import Form, form_of
 from shardgen.inputs.media_shards import MediaShard, Members
 from shardgen.outputs.fingerprint import JobRecord
-from shardgen.outputs.folder import OutputFolder, map_requests
-from shardgen.stores.location import Location
+from shardgen.outputs.folder import OutputFolder
+from shardgen.stores.location import Location, map_requests
 
 FORMAT_VERSION = 1
 NO_MEMBERS: Members = MappingProxyType({})
@@ -29,6 +30,7 @@ class Shard(NamedTuple):
     source: str
     start: int  # rows of the source
     stop: int
+    is_counted: bool = True  # a tar is one shard, whose `stop` is an estimate
 
     @property
     def rows(self) -> int:
@@ -45,6 +47,14 @@ class ShardedFile(NamedTuple):
     @property
     def rows(self) -> int:
         return self.shards[-1].stop
+
+    @property
+    def is_counted(self) -> bool:
+        return self.shards[-1].is_counted
+
+    @property
+    def exact_rows(self) -> int | None:
+        return self.rows if self.is_counted else None
 
 
 def shard_name(source: str, start: int) -> str:
@@ -87,21 +97,14 @@ class Manifest:
         return sorted(shard for sharded_file in self.files.values() for shard in sharded_file.shards)
 
     @property
-    def media_roots(self) -> list[str]:
-        """The input roots that the job has taken media files from."""
-        firsts = {
-            name
-            for sharded_file in self.files.values()
-            for name in (*islice(sharded_file.members, 1), *list(sharded_file.members)[-1:])
-        }
-        by_length = sorted(self.roots, key=lambda root: -len(self.roots[root]))
-        return list(
-            {
-                root
-                for name in firsts
-                for root in islice((root for root in by_length if name.startswith(self.roots[root])), 1)
-            }
-        )
+    def forms(self) -> dict[str, Form]:
+        """By input root: what the job has taken from it. Media counts before the rest."""
+        by_length, forms = sorted(self.roots, key=lambda root: -len(self.roots[root])), dict[str, Form]()
+        for source, file in self.files.items():
+            for name in (*islice(file.members, 1), *list(file.members)[-1:]) or [source]:
+                for root in islice((root for root in by_length if name.startswith(self.roots[root])), 1):
+                    forms[root] = "media" if forms.get(root) == "media" else form_of(name)
+        return forms
 
     def copy(self) -> "Manifest":
         return replace(self, files=dict(self.files))
@@ -109,6 +112,12 @@ class Manifest:
     def add_file(self, file: InputFile, shard_rows: int) -> None:
         """Gives a new file its shards. One whose length has changed keeps those that still start inside it."""
         old = self.files[file.source].shards if file.source in self.files else []
+        if not file.is_counted:
+            self.files[file.source] = ShardedFile(
+                file.signature, old or [Shard(self.next_number, file.source, 0, file.rows, False)]
+            )
+            self.next_number += not old
+            return
         shards = [shard for shard in old if shard.start < max(1, file.rows)]
         if shards and shards[-1].stop != file.rows:
             last = shards[-1]
@@ -152,6 +161,7 @@ class Manifest:
                 ranges = [[shard.number, shard.start, shard.stop] for shard in sharded_file.shards]
                 files[source] = {"signature": sharded_file.signature, "shards": ranges}
                 files[source] |= {"members": list(sharded_file.members.items())} if sharded_file.members else {}
+                files[source] |= {} if sharded_file.is_counted else {"estimated": True}
         if (borders := _up_to(wanted.borders, wanted.next_number)) != _up_to(self.borders, wanted.next_number):
             yield "borders", list(borders)  # the numbering has started over
         if files:
@@ -167,7 +177,10 @@ class Manifest:
             if sharded_file is None:
                 del self.files[source]
             else:
-                shards = [Shard(number, source, start, stop) for number, start, stop in sharded_file["shards"]]
+                shards = [
+                    Shard(number, source, start, stop, not sharded_file.get("estimated"))
+                    for number, start, stop in sharded_file["shards"]
+                ]
                 self.files[source] = ShardedFile(
                     sharded_file["signature"], shards, dict(sharded_file.get("members", ())) or NO_MEMBERS
                 )

@@ -8,17 +8,18 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from typing import IO, NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardgen.answers import answer_columns, names_in
 from shardgen.causes import Cause
 from shardgen.errors import BadJobError, is_transient
 from shardgen.inputs.readers.parquet import opened, read_batches
 from shardgen.outputs.folder import ListedFile, OutputFolder
-from shardgen.outputs.schema import ANSWER_FIELDS
+from shardgen.outputs.schema import ANSWER_FIELDS, answer_fields
 from shardgen.records import RowResult
 from shardgen.stores.location import Location
 
@@ -27,10 +28,10 @@ METADATA_KEY = b"shardgen"
 CAUSES_KEY = b"shardgen.causes"
 # The SHA-256 of the whole file, computed with zeros where it is stored.
 CHECKSUM_KEY, BLANK_CHECKSUM = b"shardgen.sha256", b"0" * 64
-CHECKPOINT_SCHEMA = pa.schema([("row", pa.int64()), *ANSWER_FIELDS])
 ROW_GROUP_ROWS = 16384
 ROW_GROUP_BYTES = 16 << 20
 BLOCK_BYTES = 8 << 20
+UNCOUNTED = -1
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class FileMetadata:
     rows: int  # how many of the shard's rows had been read. A result file answers all of those, a checkpoint only some
     input_digest: str  # of those rows
     input_stamp: str  # of the file that they were read from
-    input_rows: int  # of that whole file
+    input_rows: int  # of that whole file; UNCOUNTED for a tar that was not read to its end
     fingerprint: str
     uses: Sequence[str]  # the settings that are in the fingerprint for these rows
     round: int  # of --retry-failed
@@ -95,13 +96,42 @@ def read_causes(saved: SavedFile) -> dict[int, Cause]:
 def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
     """Each with its row of the shard's source, in row order."""
     causes = read_causes(saved)
-    for first, batch in read_batches(*saved.file, CHECKPOINT_SCHEMA.names):
+    with opened(*saved.file) as file:
+        names = names_in(file.schema_arrow.names)
+    for first, batch in read_batches(*saved.file, checkpoint_schema(names).names):
         for index, fields in enumerate(batch.to_pylist(), first):
             row = fields.pop("row")  # always 0 in a media shard's result file
-            yield (
-                row if saved.is_checkpoint else saved.metadata.start + index,
-                RowResult(**fields, cause=causes.get(index)),
-            )
+            named = {name: [fields.pop(column) for column in answer_columns(name)] for name in names}
+            result = RowResult(**fields, cause=causes.get(index))
+            yield row if saved.is_checkpoint else saved.metadata.start + index, _with_answers(result, named)
+
+
+def _with_answers(result: RowResult, named: Mapping[str, Sequence[Any]]) -> RowResult:
+    """The usual columns are the first answer's, except that the error is the worst one's."""
+    answers: dict[str, RowResult] = {}
+    for name, (text, status) in named.items():
+        base = RowResult(status=status) if answers else result
+        error = (result.error or "").removeprefix(f"{name}: ") if status == result.status != "ok" else None
+        answers[name] = replace(
+            base, generated_text=text, status=status, error=error, cause=result.cause if error else None
+        )
+    return replace(result, answers=answers) if answers else result
+
+
+def result_columns(results: Sequence[RowResult], names: Sequence[str]) -> dict[str, pa.Array]:
+    """`names` are those of the job's named answers."""
+    columns = {
+        field.name: pa.array([getattr(result, field.name) for result in results], field.type) for field in ANSWER_FIELDS
+    }
+    for name in names:
+        answers, (text, status) = [result.answers[name] for result in results], answer_columns(name)
+        columns[text] = pa.array([answer.generated_text for answer in answers], pa.string())
+        columns[status] = pa.array([answer.status for answer in answers], pa.string())
+    return columns
+
+
+def checkpoint_schema(names: Sequence[str]) -> pa.Schema:
+    return pa.schema([("row", pa.int64()), *answer_fields(names)])
 
 
 class ResultFileWriter:
@@ -123,10 +153,7 @@ class ResultFileWriter:
             if result.cause:
                 self._causes[result.cause].append(index)
         self.counts.update(result.status for result in results)
-        answers = {
-            field.name: pa.array([getattr(result, field.name) for result in results], field.type)
-            for field in ANSWER_FIELDS
-        }
+        answers = result_columns(results, names_in(self._schema.names))
         self._pending.append(batch := pa.RecordBatch.from_pydict({**input_values, **answers}, self._schema))
         self._pending_rows += batch.num_rows
         self._pending_bytes += batch.nbytes

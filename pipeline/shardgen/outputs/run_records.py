@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
-from shardgen.outputs.folder import OutputFolder, Part, map_requests
-from shardgen.stores.location import Location
+from shardgen.outputs.folder import OutputFolder, Part
+from shardgen.stores.location import Location, map_requests
 
 Record = TypeVar("Record")
 LAST_RUN = "last-run.json"

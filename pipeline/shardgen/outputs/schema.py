@@ -1,15 +1,16 @@
 """The one schema of a job's result files, and fitting each file's own columns to it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardgen.answers import answer_columns
 from shardgen.errors import BadJobError, one_line
 from shardgen.inputs.columns import Columns
-from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import SOURCE, is_reserved, python_values
+from shardgen.inputs.files import InputFile, partitions_in
+from shardgen.inputs.readers.base import KEY, SOURCE, is_reserved, python_values
 from shardgen.records import MEDIA_FIELDS
 
 PREFIX = "input_"
@@ -30,32 +31,43 @@ INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
+def answer_fields(names: Iterable[str]) -> list[pa.Field]:
+    """`names` are those of the job's named answers."""
+    return [*ANSWER_FIELDS, *(pa.field(column, pa.string()) for name in names for column in answer_columns(name))]
+
+
 def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
     ids: list[pa.DataType] = []
     carried: dict[str, list[pa.DataType]] = {}
-    filled = [file.schema for file in files if file.rows] or [file.schema for file in files]
-    for schema in dict.fromkeys(filled):
-        ids.append(_plain(schema.field(columns.id).type) if columns.id in schema.names else pa.string())
-        for name, column in _carried(_no_rows(schema), columns).items():
+    filled = [file for file in files if file.rows] or files
+    for file in {(file.schema, file.is_counted): file for file in filled}.values():
+        schema, own = file.schema, columns.for_file(file)
+        ids.append(_plain(schema.field(own.id).type) if own.id in schema.names else pa.string())
+        for name, column in _carried(_no_rows(schema), own).items():
             carried.setdefault(name, []).append(_plain(column.type))
+    for source in (source for file in filled for source in getattr(file, "members", [file.source]) if "=" in source):
+        carried |= {name: [pa.string()] for name in partitions_in(source) if name not in carried}
     for types in (carried.get(columns.fields.get(field, ""), []) for field in ("messages", *MEDIA_FIELDS)):
         if pa.string() in types:  # a text file's JSON beside another file's structs
             types[:] = [pa.string()]
     if len(set(ids) - {pa.null()}) > 1 and any(map(pa.types.is_floating, ids)):
         ids.append(pa.string())  # a float would round large ids
-    fixed = [("id", _common(columns.id, ids)), ("source", pa.string()), ("row", pa.int64()), *ANSWER_FIELDS]
+    places = [("id", _common(columns.id, ids or [pa.string()])), ("source", pa.string()), ("row", pa.int64())]
+    fixed = [*places, *answer_fields(columns.asks)]
     return pa.schema(fixed + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
 
 
-def columns_left_out(file: InputFile, columns: Columns, schema: pa.Schema) -> list[str]:
-    """The file's columns that the frozen schema has no place for."""
-    carried = _carried(_no_rows(file.schema), columns)
+def columns_left_out(own: pa.Schema, columns: Columns, schema: pa.Schema) -> list[str]:
+    """The columns of a file's `own` schema that the job's frozen one has no place for."""
+    carried = _carried(_no_rows(own), columns)
     return [name for name in carried if PREFIX + name not in schema.names]
 
 
 def check_ids(file: InputFile, columns: Columns, schema: pa.Schema) -> None:
     """Finds an id that cannot be cast now, rather than hours into the run."""
-    kind = schema.field("id").type
+    kind, columns = schema.field("id").type, columns.for_file(file)
+    if not file.is_counted and columns.id != KEY:  # that would take reading the whole tar
+        return
     if columns.id not in file.schema.names:
         if file.rows and kind != pa.string():
             raise BadJobError(f"{file.location} has no column {columns.id}, and this job's ids are {kind}")
@@ -68,6 +80,7 @@ def input_columns(
     batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, schema: pa.Schema
 ) -> tuple[dict[str, pa.Array], list[str]]:
     """The result columns that come from the input, and the names of those whose values did not fit."""
+    columns = columns.for_file(file)
     input_values = {
         "id": ids_of(batch, first, file, columns, schema.field("id").type),
         "source": pa.repeat(file.source, batch.num_rows),
@@ -76,6 +89,10 @@ def input_columns(
     if SOURCE in batch.schema.names:
         input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
     carried, unfit = _carried(batch, columns), []
+    sources = batch[SOURCE].to_pylist() if SOURCE in batch.schema.names else [file.source] * batch.num_rows
+    partitions = {source: partitions_in(source) for source in set(sources) if "=" in source}
+    for name in {name for found in partitions.values() for name in found} - carried.keys():
+        carried[name] = pa.array([partitions.get(source, {}).get(name) for source in sources], pa.string())
     for field in schema:
         if field.name.startswith(PREFIX):
             name = field.name.removeprefix(PREFIX)
@@ -153,7 +170,7 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
     messages = columns.present(batch.schema, "messages")
     carried = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in media and pa.types.is_null(column.type):
+        if is_reserved(name) or (name in media and pa.types.is_null(column.type)):
             column = None
         elif (
             name in media
@@ -161,7 +178,7 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
             or "struct<bytes: " in str(column.type)
         ):
             column = _without_bytes(column)
-        if name != columns.id and not is_reserved(name) and column is not None:
+        if name != columns.id and column is not None:
             carried[name] = column
     return carried
 

@@ -9,11 +9,13 @@ from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile, RowReader
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.parquet import read_batches
-from shardgen.outputs.folder import ListedFile, OutputFolder, map_requests
+from shardgen.inputs.readers.tar import DamagedTarError
+from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest, Shard, shard_name
-from shardgen.outputs.results import FileMetadata, SavedFile, read_metadata, read_results
+from shardgen.outputs.results import UNCOUNTED, FileMetadata, SavedFile, read_metadata, read_results
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.records import FAILED
+from shardgen.stores.location import map_requests
 
 
 @dataclass
@@ -34,7 +36,16 @@ class ShardState:
 
     @property
     def complete(self) -> bool:
-        return self.published is not None and self.published_rows == self.shard.rows
+        return self.published is not None and self.published_rows == self.rows
+
+    @property
+    def rows(self) -> int:
+        """The shard's. Until a tar has been read to its end, an estimate that is above what was read."""
+        if self.shard.is_counted:
+            return self.shard.rows
+        if counts := [metadata.input_rows for _, metadata in self.saved if metadata.input_rows != UNCOUNTED]:
+            return counts[0]
+        return max([self.shard.rows, *(metadata.rows + 1 for _, metadata in self.saved)])
 
     def remove(self, condition: Callable[[FileMetadata], bool]) -> list[ListedFile]:
         removed = [saved for saved in self.saved if condition(saved.metadata)]
@@ -53,7 +64,7 @@ class ShardState:
 
     def counts(self, rows: int | None = None) -> Counter[str]:
         """By status: the published rows, and those that only checkpoints hold, among the shard's first `rows`."""
-        low, high = (self.shard.start + count for count in (self.published_rows, rows or self.shard.rows))
+        low, high = (self.shard.start + count for count in (self.published_rows, rows or self.rows))
         statuses: dict[int, str] = {}
         for file, _ in self.checkpoints if low < high else ():
             with suppress(BadJobError):  # another worker has deleted it
@@ -123,26 +134,34 @@ def cache_metadata(cache: VerificationCache, saved: SavedFile) -> None:
     cache.add(_result_fact(saved.file), asdict(saved.metadata))
 
 
-def is_verified(metadata: FileMetadata, stamp: str, rows: int, cache: VerificationCache) -> bool:
+def is_verified(metadata: FileMetadata, stamp: str, rows: int | None, cache: VerificationCache) -> bool:
     """Whether the input, at this stamp, is known to have this length and the rows that the results came from."""
-    return (metadata.input_stamp, metadata.input_rows) == (stamp, rows) or bool(
-        cache.get(_input_fact(metadata, stamp, rows))
-    )
+    is_same = metadata.input_stamp == stamp and rows in (None, metadata.input_rows)
+    return is_same or bool(cache.get(_input_fact(metadata, stamp, rows)))
 
 
 def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: VerificationCache) -> list[FileMetadata]:
     """Finds the results whose input rows have changed. It reads only rows that are not verified yet."""
     outdated, reader, stamp = [], RowReader(), file.entry.stamp
     for state in states:
-        file_metadata = [metadata for _, metadata in state.saved if not is_verified(metadata, stamp, file.rows, cache)]
+        file_metadata = [
+            metadata for _, metadata in state.saved if not is_verified(metadata, stamp, file.exact_rows, cache)
+        ]
         rows, position = RowHash(), state.shard.start
         for metadata in sorted(file_metadata, key=lambda metadata: metadata.rows):
-            if (stop := metadata.start + metadata.rows) <= file.rows:
-                for _, batch in reader.read(file, position, stop):
+            stop, is_same = metadata.start + metadata.rows, False
+            with suppress(DamagedTarError):
+                for first, batch in (
+                    reader.read(file, position, stop) if stop <= (file.exact_rows or stop) and file.rows else ()
+                ):
                     rows.add(batch)
-                position = stop
-            if position == stop and rows.digest() == metadata.input_digest:
-                cache.add(_input_fact(metadata, stamp, file.rows))
+                    position = first + batch.num_rows
+                # A tar that had been read to its end must not have grown.
+                must_end = not file.is_counted and metadata.input_rows == stop
+                has_more = must_end and any(reader.read(file, stop, stop + 1))
+                is_same = position == stop and rows.digest() == metadata.input_digest and not has_more
+            if is_same:
+                cache.add(_input_fact(metadata, stamp, file.exact_rows))
             else:
                 outdated.append(metadata)
     return outdated
@@ -161,5 +180,5 @@ def _result_fact(file: ListedFile) -> str:
     return f"result {file.entry.name} {file.entry.stamp}"
 
 
-def _input_fact(metadata: FileMetadata, stamp: str, rows: int) -> str:
+def _input_fact(metadata: FileMetadata, stamp: str, rows: int | None) -> str:
     return f"input {metadata.source} {stamp} {rows} {metadata.start} {metadata.input_digest}"

@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from shardgen.errors import JobError
-from shardgen.outputs.folder import OutputFolder, map_requests
+from shardgen.outputs.folder import OutputFolder
+from shardgen.stores.location import map_requests
 
 SAVE_INTERVAL_S = 120
 MAX_FILES = 8  # more are merged

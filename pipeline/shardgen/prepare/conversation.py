@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL.Image import Image
+
 from shardgen.errors import InvalidRowError, row_guard
-from shardgen.prepare.parts import MediaPart, from_json, media_part, media_values
-from shardgen.records import MEDIA_FIELDS, Request, is_missing
+from shardgen.prepare.parts import TIMES, MediaPart, media_part
+from shardgen.records import MEDIA_FIELDS, Request, from_json, is_missing, media_values
 
 MEDIA_TYPES = ("image", "video")
 # What OpenAI's formats call the same things.
 PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "input_image": "image"}
 PART_TYPES |= {"video_url": "video"}
 ROLES = {"developer": "system"}
+STILLS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 PLACEHOLDER = re.compile("<(image|video)>")  # as in LLaVA's and ShareGPT's data
 
 Shield = Callable[[list[str], bool], list[str]]  # as `ControlTokens.shield`
@@ -94,10 +97,12 @@ class _Builder:
     def __init__(self, request: Request, fill_placeholders: bool | None) -> None:
         self._request, self._fills_placeholders = request, fill_placeholders
         self._remarks: list[str] = []
+        self._stretch = _other_keys({name: getattr(request, name) for name in TIMES})
+        self._has_clips = False
         # The values of the row's media columns that have no place in the conversation yet, by their position.
         self._spare = {
             "image": dict(enumerate(media_values(request.image) + media_values(request.images))),
-            "video": dict(enumerate(media_values(request.video) + media_values(request.videos))),
+            "video": dict(enumerate(_clips(request.video) + media_values(request.videos))),
         }
 
     def build(self, default_prompt: str | None, default_system: str | None) -> Conversation:
@@ -117,13 +122,15 @@ class _Builder:
             raise InvalidRowError(
                 "bad_messages", "messages must have a user turn, and must not end with the assistant's"
             )
+        if self._fills_placeholders is not None:
+            self._place_media([turn for turn in turns if turn.role != "assistant"])
         if any(self._spare.values()):
-            if self._fills_placeholders is not None:
-                self._place_media([turn for turn in turns if turn.role != "assistant"])
             first_user.parts[:0] = [self._take(kind) for kind in MEDIA_TYPES for _ in range(len(self._spare[kind]))]
         if all(isinstance(part, str) and not part.strip() for part in turns[-1].parts):
             raise InvalidRowError("missing_value", "the last of the messages is blank")
 
+        if self._stretch and not self._has_clips:
+            self._remarks.append(f"a row has a {next(iter(self._stretch))} but no clip, so that is not used")
         system = _text(request.system, "system text")
         if turns[0].role != "system":
             if system := system if system.strip() else default_system or "":
@@ -134,9 +141,14 @@ class _Builder:
 
     def _place_media(self, turns: list[Turn]) -> None:
         found = [kind for turn in turns for text in turn.texts for kind in PLACEHOLDER.findall(text)]
-        kinds = [kind for kind in MEDIA_TYPES if kind in found and self._spare[kind]]
+        if not found:
+            return
+        in_parts = {part.kind for turn in turns for part in turn.parts if isinstance(part, MediaPart)}
+        kinds = [kind for kind in MEDIA_TYPES if kind in found and (self._spare[kind] or kind not in in_parts)]
         for kind in kinds:
-            if not self._fills_placeholders:
+            if not self._fills_placeholders and not self._spare[kind]:
+                self._remarks.append(f"a row has <{kind}> in its text, but no {kind}")
+            elif not self._fills_placeholders:
                 self._remarks.append(
                     f"a row has <{kind}> in its text, which stays text while its {kind}s go first; "
                     "--media-placeholders puts each in its place"
@@ -194,12 +206,22 @@ class _Builder:
         return self._media(kind, spare.pop(index), others)
 
     def _media(self, kind: str, value: Any, keys: Mapping[str, Any]) -> MediaPart:
-        part, unused = media_part(kind, value, keys)
+        part, unused = media_part(kind, value, keys, self._stretch if kind == "video" else {})
+        self._has_clips |= kind == "video"
         self._note_unused(kind, unused)
         return part
 
     def _note_unused(self, kind: str, keys: Sequence[str]) -> None:
         self._remarks += [f"a row's {kind} part has the key {key!s:.40}, which is not used" for key in keys]
+
+
+def _clips(cell: Any) -> list[Any]:
+    """In the column for one video, a list of pictures is its frames."""
+    values = media_values(cell)
+    is_frames = len(values) > 1 and all(
+        isinstance(value, Image) or (isinstance(value, str) and value.lower().endswith(STILLS)) for value in values
+    )
+    return [values] if is_frames else values
 
 
 def _other_keys(mapping: Mapping[str, Any], *known: str) -> dict[str, Any]:

@@ -21,8 +21,8 @@ def content_of(value: Any) -> str | bytes | None:
 
 
 class DecodedMedia:
-    def __init__(self) -> None:
-        self._cache: Cache[Any] = Cache(KEPT_BYTES)
+    def __init__(self, max_bytes: int | None = None) -> None:
+        self._cache: Cache[Any] = Cache(max_bytes or KEPT_BYTES)
         self._under_way: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
 

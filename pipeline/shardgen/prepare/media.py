@@ -5,17 +5,19 @@ import io
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import IO, Any
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory
 from shardgen.fetch.links import Downloads, Link, require_allowed
 from shardgen.prepare.budget import Reserve
+from shardgen.prepare.clip_cache import PIECE_BYTES
 from shardgen.prepare.limits import MAX_BYTES, require_within
 from shardgen.records import Failure, is_missing
-from shardgen.stores.location import URL, Location
+from shardgen.stores.location import URL, Location, Ranges
 
 # In these a URL names a bucket, so a row cannot choose the address that is contacted.
 BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "hf", "memory")
@@ -45,6 +47,7 @@ class RowMedia:
 
     downloads: Downloads = field(default_factory=dict)
     reserve: Reserve = field(default=lambda pixels: None)
+    clips: Callable[[str, int | None], Any] | None = None  # as `ClipCache.get`
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ def _open(path: str, policy: MediaPolicy, noun: str) -> IO[bytes]:
             raise InvalidRowError(*download)
         return download.open()
     try:
-        return _open_file(place, noun)
+        return _open_file(place, noun, policy.row.clips if place.origin and noun == "video" else None)
     except FileNotFoundError:
         hint = " (write / between folders, not a backslash)" * ("\\" in path)
         raise InvalidRowError("media_not_found", f"{noun} file not found: {place}{hint}") from None
@@ -166,18 +169,26 @@ def _in_a_store(url: re.Match[str], folder: Location, noun: str) -> Location:
     )
 
 
-def _open_file(location: Location, noun: str) -> IO[bytes]:
-    if location.origin:  # one request for most files. Whatever is wrong shows again below
+def _open_file(location: Location, noun: str, clips: Callable[[str, int | None], Any] | None) -> IO[bytes]:
+    if location.origin and not clips:  # one request for most files. Whatever is wrong shows again below
         with suppress(OSError):
             if 0 < len(data := location.read(0, WHOLE_IN_STORE_BYTES)) < WHOLE_IN_STORE_BYTES:
                 return io.BytesIO(data)
-    if (entry := location.stat()) is None:
+    if (entry := clips(str(location), None) if clips else location.stat()) is None:
         raise FileNotFoundError
     if not entry.size or entry.is_folder:
         raise InvalidRowError(
             "missing_value", f"{noun} {location} is {'not a file' if entry.is_folder else 'empty, or not a file'}"
         )
     require_within(entry.size, MAX_BYTES[noun], "bytes", f"{noun} {location}")
+    if clips:
+        piece_at = lru_cache(maxsize=1)(partial(clips, str(location)))
+
+        def read(start: int, stop: int) -> bytes:
+            piece, offset = divmod(start, PIECE_BYTES)
+            return bytes(piece_at(piece)[offset : offset + stop - start])
+
+        return io.BufferedReader(Ranges(read, entry.size, location), PIECE_ON_DISK_BYTES)
     if entry.size <= WHOLE_ON_DISK_BYTES:
         return io.BytesIO(location.read())
     return location.in_pieces(entry.size, PIECE_IN_STORE_BYTES if location.origin else PIECE_ON_DISK_BYTES)

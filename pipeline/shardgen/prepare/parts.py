@@ -1,6 +1,5 @@
 """A picture or a clip in a request, with what its row says about how to show it."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -60,8 +59,10 @@ class MediaPart:
         return [("image", frame) for frame in self.value] if self.is_frames else [(self.kind, self.value)]
 
 
-def media_part(kind: str, value: Any, keys: Mapping[str, Any]) -> tuple[MediaPart, list[str]]:
-    """`keys` stand beside the value. Also returns those that are not used."""
+def media_part(
+    kind: str, value: Any, keys: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[MediaPart, list[str]]:
+    """`keys` stand beside the value, and `defaults` in its row. Also returns those that are not used."""
     if isinstance(value, Mapping):
         keys = {**value, **keys}
         value = value["url"] if value.get("url") else {name: value.get(name) for name in ("bytes", "path")}
@@ -71,6 +72,7 @@ def media_part(kind: str, value: Any, keys: Mapping[str, Any]) -> tuple[MediaPar
     given = {
         name: inner for name, inner in keys.items() if not is_missing(inner) and (name, inner) != ("detail", "auto")
     }
+    given = {**defaults, **given}
     options = {name: _number(name, given.pop(name), limits) for name, limits in NUMBERS[kind].items() if name in given}
     options |= {name: seconds(name, given.pop(name)) for name in TIMES if kind == "video" and name in given}
     if "video_end" in options and options["video_end"] <= options.get("video_start", 0):
@@ -78,27 +80,9 @@ def media_part(kind: str, value: Any, keys: Mapping[str, Any]) -> tuple[MediaPar
     return MediaPart(kind, value, MediaOptions(**options)), list(given)
 
 
-def media_values(cell: Any) -> list[Any]:
-    """The pictures or clips in a cell, which holds one, a list, or either as JSON text."""
-    if is_missing(cell):
-        return []
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        try:
-            cell = from_json(cell)
-        except ValueError:  # a file's name may start so too
-            return [cell]
-    return list(cell) if isinstance(cell, list | tuple) else [cell]
-
-
-def from_json(text: str | bytes) -> Any:
-    """NaN, as pandas' missing cells are written, becomes None. Raises only ValueError."""
-    try:
-        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
 def seconds(name: str, value: Any) -> Fraction:
+    if isinstance(value, str):  # as spreadsheets and subtitles write a fraction; 1,500 could be either
+        value = re.sub(r"(?<=:\d\d),|,(?=\d\d?\s*$)", ".", value)
     if isinstance(value, timedelta | time):
         value = value.total_seconds() if isinstance(value, timedelta) else value.isoformat()
     if isinstance(value, str) and (clock := CLOCK.fullmatch(value.strip())):

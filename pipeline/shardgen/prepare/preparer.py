@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from numbers import Real
 from typing import Any
@@ -22,9 +22,24 @@ from shardgen.prepare.control import ControlTokens
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
 from shardgen.prepare.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
 from shardgen.prepare.media import RowMedia
+from shardgen.prepare.parts import TIMES
+from shardgen.prepare.splicing import spliced
 from shardgen.prepare.tokens import encode_text
-from shardgen.prepare.visuals import VisualLoader
-from shardgen.records import MEDIA_FIELDS, FilledTemplate, PreparedRequest, RawPrompt, Request, RowResult, is_missing
+from shardgen.prepare.visuals import VisualLoader, Visuals
+from shardgen.records import (
+    MEDIA_FIELDS,
+    AskedRequest,
+    Failure,
+    FilledTemplate,
+    Prepared,
+    PreparedAsks,
+    PreparedRequest,
+    RawPrompt,
+    Request,
+    RowResult,
+    answer_key,
+    is_missing,
+)
 from shardgen.settings import MAX_TOKENS, GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -50,6 +65,15 @@ class ModelInputs:
         return cls(loaded.processor, loaded.tokenizer, loaded.model.dtype, loaded.model.device, *limits)
 
 
+@dataclass
+class Processed:
+    """What a row's prompts share, so that its media is decoded and processed once."""
+
+    is_asked: bool = False  # whether the prompts are those of `--ask`
+    visuals: Visuals | None = None
+    first: tuple[PreparedRequest, Callable[[], list[int]]] | None = None  # with its tokens before the processor
+
+
 class Preparer:
     """Makes a `PreparedRequest` from a `Request`, for the `LLM` and for `shardgen plan`. Safe on many threads."""
 
@@ -57,7 +81,7 @@ class Preparer:
         self, model: LoadedModel | ModelInputs, settings: GeneratorSettings, stores: Stores, retry_limit: int = 0
     ) -> None:
         loaded = ModelInputs.of(model) if isinstance(model, LoadedModel) else model
-        self._loaded, self._settings, self._retry_limit = loaded, settings, retry_limit
+        self._loaded, self._retry_limit = loaded, retry_limit
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
         self._device, self._dtype = loaded.device, loaded.dtype
         self._multimodal = self._processor is not self._tokenizer
@@ -68,6 +92,10 @@ class Preparer:
         self._templated: Any = templated
         self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
         self._max_characters = min(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * (loaded.context_length or MAX_TOKENS))
+        self._special = frozenset(self._tokenizer.added_tokens_decoder)
+        names = (str(getattr(self._processor, f"{kind}_token", None) or "") for kind in MEDIA_TYPES)
+        self._placeholders = [self._tokenizer.convert_tokens_to_ids(name) for name in names if name]
+        self._use(settings)
 
     @property
     def has_chat_template(self) -> bool:
@@ -95,8 +123,12 @@ class Preparer:
     def with_settings(self, settings: GeneratorSettings) -> "Preparer":
         """With other settings for the prompt and for generation."""
         other = copy(self)
-        other._settings = settings
+        other._use(settings)
         return other
+
+    def _use(self, settings: GeneratorSettings) -> None:
+        self._settings = settings
+        self._asks = {name: self.with_settings(own) for name, own in settings.asks.items()}
 
     def links_of(self, request: Request) -> list[Link]:
         """What `prepare` needs to have been downloaded. Nothing for a request that it is going to refuse."""
@@ -107,6 +139,10 @@ class Preparer:
         return []
 
     def conversation_of(self, request: Request) -> Conversation:
+        """Of an `AskedRequest`, that of its first prompt."""
+        if isinstance(request, AskedRequest):
+            name, prompt = next(iter(request.prompts.items()))
+            return self._asks[name].conversation_of(request.single(prompt if isinstance(prompt, str) else "?"))
         settings, is_raw = self._settings, isinstance(request.prompt, RawPrompt)
         if not (is_raw or settings.raw):
             return build_conversation(request, settings.prompt, settings.system, settings.media_placeholders)
@@ -114,14 +150,25 @@ class Preparer:
         unused = ["--system is not used for /v1/completions requests, which get no chat template"]
         return replace(conversation, remarks=[*conversation.remarks, *unused * bool(settings.system)])
 
-    def outcome(
-        self, key: int, request: Request | InvalidRowError, row: RowMedia = NOTHING_READY
-    ) -> PreparedRequest | RowResult:
+    def outcome(self, key: int, request: Request | InvalidRowError, row: RowMedia = NOTHING_READY) -> Prepared:
         """The prepared request, or the result that says why there is none."""
+        if not isinstance(request, AskedRequest):
+            return self._outcome(key, request, row, Processed())
+        outcomes, processed = {}, Processed(is_asked=True)
+        for index, (name, preparer) in enumerate(self._asks.items()):
+            if (prompt := request.prompts.get(name)) is not None:
+                # The name is in the id, so that two answers to one prompt are two samples.
+                single = InvalidRowError(*prompt) if isinstance(prompt, Failure) else request.single(prompt, name)
+                outcomes[answer_key(key, index)] = preparer._outcome(answer_key(key, index), single, row, processed)
+        return PreparedAsks(outcomes)
+
+    def _outcome(
+        self, key: int, request: Request | InvalidRowError, row: RowMedia, processed: Processed
+    ) -> PreparedRequest | RowResult:
         try:
             if isinstance(request, InvalidRowError):
                 raise request
-            return self.prepare(key, request, row)
+            return self.prepare(key, request, row, processed)
         except InvalidRowError as error:
             return RowResult(status="invalid", cause=error.cause, error=one_line(str(error)))
         except Exception as error:
@@ -131,15 +178,22 @@ class Preparer:
                 status="oom", cause="out_of_memory", error=f"out of memory while decoding its media ({describe(error)})"
             )
 
-    def prepare(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> PreparedRequest:
+    def prepare(
+        self, key: int, request: Request, row: RowMedia = NOTHING_READY, processed: Processed | None = None
+    ) -> PreparedRequest:
+        settings = self._settings
         with row_guard("processor_error", "the model's template or processor refused it"):
-            row_limit = _row_limit(request.max_new_tokens)
-            limit = row_limit or self._settings.max_new_tokens
+            own_limit = _row_limit(request.max_new_tokens)
+            if processed and processed.is_asked and "max_new_tokens" in settings.model_fields_set:
+                own_limit = settings.max_new_tokens
+            limit = own_limit or settings.max_new_tokens
             if request.tensors is None:
-                prepared = self._from_conversation(key, request, limit, row)
+                prepared = self._from_conversation(key, request, limit, row, processed or Processed())
+            elif settings.answer_prefix:
+                raise InvalidRowError("bad_value", "answer_prefix cannot be added to a request made from tensors")
             else:
                 prepared = self._from_tensors(key, _request_tensors(request), limit, visuals=1)
-            if self._settings.temperature:
+            if settings.temperature:
                 prepared = replace(prepared, identity=str(key if request.id is None else request.id))
         context = self._loaded.context_length
         if context is not None and prepared.length + limit > context:
@@ -148,15 +202,15 @@ class Preparer:
                 f"the prompt is too long: {prepared.length} tokens plus max_new_tokens {limit} "
                 f"exceed the model's context length of {context}; shorten it or lower max_new_tokens",
             )
-        if self._retry_limit > limit and not row_limit:
+        if self._retry_limit > limit and not own_limit:
             return replace(prepared, max_new_tokens=min(self._retry_limit, (context or 2**63) - prepared.length))
         return prepared
 
-    def _from_conversation(self, key: int, request: Request, limit: int, row: RowMedia) -> PreparedRequest:
-        conversation, is_raw = (
-            self.conversation_of(request),
-            self._settings.raw or isinstance(request.prompt, RawPrompt),
-        )
+    def _from_conversation(
+        self, key: int, request: Request, limit: int, row: RowMedia, processed: Processed
+    ) -> PreparedRequest:
+        conversation = self.conversation_of(request)
+        is_raw = self._settings.raw or isinstance(request.prompt, RawPrompt)
         if (characters := sum(map(len, conversation.texts))) > self._max_characters:
             raise InvalidRowError(
                 "too_large",
@@ -170,21 +224,29 @@ class Preparer:
         else:
             text = self._render(shielded := conversation.shielded(self._control.shield))
             remarks += shielded.left_out_of(text, self._template)
+        if prefix := prefix_of(self._settings):
+            text += self._control.shield([prefix])[0]
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
         bos, is_templated = self._tokenizer.bos_token, self._templated is not None and not is_raw
         complete = (is_templated and not self._multimodal) or bool(bos and text.startswith(bos))
         processor = self._control.processor_for(text)
+        tokenize = partial(encode_text, getattr(processor, "tokenizer", processor), text, not complete)
         if not self._multimodal or (not media and self._text_tensors is not None):
-            tokens = encode_text(getattr(processor, "tokenizer", processor), text, add_special_tokens=not complete)
-            zeros = (self._text_tensors if self._multimodal else None) or {}
+            tokens, zeros = tokenize(), (self._text_tensors if self._multimodal else None) or {}
             per_token = {name: torch.zeros(1, len(tokens), dtype=dtype) for name, dtype in zeros.items()}
             return PreparedRequest(key, self._checked(tokens), limit, {}, per_token, remarks=remarks)
 
         def process(**media: Any) -> Mapping[str, Any]:
             return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
 
-        visuals = self.visuals.load(conversation, os.fspath(request.folder), row)
+        first = processed.first
+        if first and (same := spliced(first[0], first[1](), tokenize(), self._special, self._placeholders)):
+            return replace(same, key=key, tokens=self._checked(same.tokens), max_new_tokens=limit, remarks=remarks)
+        visuals = processed.visuals = processed.visuals or self.visuals.load(
+            conversation, os.fspath(request.folder), row
+        )
         prepared = self._from_tensors(key, visuals.through(process), limit, len(media))
+        processed.first = first or (prepared, tokenize)
         return replace(prepared, remarks=remarks + visuals.remarks)
 
     def _render(self, conversation: Conversation) -> str:
@@ -248,6 +310,11 @@ class Preparer:
         return PreparedRequest(key, tokens, limit, media, per_token, visuals=visuals if media else 0)
 
 
+def prefix_of(settings: GeneratorSettings) -> str:
+    """A space belongs to the token after it, so the model is left to write one at the end."""
+    return (settings.answer_prefix or "").rstrip(" ")
+
+
 def _row_limit(value: Any) -> int | None:
     if is_missing(value):
         return None
@@ -266,7 +333,7 @@ def _row_limit(value: Any) -> int | None:
 
 
 def _request_tensors(request: Request) -> Mapping[str, Any]:
-    if any(getattr(request, name) is not None for name in ("prompt", "messages", "system", *MEDIA_FIELDS)):
+    if any(getattr(request, name) is not None for name in ("prompt", "messages", "system", *MEDIA_FIELDS, *TIMES)):
         raise InvalidRowError("bad_value", "a request made from tensors cannot also have text or media")
     if not isinstance(request.tensors, Mapping) or "input_ids" not in request.tensors:
         raise InvalidRowError("bad_value", "the request's tensors have no input_ids")

@@ -8,6 +8,7 @@ import random
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ from shardgen.stores.base import Entry, Store, TransientError, Wanted
 from shardgen.stores.local import LocalStore
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+REQUESTS_AT_ONCE = 16
 URL = re.compile(r"(?P<origin>(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/]*))(?P<path>.*)", re.DOTALL)
 DEFAULT_RETRY_SECONDS = 120
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10
@@ -134,7 +137,7 @@ class Location:
 
     def in_pieces(self, size: int, piece_bytes: int) -> IO[bytes]:
         """Open, with each read retried like any other operation."""
-        return io.BufferedReader(_Ranges(self, size), piece_bytes)
+        return io.BufferedReader(Ranges(self.read, size, self), piece_bytes)
 
     def put(self, content: IO[bytes], scratch: "Location", replace: bool = True) -> None:
         def put(store: Store, url: str) -> None:
@@ -148,11 +151,23 @@ class Location:
             self.stores.attempt(self, lambda store, url: store.delete(url))
 
 
-class _Ranges(io.RawIOBase):
+def map_requests(work: Callable[[Item], T], items: list[Item], near: Location) -> list[T]:
+    """Like `map`, in threads if `near` is in an object store. On a disk, threads would only contend."""
+    if not near.origin or len(items) < 2:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Ranges(io.RawIOBase):
     """Each read is a request of its own, so a file that is open outlives the server's restart."""
 
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
+    def __init__(self, read: Callable[[int, int], bytes], size: int, name: object) -> None:
+        """`read` takes a start and a stop, and may return only the first of those bytes."""
+        self._read, self._size, self._name, self._position = read, size, name, 0
 
     def readable(self) -> bool:
         return True
@@ -165,9 +180,9 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         stop = min(self._size, self._position + len(buffer))
-        data = self._location.read(self._position, stop) if self._position < stop else b""
+        data = self._read(self._position, stop) if self._position < stop else b""
         if len(data) > len(buffer):
-            raise BadJobError(f"the server of {self._location} cannot send a part of a file; copy the file elsewhere")
+            raise BadJobError(f"the server of {self._name} cannot send a part of a file; copy the file elsewhere")
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -1,6 +1,8 @@
 """S3, and any other store that fsspec knows."""
 
 import errno
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,6 +16,7 @@ from shardgen.stores.faults import CredentialsError, sorted_error, status_of
 
 # What stores call a file's version, the surest first.
 VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "modify", "created")
+MAX_PUT_IN_MEMORY_BYTES = 64 << 20
 
 
 class RemoteStore:
@@ -81,14 +84,21 @@ class RemoteStore:
             path = self._path(url)
             if not self._files.async_impl:  # the kinds that have real folders
                 self._files.makedirs(self._files._parent(path), exist_ok=True)
-        data = content.read()  # not streamed: a stream that is cut short commits the part that it has
-        try:
-            with self._sorted_errors(url):
-                self._files.pipe_file(path, data, mode="overwrite" if replace else "create")
-        except OSError as error:
-            if any(status_of(cause) == 412 for cause in exception_chain(error)):
-                raise FileExistsError(errno.EEXIST, "another worker wrote it first") from error
-            raise
+        # Whole before the upload starts: a stream that is cut short commits the part that it has.
+        with tempfile.SpooledTemporaryFile(MAX_PUT_IN_MEMORY_BYTES) as whole:
+            shutil.copyfileobj(content, whole)
+            is_large, mode = whole.tell() > MAX_PUT_IN_MEMORY_BYTES, "overwrite" if replace else "create"
+            whole.seek(0)
+            try:
+                with self._sorted_errors(url):
+                    if is_large:
+                        self._files.put_file(f"/dev/fd/{whole.fileno()}", path, mode=mode)
+                    else:
+                        self._files.pipe_file(path, whole.read(), mode=mode)
+            except OSError as error:
+                if any(status_of(cause) == 412 for cause in exception_chain(error)):
+                    raise FileExistsError(errno.EEXIST, "another worker wrote it first") from error
+                raise
 
     def delete(self, url: str) -> None:
         with self._sorted_errors(url):

@@ -17,12 +17,13 @@ from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.search import FileSearch
+from shardgen.inputs.sidecars import with_sidecar
 from shardgen.inputs.sources import FoundFile, locations_of, media_kind
-from shardgen.outputs.folder import OutputFolder, map_requests
+from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.results import SavedFile, read_causes
 from shardgen.outputs.state import OutputState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.stores.location import Location
+from shardgen.stores.location import Location, map_requests
 
 # `removed` is no longer among the inputs. `unreachable` is in a folder that is not there, as on another machine.
 InputState = Literal["same", "changed", "removed", "unreachable"]
@@ -77,7 +78,7 @@ def audit_results(output: OutputFolder, output_state: OutputState, audit: Audit)
                     (codes.get(row), error) for row, error in enumerate(batch["error"].to_pylist(), first) if error
                 ]
                 rows += batch.num_rows
-                if not saved.is_checkpoint:
+                if not saved.is_checkpoint and len(batch):
                     numbers = np.zeros(len(batch)) if members else np.arange(first, rows) + metadata.start
                     exact &= np.array_equal(batch["row"], numbers)
                     exact &= batch["source"].to_pylist() == (members[first:rows] or [metadata.source] * len(batch))
@@ -115,7 +116,7 @@ def audit_inputs(
             if not is_hub_name(text):  # listing one would download it
                 found |= {
                     file.location: file
-                    for file in find_files([text], output.location, columns, read_options, manifest.media_roots).files
+                    for file in find_files([text], output.location, columns, read_options, manifest.forms).files
                 }
                 listed += 1
     seen: set[Location] = set()
@@ -142,12 +143,12 @@ def audit_inputs(
                 if entry := found[location].entry if location in found else location.stat():
                     seen.add(location.resolved())
                     file_metadata = [metadata for state in states for _, metadata in state.saved]
-                    rows = manifest.files[source].rows
+                    rows = manifest.files[source].exact_rows
                     if all(is_verified(metadata, entry.stamp, rows, cache) for metadata in file_metadata):
                         return "same"
                     try:
                         file = inspect_file(location, entry, source, read_options)
-                        changed = file.rows != rows or outdated_metadata(file, states, cache)
+                        changed = file.exact_rows != rows or outdated_metadata(file, states, cache)
                     except BadJobError:
                         return "changed"
                     return "changed" if changed else "same"
@@ -168,6 +169,9 @@ def audit_inputs(
         0,
         [file for file in found.values() if file.location not in seen and file.location.resolved() not in seen],
     )
+    if columns.skip_existing:
+        skipped = with_sidecar([file for file in new if media_kind(file.entry.name)], columns.skip_existing)
+        new = [file for file in new if file.location not in skipped]
     for file in new:
         with suppress(BadJobError):
             new_rows += 1 if media_kind(file.entry.name) else inspect_file(*file[:2], "", read_options).rows

@@ -5,7 +5,10 @@ import csv
 import json
 import math
 import re
+import threading
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -18,8 +21,23 @@ from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.state import OutputState
 from shardgen.outputs.verification_cache import VerificationCache
 
+WRITTEN, UNCHANGED = "written", "were there already, with the same text"
 # Spreadsheets skip leading blanks, and East Asian ones also act on the full-width signs.
 FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+@dataclass
+class Outcomes:
+    """What became of an export's files or rows, each in words that follow a number. Any thread may add to it."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def add(self, outcome: str, example: str, count: int = 1) -> None:
+        with self._lock:
+            self.counts[outcome] += count
+            self.examples.setdefault(outcome, example)
 
 
 class PublishedResults:
@@ -33,7 +51,7 @@ class PublishedResults:
         saved = (state.published for state in output_state.states.values())
         self.saved = [file for file in saved if file and job.made(file.metadata)]
         self.rows = sum(file.metadata.rows for file in self.saved)
-        self.rows_missing = sum(state.shard.rows for state in output_state.states.values()) - self.rows
+        self.rows_missing = sum(state.rows for state in output_state.states.values()) - self.rows
 
     def batches(self, statuses: Collection[str]) -> Iterator[pa.RecordBatch]:
         for saved in self.saved:

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BadJobError, InvalidRowError
-from shardgen.inputs.columns import requests_in
 from shardgen.inputs.files import RowReader
+from shardgen.inputs.readers.base import Batches
 from shardgen.inputs.readers.parquet import read_batches
+from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
+from shardgen.inputs.requests import requests_in
 from shardgen.job.announce import column_uses, emit_warnings, warn_of_uncastable
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext, WorkerConfig, new_run_id
@@ -23,7 +26,7 @@ from shardgen.outputs.run_records import latest_speed
 from shardgen.outputs.schema import input_columns
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.prepare.media import RowMedia
-from shardgen.records import Emit, Item, PreparedRequest, Request, RowResult
+from shardgen.records import Emit, Item, Prepared, PreparedAsks, PreparedRequest, Request
 from shardgen.settings import JobSpec
 from shardgen.tools.first_request import FirstRequest, describe_request
 from shardgen.tools.prompt_stats import BadRows, Bin, Groups, Lengths, PromptStats
@@ -70,6 +73,7 @@ class Plan:
     rows_left: int
     rows_read: int
     sampled: bool
+    rows_estimated: bool  # as they are in tars, which have no count
     bad_rows: int  # this field and those down to `groups` cover only the rows that were read
     bad_row_causes: list[BadRows]
     repeated_ids: int
@@ -106,7 +110,10 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
         expected, first = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats, emit))
     if repeated := repeats.find():
         warnings.append(repeated.message)
-    rows_left, estimate = work.rows_left, None
+    planned, estimate = sum(task.rows for task in work.tasks), None
+    is_sampled, has_tars = planned > (sample or planned), any(task.to_the_end for task in work.tasks)
+    correction = 0 if is_sampled else stats.rows - planned  # tars that were read whole are counted now
+    rows_left = max(0, work.rows_left + correction)
     if speed:
         hours = rows_left / speed.rows_per_second / 3600
         estimate = Estimate(str(timed.location), round(speed.rows_per_second, 3), float(f"{hours:.4g}"))
@@ -120,10 +127,11 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
         files=sum(len(work.manifest.files[source].members) or 1 for source in {shard.source for shard in shards}),
         shards=len(shards),
         shards_left=len(work.tasks),
-        rows=work.rows,
+        rows=work.rows + correction,
         rows_left=rows_left,
         rows_read=stats.rows,
-        sampled=stats.rows < sum(task.rows for task in work.tasks),
+        sampled=is_sampled,
+        rows_estimated=is_sampled and has_tars,
         bad_rows=stats.bad_rows,
         bad_row_causes=stats.causes(),
         repeated_ids=repeated.rows if repeated else 0,
@@ -166,7 +174,8 @@ def _examine(
     settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
     meta_model = load(spec.model, settings, run.stores, weights=False)
     check_token_limit(settings, meta_model.context_length, work)  # this and the next two raise as in a run
-    sampling_params(spec, meta_model)
+    for own in (spec, *spec.asks.values()):
+        sampling_params(own, meta_model)
     warmup_requests(meta_model, spec, run.stores)
     preparer, remarks = Preparer(meta_model, spec, run.stores), RowRemarks(run.emit)
     warn_of_settings(spec, preparer.has_chat_template, run.emit)
@@ -181,15 +190,16 @@ def _examine(
     stats.begin(expected.limits, window_rows(expected.limits.batch_size), expected.engine == "continuous", visual)
     firsts: dict[int, FirstRequest] = {}  # by key. Rows finish in any order
 
-    def prepare(key: int, request: Request | InvalidRowError, row: RowMedia) -> PreparedRequest | RowResult:
+    def prepare(key: int, request: Request | InvalidRowError, row: RowMedia) -> Prepared:
         prepared = preparer.outcome(key, request, row)
+        outcomes = list(prepared.outcomes.values()) if isinstance(prepared, PreparedAsks) else [prepared]
         if (
             isinstance(request, Request)
-            and isinstance(prepared, PreparedRequest)
+            and isinstance(first := outcomes[0], PreparedRequest)
             and key < min(list(firsts), default=math.inf)
         ):
             conversation = preparer.conversation_of(request)
-            firsts[key] = describe_request(*stats.place_of(key), prepared, conversation, meta_model.tokenizer)
+            firsts[key] = describe_request(*stats.place_of(key), first, conversation, meta_model.tokenizer)
         return prepared
 
     stages = Stages(prepare, preparer.links_of, spec, run.stores, DECODE_BYTES)
@@ -206,8 +216,8 @@ def _examine(
 
 def _items(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedIds, emit: Emit) -> Iterator[Item]:
     reader = RowReader()
-    for task, start, stop in stretches(work.tasks, sample):
-        for first, batch in reader.read(task.file, start, stop):
+    for task, start, stop in _merged_for_tars(stretches(work.tasks, sample)):
+        for first, batch in _up_to_damage(reader.read(task.file, start, stop), emit):
             input_values, uncastable = input_columns(batch, first, task.file, work.columns, work.schema)
             repeats.add(input_values)
             if uncastable:
@@ -216,6 +226,21 @@ def _items(work: Work, sample: int | None, stats: PromptStats, repeats: Repeated
             requests = requests_in(batch, range(batch.num_rows), task.file, work.columns)
             for location, request in zip(places, requests, strict=True):
                 yield Item(stats.expect(*location), request)
+
+
+def _merged_for_tars(found: Iterator[tuple[Task, int, int]]) -> Iterator[tuple[Task, int, int]]:
+    """Reaching a tar's row means reading all before it, so as many are taken from its start."""
+    for _, group in groupby(found, lambda stretch: stretch[0].shard.number):
+        task = (own := list(group))[0][0]
+        rows = sum(stop - start for _, start, stop in own)
+        yield from own if task.shard.is_counted else [(task, 0, task.stop if rows == task.rows else rows)]
+
+
+def _up_to_damage(batches: Batches, emit: Emit) -> Batches:
+    try:
+        yield from batches
+    except DamagedTarError as error:
+        emit("damaged_input", message=str(error))
 
 
 def stretches(tasks: Sequence[Task], sample: int | None) -> Iterator[tuple[Task, int, int]]:

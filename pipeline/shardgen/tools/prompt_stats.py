@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardgen.causes import Cause
 from shardgen.engine.planner import Limits, in_plan_order, next_group, padded_shape
-from shardgen.records import PreparedRequest, RowResult
+from shardgen.records import PreparedRequest, RowResult, row_and_answer
 
 EXAMPLES = 3
 
@@ -81,12 +81,13 @@ class PromptStats:
         return self._places[key]
 
     def add(self, requests: Sequence[PreparedRequest], refused: Sequence[tuple[int, RowResult]]) -> None:
-        for key, result in refused:
+        """A row's named answers come together, and it is a bad row once, however many of them are refused."""
+        for key, result in {row_and_answer(key)[0]: result for key, result in refused}.items():
             (source, row), cause = self._places.pop(key), self._causes.setdefault(result.cause, BadRows())
             cause.rows, self.bad_rows = cause.rows + 1, self.bad_rows + 1
             cause.examples += [{"source": source, "row": row, "error": result.error}] * (cause.rows <= EXAMPLES)
         for request in requests:
-            del self._places[request.key]
+            self._places.pop(row_and_answer(request.key)[0], None)
             self._lengths[request.length] += 1
             self._visual[request.length] += sum(token in self._visual_tokens for token in request.tokens)
             self.at_limit[request.length + request.max_new_tokens] += 1

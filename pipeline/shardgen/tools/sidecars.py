@@ -1,45 +1,52 @@
-"""A `.txt` beside each picture or clip, as training tools read captions."""
+"""A text file beside each picture or clip, as training tools read captions."""
 
 import io
 import posixpath
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from shardgen.errors import BadJobError, JobError
+from shardgen.errors import BadJobError, InvalidRowError, JobError
 from shardgen.inputs.columns import Columns
+from shardgen.inputs.layouts import FILE_NAME_COLUMNS
+from shardgen.inputs.sidecars import sidecar_of
 from shardgen.inputs.sources import locations_of
-from shardgen.outputs.folder import map_requests
 from shardgen.outputs.schema import PREFIX
-from shardgen.prepare.parts import media_values
-from shardgen.records import MEDIA_FIELDS
-from shardgen.stores.location import URL, Location
-from shardgen.tools.export import PublishedResults
+from shardgen.prepare.conversation import build_conversation
+from shardgen.records import MEDIA_FIELDS, Request
+from shardgen.stores.location import URL, Location, map_requests
+from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults
+from shardgen.tools.export_text import NO_TEXT, ExportText
 
-WRITTEN, UNCHANGED = "written", "were there already, with the same text"
 KEPT = "exist with other text, and were kept; --overwrite replaces them"
-SHARED = "rows were left out, as an earlier row has the same .txt"
+SHARED = "rows were left out, as an earlier row has the same .txt or other sidecar"
 NO_FILE = "rows were left out, as they have no single media file that is here"
 
 
-@dataclass
-class Outcomes:
-    counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)
-
-    def add(self, outcome: str, example: str) -> None:
-        self.counts[outcome] += 1
-        self.examples.setdefault(outcome, example)
-
-
-def write_sidecars(published: PublishedResults, statuses: Collection[str], overwrite: bool) -> Outcomes:
-    columns, near = Columns.of(published.job.settings), published.output.location
-    names = [PREFIX + columns.fields[kind] for kind in MEDIA_FIELDS if kind in columns.fields]
-    if not (names := [name for name in names if name in published.schema.names]):
-        raise BadJobError("this job has no image or video column with paths, so there is nothing to put a .txt beside")
+def write_sidecars(
+    published: PublishedResults, text: ExportText, statuses: Collection[str], overwrite: bool
+) -> Outcomes:
+    columns, near, schema = Columns.of(published.job.settings), published.output.location, published.schema
+    fields = {field: PREFIX + columns.fields.get(field, "") for field in MEDIA_FIELDS}
+    if not (fields := {field: name for field, name in fields.items() if name in schema.names}):
+        fields = {
+            field: PREFIX + name
+            for field, name in zip(("image", "images"), FILE_NAME_COLUMNS, strict=True)
+            if PREFIX + name in schema.names
+        }
+    fields |= (
+        {"messages": f"{PREFIX}messages"}
+        if "messages" in columns.fields and f"{PREFIX}messages" in schema.names
+        else {}
+    )
+    if not fields or not any(file.is_counted for file in published.manifest.files.values()):
+        raise BadJobError(
+            f"this job has no image or video column with paths, so there is nothing to put a .{text.extension} beside"
+            + "; for tars, use --format webdataset"
+            * any(not file.is_counted for file in published.manifest.files.values())
+        )
     outcomes, taken = Outcomes(), set[str]()
 
     @lru_cache(maxsize=1024)
@@ -50,17 +57,21 @@ def write_sidecars(published: PublishedResults, statuses: Collection[str], overw
     def captions() -> Iterator[list[tuple[Location, Location, str]]]:
         for batch in published.batches(statuses):
             batch_captions = []
-            for row in batch.select(["source", "row", "generated_text", *names]).to_pylist():
-                paths = [path for name in names for path in _paths(row[name])]
+            for row in batch.select(
+                list(dict.fromkeys(["source", "row", *text.columns, *fields.values()]))
+            ).to_pylist():
+                paths = _paths({field: row[name] for field, name in fields.items()})
                 media = _location(paths[0], folder_of(row["source"])) if len(paths) == 1 else None
-                target = media and replace(media, path=posixpath.splitext(media.path)[0] + ".txt")
-                if not media or not target or target == media or row["generated_text"] is None:
+                target = media and sidecar_of(media, text.extension)
+                if not media or not target or target == media:
                     outcomes.add(NO_FILE, f"{row['source']} row {row['row']}")
+                elif (caption := text.of(row)) is None:
+                    outcomes.add(NO_TEXT, f"{row['source']} row {row['row']}")
                 elif str(target) in taken:
                     outcomes.add(SHARED, str(media))
                 else:
                     taken.add(str(target))
-                    batch_captions.append((media, target, row["generated_text"]))
+                    batch_captions.append((media, target, caption))
             yield batch_captions
 
     for group in captions():
@@ -69,8 +80,12 @@ def write_sidecars(published: PublishedResults, statuses: Collection[str], overw
     return outcomes
 
 
-def _paths(cell: Any) -> list[Any]:
-    return [item.get("path") if isinstance(item, dict) else item for item in media_values(cell)]
+def _paths(cells: dict[str, Any]) -> list[Any]:
+    """Of the row's media, in its columns or inside its messages."""
+    with suppress(InvalidRowError):
+        values = [part.value for part in build_conversation(Request(**cells), "any", None).media()]
+        return [value.get("path") if isinstance(value, dict) else value for value in values]
+    return []
 
 
 def _location(path: Any, folder: Location | None) -> Location | None:

@@ -49,6 +49,7 @@ class JobStatus:
     seconds_left: float | None
     audit: Audit
     shards: list[ShardStatus]
+    rows_estimated: bool = False  # whether some are in tars that have not been read to their end
 
 
 def read_status(output_name: str) -> JobStatus:
@@ -73,11 +74,13 @@ def read_status(output_name: str) -> JobStatus:
         _shard_status(state, counts[number].total(), inputs[state.shard.source], number in active_shards)
         for number, state in output_state.states.items()
     ]
+    is_estimate = any(not state.shard.is_counted and not state.complete for state in output_state.states.values())
     if unfinished := [shard for shard in shards if shard.state in ("under_way", "waiting")]:
         missing = sum(shard.rows - output_state.states[shard.shard].published_rows for shard in unfinished)
         audit.fail(
-            f"no published result for {counted(missing, 'row')} in {counted(len(unfinished), 'shard')}, "
-            f"from shard {unfinished[0].shard}"
+            f"no published result for {'about ' * is_estimate}{counted(missing, 'row')} "
+            f"in {counted(len(unfinished), 'shard')}, "
+            f"from shard {unfinished[0].shard} ({unfinished[0].source})"
         )
 
     done, left = (
@@ -107,6 +110,7 @@ def read_status(output_name: str) -> JobStatus:
         seconds_left=0 if not left else round(left / speed, 1) if timed else None,
         audit=audit,
         shards=shards,
+        rows_estimated=is_estimate,
     )
 
 
@@ -115,4 +119,4 @@ def _shard_status(state: ShardState, rows_done: int, source: InputState, active_
     name: State = "under_way" if rows_done or active_shards else "waiting"
     name = "done" if state.complete else "removed" if source == "removed" else name
     file = f"{shard_name(shard.source, shard.start)}.parquet" if state.published else None
-    return ShardStatus(shard.number, shard.source, shard.start, shard.rows, rows_done, name, source, file)
+    return ShardStatus(shard.number, shard.source, shard.start, state.rows, rows_done, name, source, file)

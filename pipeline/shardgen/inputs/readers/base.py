@@ -19,10 +19,12 @@ BATCH_BYTES = 16 << 20
 DISK_BUFFER_BYTES, STORE_BUFFER_BYTES = 1 << 20, 8 << 20
 SIGNED_BYTES = 64 << 10
 
-# Columns that a reader may add to a batch. They are in no schema, digest or result.
+# Columns that a reader may add to a batch. They are in no digest or result.
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
+KEY, IMAGES, VIDEOS = "shardgen:key", "shardgen:images", "shardgen:videos"  # where a layout fixes the id and the media
+CONTENT = "shardgen:content"  # a digest of the whole row, which stands for all of its columns
 # With a column's name after it: what the digest takes for a value, where a release has corrected how that is read.
 DIGESTED = "shardgen:digested:"
 LABELS = b"shardgen:labels"  # in a field's metadata: the names of its numbered classes, as JSON
@@ -34,7 +36,7 @@ Cursor = Callable[[], int]
 
 @dataclass(frozen=True)
 class Layout:
-    rows: int
+    rows: int  # of a tar, an estimate
     schema: pa.Schema
     signature: str  # cheap, and different for nearly any two files
     dialect: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the reader's own findings, as JSON
@@ -67,7 +69,7 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
 
 
 def is_reserved(name: str) -> bool:
-    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT) or name.startswith(DIGESTED)
+    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT, KEY, IMAGES, VIDEOS, CONTENT) or name.startswith(DIGESTED)
 
 
 def python_values(array: pa.Array) -> list[Any]:

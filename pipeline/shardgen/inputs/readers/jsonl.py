@@ -77,6 +77,20 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
         yield from batches_of(_filled(lines), parse, schema, cursor)
 
 
+def array_of(values: list[Any]) -> pa.Array:
+    """JSON values as a column, with the type that they would have in a file of just these."""
+    values = [None if is_missing(value) else value for value in values]
+    kind = TYPES.get(frozenset(_kind(value) for value in values if value is not None), pa.string())
+    if kind == pa.string():
+        texts = (value if isinstance(value, str | None) else _as_json(value) for value in values)
+        values = [text and UNDECODED.sub("\ufffd", text) for text in texts]
+    return pa.array(values, kind)
+
+
+def _as_json(value: Any) -> str | None:
+    return None if _is_too_deep(value) else json.dumps(value, ensure_ascii=False)
+
+
 class _Parser:
     def __init__(self, names: Sequence[str]) -> None:
         self.unused: set[str] = set()  # options of batch requests

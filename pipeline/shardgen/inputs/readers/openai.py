@@ -29,7 +29,8 @@ def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, 
         if messages is not None and (len(messages) != 1 or not isinstance(messages[0], str)):
             problem = "several prompts" if isinstance(messages[0], str) else "token ids"
             raise InvalidRowError("bad_value", f"the request's prompt is {problem}; give one text a line")
-        return cells | {"prompt": RawPrompt(messages[0] if messages else cells["prompt"]), "messages": None}
+        prompt = messages[0] if messages else cells.get("prompt")
+        return cells | {"prompt": RawPrompt(prompt) if isinstance(prompt, str) else prompt, "messages": None}
     first = messages[0] if messages and isinstance(messages[0], dict) else {}
     if endpoint == "responses" and cells.get("system") and first.get("role") in ("system", "developer"):
         # Most chat templates take only one such turn.

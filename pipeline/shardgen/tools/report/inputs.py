@@ -11,16 +11,17 @@ from itertools import groupby
 from PIL import Image
 
 from shardgen.errors import InvalidRowError, JobError
-from shardgen.inputs.columns import Columns, requests_in
+from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.media_shards import media_shard_of
+from shardgen.inputs.requests import requests_in
 from shardgen.inputs.sources import FoundFile, locations_of
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.prepare.conversation import build_conversation
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.video import Sampling, load_frames, load_video
-from shardgen.records import FAILED, Request
+from shardgen.records import FAILED, AskedRequest, Request
 from shardgen.tools.export import PublishedResults
 from shardgen.tools.report.sample import Card, clipped
 
@@ -72,6 +73,9 @@ def _opened(
 def _fill(card: Card, request: Request | InvalidRowError, published: PublishedResults) -> None:
     if isinstance(request, InvalidRowError):
         return
+    if isinstance(request, AskedRequest):
+        card.prompts = {name: clipped(prompt) for name, prompt in request.prompts.items() if isinstance(prompt, str)}
+        request = request.single("any")
     try:
         settings = published.job.settings
         conversation = build_conversation(request, settings["prompt"], None, settings.get("media_placeholders"))
@@ -80,7 +84,8 @@ def _fill(card: Card, request: Request | InvalidRowError, published: PublishedRe
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
     card.prompt = clipped(turns[0][1] if len(turns) == 1 else "\n".join(f"{role}: {text}" for role, text in turns))
     # Such a row's media may kill a process, or be what the job was told to leave alone.
-    if card.values["status"] in FAILED and card.values["cause"] != "context_length":
+    has_answer = any(answer["status"] not in FAILED for answer in card.values["answers"])
+    if card.values["status"] in FAILED and not has_answer and card.values["cause"] != "context_length":
         return
     policy = MediaPolicy(published.output.location.stores.at(str(request.folder)))
     for part in conversation.media()[:MAX_THUMBNAILS]:

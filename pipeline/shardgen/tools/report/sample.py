@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardgen.answers import answer_columns, names_in
 from shardgen.causes import CauseCounts
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.outputs.results import read_causes
@@ -30,6 +31,7 @@ class Card:
     position: int  # among that source's rows
     values: dict[str, Any]
     prompt: str = ""
+    prompts: dict[str, str] = field(default_factory=dict)  # of its named answers
     thumbnails: list[str] = field(default_factory=list)  # data URLs
 
 
@@ -45,6 +47,7 @@ class Sample:
 
 def take_sample(published: PublishedResults) -> Sample:
     sample, names = Sample(), [name for name in TEXTS if name in published.schema.names]
+    names += [column for name in names_in(published.schema.names) for column in answer_columns(name)]
     drawn: dict[str, list[tuple[int, int, int, Card]]] = {status: [] for status in STATUSES}  # heaps, by random key
     for number, saved in enumerate(published.saved):
         causes = read_causes(saved)
@@ -85,4 +88,6 @@ def clipped(value: Any) -> str:
 
 def _values(batch: pa.RecordBatch, index: int) -> dict[str, Any]:
     values: dict[str, Any] = batch.slice(index, 1).to_pylist()[0]
-    return values | {name: clipped(values.get(name)) for name in TEXTS}
+    named = {name: [values[column] for column in answer_columns(name)] for name in names_in(batch.schema.names)}
+    answers = [{"name": name, "text": clipped(text), "status": status} for name, (text, status) in named.items()]
+    return values | {name: clipped(values.get(name)) for name in TEXTS} | {"answers": answers}

@@ -1,0 +1,68 @@
+"""Tables whose media is known without a flag: an ImageFolder's metadata, and img2dataset's Parquet layout."""
+
+import posixpath
+from collections.abc import Collection
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardgen.inputs.readers.base import IMAGES, KEY, VIDEOS, python_values
+from shardgen.inputs.sources import media_kind
+from shardgen.records import MEDIA_FIELDS, media_values
+
+FILE_NAME_COLUMNS = ("file_name", "file_names")
+IMG2DATASET_COLUMNS = {"url", "key", "status"}
+IMG2DATASET_FORMATS = ("jpg", "png", "webp")
+
+
+class ImageFolder(NamedTuple):
+    """Each row names a picture or a clip beside the table. Its id is that file's path, as in a media folder."""
+
+    column: str
+    folder: str  # of the table's source
+
+    @property
+    def added(self) -> dict[str, pa.DataType]:
+        return {KEY: pa.string(), IMAGES: pa.list_(pa.string()), VIDEOS: pa.list_(pa.string())}
+
+    def columns(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
+        rows = [list(map(str, media_values(cell))) for cell in python_values(batch[self.column])]
+        values = {
+            KEY: [posixpath.join(self.folder, paths[0]) if len(paths) == 1 else None for paths in rows],
+            IMAGES: [[path for path in paths if media_kind(path) != "video"] for paths in rows],
+            VIDEOS: [[path for path in paths if media_kind(path) == "video"] for paths in rows],
+        }
+        return {name: pa.array(values[name], kind) for name, kind in self.added.items()}
+
+
+class Img2DatasetTable(NamedTuple):
+    """As in its tars, a row's id is its key, and its caption is also called txt."""
+
+    column: str
+    has_txt: bool
+
+    @property
+    def added(self) -> dict[str, pa.DataType]:
+        return {KEY: pa.string()} | ({"txt": pa.string()} if self.has_txt else {})
+
+    def columns(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
+        return {name: pc.cast(batch["key" if name == KEY else "caption"], kind) for name, kind in self.added.items()}
+
+
+KnownLayout = ImageFolder | Img2DatasetTable
+
+
+def is_metadata(name: str) -> bool:
+    return name.lower().startswith("metadata.")
+
+
+def known_layout(name: str, source: str, schema: pa.Schema, named: Collection[str]) -> KnownLayout | None:
+    names = set(schema.names)
+    if names & set(MEDIA_FIELDS):
+        return None
+    if is_metadata(name) and (column := next(filter(names.__contains__, FILE_NAME_COLUMNS), None)):
+        return ImageFolder(column, posixpath.dirname(source))
+    if names >= IMG2DATASET_COLUMNS and (column := next(filter(names.__contains__, IMG2DATASET_FORMATS), None)):
+        return Img2DatasetTable(column, "txt" in named and "txt" not in names and "caption" in names)
+    return None

@@ -1,0 +1,96 @@
+"""The text that goes with a picture or a clip: NAME.txt and NAME.json beside it, or the same members of a tar."""
+
+import json
+import posixpath
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from shardgen.errors import BadJobError, one_line
+from shardgen.inputs.readers.text import UNDECODED
+from shardgen.inputs.sources import FoundFile
+from shardgen.stores.location import Location, map_requests
+
+TEXT_EXTENSIONS = ("txt", "text", "cls", "cls2", "caption", "tags", "transcript")
+SAMPLED_FILES = 256
+# A larger file is not read to see whether it is blank.
+MAX_BLANK_BYTES = 8
+
+
+def sidecar_columns(files: Mapping[str, bytes], named: Collection[str]) -> tuple[dict[str, Any], str | None]:
+    """By extension, each text is a column, and so is each key of a JSON object.
+
+    Also returns what is wrong, if a file that cannot be read may hold one of the `named` columns.
+    """
+    values: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
+    problem = json_problem = None
+    for extension, data in files.items():
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeError:
+            text = data.decode(errors="replace")
+            problem = f"its {extension} is not valid UTF-8" if extension in named else problem
+        if extension.endswith("json") and text.strip():
+            try:
+                if isinstance(parsed := json.loads(text, strict=False), dict):
+                    keys |= {UNDECODED.sub("\ufffd", key): value for key, value in parsed.items()}
+                    continue
+            except (ValueError, RecursionError) as error:
+                json_problem = f"its {extension} is not JSON: {one_line(str(error))}"
+        values[extension] = text.replace("\r\n", "\n").strip()
+    values = keys | values
+    return values, problem or (json_problem if set(named) - values.keys() else None)
+
+
+def sidecar_of(media: Location, extension: str) -> Location:
+    return replace(media, path=f"{posixpath.splitext(media.path)[0]}.{extension}")
+
+
+def read_sidecars(media: Location, named: Collection[str]) -> tuple[dict[str, Any], str | None]:
+    """Reads only the files that the named columns may be in."""
+    files: dict[str, bytes] = {}
+    for extension in [*(name for name in named if name in TEXT_EXTENSIONS), "json"]:
+        if extension != "json" or set(named) - files.keys():
+            try:
+                files[extension] = sidecar_of(media, extension).read()
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                return {}, f"cannot read its {extension}: {error.strerror}"
+    return sidecar_columns(files, named)
+
+
+def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optional: Collection[str]) -> None:
+    """A misspelt column would otherwise fail every row, or silently be left empty. `named` has each one's flag."""
+    wanted = [name for name in named if not (name in optional and name in TEXT_EXTENSIONS)]
+    if not (wanted and files):
+        return
+    sample = [file.location for file in files[:: -(-len(files) // SAMPLED_FILES)]]
+    found = map_requests(lambda media: read_sidecars(media, wanted)[0], sample, sample[0])
+    existing = dict.fromkeys(name for values in found for name in values)
+    for name in set(wanted) - existing.keys():
+        raise BadJobError(
+            f"the input has no column {name:.80} ({named[name]}): it is neither the extension of a sidecar, nor a key "
+            f"of a .json beside the media" + f", which have {one_line(', '.join(existing))}" * bool(existing)
+        )
+
+
+def with_sidecar(files: Sequence[FoundFile], extension: str) -> set[Location]:
+    """The files that have a sidecar which is not blank. Each folder is listed once."""
+
+    @cache
+    def sizes_in(folder: Location) -> dict[str, tuple[str, int]]:
+        entries = folder.entries(lambda name: name.lower().endswith(f".{extension.lower()}"))
+        return {entry.name[: -len(extension) - 1]: (entry.name, entry.size) for entry in entries if entry.size}
+
+    def has_one(media: Location) -> bool:
+        name, size = sizes_in(media.parent).get(posixpath.splitext(media.name)[0], ("", 0))
+        if 0 < size <= MAX_BLANK_BYTES:
+            with suppress(OSError):
+                return bool(sidecar_columns({"txt": (media.parent / name).read()}, ())[0]["txt"])
+        return bool(size)
+
+    return {file.location for file in files if has_one(file.location)}

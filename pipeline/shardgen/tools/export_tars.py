@@ -1,0 +1,200 @@
+"""Writing a job's input tars again, with each answer as a member of its sample."""
+
+import copy
+import hashlib
+import io
+import json
+import tarfile
+from collections.abc import Callable, Collection, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError, JobError, escaped
+from shardgen.inputs.readers.base import python_values
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.inputs.readers.tar import DamagedTarError, Sample, codec_of, read_samples
+from shardgen.inputs.sources import locations_of
+from shardgen.outputs.results import SavedFile
+from shardgen.stores.location import Location
+from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults
+from shardgen.tools.export_text import NO_TEXT, ExportText
+
+TARS_AT_ONCE = 4
+# Says what each tar was made from. Hidden, as img2dataset takes every .json beside its tars for one of its own.
+RECORDS_FOLDER = ".shardgen"
+KEPT = "tars exist with other content, and were kept; --overwrite replaces them"
+PARTIAL = "tars end early, as the job has not answered all of their samples"
+BY_STATUS = "samples were left out because of their status; --status chooses which to take"
+
+
+class TarExport:
+    def __init__(
+        self,
+        published: PublishedResults,
+        folder: Location,
+        text: ExportText,
+        statuses: Collection[str],
+        overwrite: bool,
+    ) -> None:
+        self._published, self._folder, self._text = published, folder, text
+        self._statuses, self._overwrite = sorted(statuses), overwrite
+        self._tars = [
+            saved for saved in published.saved if not published.manifest.files[saved.metadata.source].is_counted
+        ]
+        self.outcomes, self.failures, self._is_stopped = Outcomes(), list[str](), False
+        if all(file.is_counted for file in published.manifest.files.values()):
+            raise BadJobError("this job's input has no tars, so there are none to write again")
+        real = folder.resolved()
+        for root in (*map(folder.stores.at, published.manifest.roots), published.output.location):
+            if real == root.resolved() or (real.below(root.resolved()) and self._is_searched(root)):
+                raise BadJobError(f"{folder} lies in {root}, where the job reads or writes; choose another -o")
+
+    def run(self) -> None:
+        """A tar that cannot be written costs no other."""
+        with ThreadPoolExecutor(TARS_AT_ONCE, "export") as pool:
+            try:
+                list(pool.map(self._export, self._tars))
+            finally:
+                self._is_stopped = True
+
+    def _is_searched(self, root: Location) -> bool:
+        """Whether a later run or audit would find what is written below it."""
+        return root == self._published.output.location or str(root) in self._published.manifest.inputs
+
+    def _export(self, saved: SavedFile) -> None:
+        metadata = saved.metadata
+        name = "/".join(part for part in metadata.source.split("/") if part not in ("", ".", ".."))
+        target, record = self._folder / name, self._folder / RECORDS_FOLDER / f"{name}.json"
+        facts = json.dumps([asdict(metadata), self._text.options, self._statuses])
+        made_from, is_partial = hashlib.sha256(facts.encode()).hexdigest(), metadata.rows != metadata.input_rows
+        try:
+            old, known = target.stat(), {}
+            with suppress(FileNotFoundError, ValueError):
+                known = json.loads(record.read())
+            # A record is written before its tar, so it names the file that is yet to be replaced.
+            is_ours = old and known and known["replaces"] != old.stamp
+            if is_ours and known["made_from"] == made_from:
+                return self.outcomes.add(UNCHANGED, name)
+            if old and not (self._overwrite or known.get("is_partial")):
+                return self.outcomes.add(KEPT, name)
+            source, size = self._input_of(metadata.source)
+            if target.resolved() == source.resolved():
+                raise BadJobError(f"{target} is the input itself")
+            content = {"made_from": made_from, "replaces": old and old.stamp, "is_partial": is_partial}
+            record.put(io.BytesIO(json.dumps(content).encode()), record.parent)
+            left_out = Outcomes()
+            target.put(_Restartable(lambda: self._bytes(saved, source, size, left_out)), self._folder / RECORDS_FOLDER)
+        except BadJobError as error:
+            return self.failures.append(str(error))
+        except OSError as error:
+            raise JobError(f"cannot write {target}: {error.strerror or error}") from error
+        for outcome, count in [(WRITTEN, 1), *[(PARTIAL, 1)] * is_partial, *left_out.counts.items()]:
+            self.outcomes.add(outcome, left_out.examples.get(outcome, name), count)
+        return None
+
+    def _input_of(self, source: str) -> tuple[Location, int]:
+        manifest = self._published.manifest
+        for location in locations_of(source, manifest.roots, self._folder):
+            if entry := location.stat():
+                if f"tar:{entry.size}" != manifest.files[source].signature:
+                    raise _changed(location)
+                return location, entry.size
+        raise BadJobError(f"input {source} is no longer where the job read it")
+
+    def _bytes(self, saved: SavedFile, source: Location, size: int, left_out: Outcomes) -> Generator[bytes, None, None]:
+        """The new tar, compressed as the old one is."""
+        left_out.counts.clear()
+        sink, codec = _Sink(), codec_of(source.name)
+        stream = pa.CompressedOutputStream(pa.PythonFile(sink, "w"), codec) if codec else sink
+        length = 0
+        for sample, text in self._captioned(saved, source, size, left_out):
+            for header, data in _members(sample, self._text.extension, text):
+                for piece in (header.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % tarfile.BLOCKSIZE)):
+                    stream.write(piece)
+                    length += len(piece)
+            yield sink.take()
+        stream.write(bytes(2 * tarfile.BLOCKSIZE + -(length + 2 * tarfile.BLOCKSIZE) % tarfile.RECORDSIZE))
+        stream.close()
+        yield sink.take()
+
+    def _captioned(
+        self, saved: SavedFile, source: Location, size: int, left_out: Outcomes
+    ) -> Iterator[tuple[Sample, str | None]]:
+        """The samples to write. One that --skip-existing left out of the job has no text, and is copied."""
+        settings, names = self._published.job.settings, list(dict.fromkeys(["id", "status", *self._text.columns]))
+        rows = (
+            dict(zip(names, values, strict=True))
+            for _, batch in read_batches(*saved.file, names)
+            for values in zip(*(python_values(batch[name]) for name in names), strict=True)
+        )
+        is_partial = saved.metadata.rows != saved.metadata.input_rows
+        with suppress(*[DamagedTarError] * is_partial):
+            for sample in read_samples(source, size):
+                if self._is_stopped:
+                    raise JobError("the export was stopped")
+                if sample.has_text(settings.get("skip_existing") or ""):
+                    yield sample, None
+                    continue
+                if (row := next(rows, None)) is None and is_partial:
+                    return
+                if row is None or (not settings["id_column"] and row["id"] != escaped(sample.key)):
+                    raise _changed(source)
+                if row["status"] not in self._statuses:
+                    left_out.add(BY_STATUS, f"{row['id']} in {source.name}")
+                elif (text := self._text.of(row)) is None or any(member.data is None for member in sample.members):
+                    left_out.add(NO_TEXT, f"{row['id']} in {source.name}")
+                else:
+                    yield sample, text
+        if next(rows, None) is not None:
+            raise _changed(source)
+
+
+def _members(sample: Sample, extension: str, text: str | None) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    for member in sample.members:
+        if text is None or member.field != extension.lower():
+            header = copy.copy(member.header)
+            header.type, header.size = tarfile.REGTYPE, len(member.data or b"")
+            header.pax_headers = {key: value for key, value in header.pax_headers.items() if "sparse" not in key}
+            yield header, member.data or b""
+    if text is not None:
+        header, like = tarfile.TarInfo(f"{sample.key}.{extension}"), sample.members[0].header
+        header.size, header.mode, header.mtime = len(data := text.encode()), like.mode, int(like.mtime)
+        yield header, data
+
+
+def _changed(location: Location) -> BadJobError:
+    return BadJobError(f"input {location} has changed since its results were written; run the job again first")
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+
+class _Restartable(io.BytesIO):
+    """Bytes that are made as they are read. A store that tries again seeks to the start, and they are made again."""
+
+    def __init__(self, make: Callable[[], Iterator[bytes]]) -> None:
+        self._make, self._pieces = make, make()
+
+    def seek(self, *_: int) -> int:
+        self._pieces = self._make()
+        return 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        return next(filter(None, self._pieces), b"")
