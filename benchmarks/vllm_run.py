@@ -41,13 +41,17 @@ def measure(shard, dtype, max_model_len, random_weights):
     options |= {"max_num_seqs": workload["batch_size"]} if "batch_size" in workload else {}
     llm = vllm.LLM(workload["model"], load_format="dummy" if random_weights else "auto", **options)
     sampling = {"temperature": 0, "max_tokens": workload["max_new_tokens"], **workload.get("sampling", {})}
+    if "choice" in workload:
+        sampling["structured_outputs"] = vllm.sampling_params.StructuredOutputsParams(choice=workload["choice"])
+        # Its grammar backend starts on first use, which is start-up and not generation.
+        llm.chat([{"role": "user", "content": "Hello"}], vllm.SamplingParams(**sampling), use_tqdm=False)
     started = time.perf_counter()
     rows = pq.read_table(shard).to_pylist()
     if "prompts" in workload:  # a request for each, about the same picture
         rows = [row | {"prompt": prompt} for row in rows for prompt in workload["prompts"]]
     conversations = [messages_of(row, shard) for row in rows]
     replies = llm.chat(conversations, vllm.SamplingParams(**sampling, ignore_eos=random_weights), use_tqdm=False)
-    answers = [list(reply.outputs[0].token_ids) for reply in replies]
+    answers = [list(output.token_ids) for reply in replies for output in reply.outputs]
     times = {"start_up_seconds": started - launched, "seconds": time.perf_counter() - started}
     return times | {"completion_tokens": sum(map(len, answers)), "answers": answers}
 

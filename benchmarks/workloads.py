@@ -68,4 +68,5 @@ def flags_of(settings: dict[str, Any]) -> list[str]:
     options = settings.pop("processor_options", {})
     settings |= settings.pop("sampling", {})
     flags = [f"--processor-option={name}={json.dumps(value)}" for name, value in options.items()]
+    flags += [f"--choice={text}" for text in settings.pop("choice", ())]
     return flags + [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

@@ -22,9 +22,16 @@ def combined(answers: Mapping[str, RowResult]) -> RowResult:
     """The first answer, with the status of the worst."""
     name, worst = min(answers.items(), key=lambda pair: WORST_FIRST.index(pair[1].status))
     error = None if worst.status == "ok" else f"{name}: {worst.error or worst.status}"
-    spent = sum(one.prompt_tokens for one in answers.values()), sum(one.completion_tokens for one in answers.values())
+    prompts, completions = zip(*(answer.tokens_spent for answer in answers.values()), strict=True)
     first = next(iter(answers.values()))
-    return replace(first, status=worst.status, cause=worst.cause, error=error, answers=answers, spent=spent)
+    return replace(
+        first,
+        status=worst.status,
+        cause=worst.cause,
+        error=error,
+        answers=answers,
+        spent=(sum(prompts), sum(completions)),
+    )
 
 
 def updated(names: Sequence[str], old: RowResult | None, new: RowResult) -> RowResult:

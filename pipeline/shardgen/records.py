@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
@@ -27,6 +28,11 @@ METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a resu
 SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
 
 MAX_ASKS, ANSWER_SHIFT = 64, 34
+# The fields of a Request that replace a setting of the same name. `response_format` replaces `json_schema`.
+REQUEST_OPTIONS = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop"),
+    *("n", "logprobs", "top_logprobs", "response_format"),
+)
 
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request
@@ -55,6 +61,20 @@ def from_json(text: str | bytes) -> Any:
         return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def token_text(data: bytes) -> str:
+    """A token that is only part of a character is written as OpenAI's API writes it."""
+    try:
+        return data.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def token_bytes(text: str) -> bytes:
+    return (
+        bytes.fromhex(text[6:].replace("\\x", "")) if re.fullmatch(r"bytes:(\\x[0-9a-f]{2})+", text) else text.encode()
+    )
 
 
 class RawPrompt(str):
@@ -86,10 +106,26 @@ class Request:
     folder: str | os.PathLike[str] = "."  # where relative media paths start
     tensors: Mapping[str, Any] | None = None
 
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    n: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    response_format: Mapping[str, Any] | None = None  # as OpenAI's API takes it
+
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], *, max_new_tokens: int | None = None, id: Any = None) -> Request:
         """A request from a processor's output for one conversation, used as it is."""
         return cls(tensors=tensors, max_new_tokens=max_new_tokens, id=id)
+
+
+def options_of(request: Request) -> dict[str, Any]:
+    return {name: value for name in REQUEST_OPTIONS if (value := getattr(request, name)) is not None and value == value}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +153,12 @@ class Result:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     token_ids: list[int] | None = None
+    logprob: float | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float] | None = None
+    top_logprobs: list[list[dict[str, Any]]] | None = None
+    choice_probs: list[float] | None = None
+    samples: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,12 +166,25 @@ class RowResult(Result):
     """A result inside the package. `cause` is None if it is `ok`, or was saved by a release that had no codes."""
 
     cause: Cause | None = None
+    top_logprobs: Any = None  # may be an Arrow scalar, which takes a tenth of the memory
     answers: Mapping[str, RowResult] = field(default_factory=dict)  # by name, with `--ask`
     spent: tuple[int, int] | None = None  # the prompt and completion tokens of all answers that this run gave
 
     @property
     def tokens_spent(self) -> tuple[int, int]:
-        return self.spent or (self.prompt_tokens, self.completion_tokens)
+        sampled = sum(sample["completion_tokens"] for sample in self.samples or ())
+        return self.spent or (self.prompt_tokens, sampled or self.completion_tokens)
+
+
+# What each of a result's `samples` has, and the field of a result that it is.
+SAMPLE_FIELDS = {"text": "generated_text"} | {
+    name: name for name in ("status", "finish_reason", "completion_tokens", "logprob")
+}
+
+
+def logprob_lists(top: int | None) -> list[str]:
+    """The fields of a result that have an entry for each token. `top` is None without log probabilities."""
+    return [] if top is None else ["tokens", "token_logprobs", *["top_logprobs"] * bool(top)]
 
 
 class Item(NamedTuple):
@@ -151,6 +206,16 @@ class MediaPlaceholder(NamedTuple):
     digest: bytes
 
 
+class Branch(NamedTuple):
+    """One of the sequences that go on from a request's prompt: a sample, or a choice that is scored."""
+
+    number: int = 0
+    total: int = 1
+    tokens: Sequence[int] = ()  # of the choice, which follow the prompt
+    # By how many of those come before: the next tokens whose log probabilities are wanted. Empty for a sample.
+    scored: Mapping[int, Sequence[int]] = {}
+
+
 @dataclass(frozen=True)
 class PreparedRequest:
     """A request as tokens and pixels, ready for an engine."""
@@ -165,6 +230,7 @@ class PreparedRequest:
     placeholders: Sequence[MediaPlaceholder] = ()
     remarks: Sequence[str] = ()  # about what its row says and the model does not get
     params: Any = None  # its own `SamplingParams`, in place of the engine's
+    branch: Branch = Branch()  # noqa: RUF009  # an engine gets a request's branches together, in order
 
     @property
     def length(self) -> int:
@@ -174,6 +240,12 @@ class PreparedRequest:
     def token_array(self) -> array[int]:
         """The tokens as 32-bit numbers, which can be hashed and sliced without a Python loop."""
         return array("i", self.tokens)
+
+    def as_branch(self, branch: Branch) -> PreparedRequest:
+        limit = len(branch.tokens) + 1 if branch.scored else self.max_new_tokens
+        request = replace(self, branch=branch, max_new_tokens=limit)
+        request.__dict__["token_array"] = self.token_array
+        return request
 
     @property
     def kind(self) -> str:
@@ -226,6 +298,13 @@ class Failure(NamedTuple):
         return "oom" if self.cause == "out_of_memory" else "error"
 
 
+NOT_FINITE = Failure(
+    "non_finite_logits", "the model's logits were NaN or infinite; try a wider dtype, and check the weights"
+)
+# A token's log probability, then the ids of the K likeliest tokens at its place, and then their log probabilities.
+Logprobs: TypeAlias = Sequence[float]
+
+
 @dataclass(frozen=True)
 class Completion:
     """What an engine made of one request, before it is decoded to text."""
@@ -236,6 +315,12 @@ class Completion:
     failure: Failure | None = None
     ending: str | None = None  # as `finish_reason`
     began_thinking: bool = False  # whether the prompt left the thinking open
+    branch: int = 0
+    logprobs: Sequence[Logprobs] = ()  # for each token, if they were asked for
+    scores: Mapping[tuple[int, int], Logprobs] = field(default_factory=dict)  # for each pair of `Branch.scored`
+    # These two are set when a request's branches are joined.
+    other_samples: Sequence[Completion] = ()
+    choice_probs: list[float] | None = None
 
 
 class EmbeddedMedia(NamedTuple):

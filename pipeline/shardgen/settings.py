@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from shardgen.errors import BadJobError, suggestion
 from shardgen.values import (
     Asks,
+    ChoiceTexts,
     Device,
     Encodable,
     Extension,
@@ -28,6 +29,7 @@ from shardgen.values import (
 MAX_BATCH_SIZE = 2048
 MAX_TOKENS = 2**24
 MAX_FRAMES = 4096
+MAX_SAMPLES, MAX_TOP_LOGPROBS = 128, 20  # as in OpenAI's API
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -135,6 +137,16 @@ class GeneratorSettings(DeviceSettings):
     stop: Annotated[tuple[StopString, ...], Repeatable] = _setting((), "End an answer before this text. Repeatable.")
     stop_loops: bool = _setting(False, "End an answer that repeats itself, as truncated.")
     json_schema: Schema = _setting(None, "File with a JSON schema that every answer must follow.")
+    choice: Annotated[ChoiceTexts | None, Repeatable] = _setting(
+        None, "Answer with the likeliest of these texts, and give each one's probability. Repeatable."
+    )
+    n: Annotated[int, Range(int, 1, MAX_SAMPLES)] = _setting(
+        1, "Samples for each row. Above 1, it needs --temperature."
+    )
+    logprobs: bool = _setting(False, "Give the log probability of each answer, and of each of its tokens.")
+    top_logprobs: Annotated[int, Range(int, 0, MAX_TOP_LOGPROBS)] = _setting(
+        0, "Also give the K likeliest tokens at each place. It implies --logprobs."
+    )
     drafter: Location = _setting("none", "For speculative decoding: none, ngram, or a Gemma 4 assistant's name.")
     draft_tokens: Annotated[int | None, Range(int, 1, 64)] = _setting(
         None, "Maximum draft tokens per row and step. Default: the assistant's own, else 6; 8 for ngram."
@@ -145,6 +157,29 @@ class GeneratorSettings(DeviceSettings):
     def asks(self) -> dict[str, "GeneratorSettings"]:
         """The settings of each named answer."""
         return {}
+
+    @property
+    def logprobs_top(self) -> int | None:
+        """How many of the likeliest tokens go with each log probability. None if those are off."""
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    @property
+    def sample_extras(self) -> list[str]:
+        """The result columns that each sample also gets."""
+        return ["reasoning"] * self.thinking + ["token_ids"] * getattr(self, "token_ids", False)
+
+    @model_validator(mode="after")
+    def _check_samples(self) -> Self:
+        if getattr(self, "ask", None):  # each answer is checked with its own settings
+            return self
+        others = {"thinking": self.thinking, "json_schema": self.json_schema is not None, "n": self.n > 1}
+        for other in filter(others.get, others) if self.choice else ():
+            raise ValueError(f"choice scores its answers and generates nothing, so it cannot be used with {other}")
+        if self.n > 1 and not self.temperature:
+            raise ValueError(
+                f"n (--n) is {self.n}, but greedy decoding gives the same answer each time; set a temperature above 0"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_answer_prefix(self) -> Self:
@@ -181,10 +216,29 @@ class GeneratorSettings(DeviceSettings):
 
 # What a job's `[ask.NAME]` may set for itself.
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_loops")
-ASK_SETTINGS = ("system", "answer_prefix", "max_new_tokens", "json_schema", *SAMPLING_SETTINGS)
+ASK_SETTINGS = (
+    *("system", "answer_prefix", "max_new_tokens", "json_schema", *SAMPLING_SETTINGS),
+    *("choice", "n", "logprobs", "top_logprobs"),
+)
 
 
-class TableSettings(GeneratorSettings):
+def merged(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """With the settings of one answer or request. A choice and what generates an answer replace each other."""
+    replaced: dict[str, Any] = {}
+    if own.get("choice"):
+        replaced = {"json_schema": None, "n": 1, "thinking": False}
+    elif own.get("json_schema") is not None:
+        replaced = {"choice": None}
+    if own.get("logprobs") is False:
+        replaced["top_logprobs"] = 0
+    return {**settings, **replaced, **own}
+
+
+class AskSettings(GeneratorSettings):
+    token_ids: bool = _setting(False, "Store the generated token ids.")
+
+
+class TableSettings(AskSettings):
     """How a table's rows become requests."""
 
     id_column: Text | None = _setting(None, "Column with each row's id. Default: id, if there is one.")
@@ -195,15 +249,14 @@ class TableSettings(GeneratorSettings):
     video_column: Text | None = _setting(None, "Column with a video or a list of them. Default: video, videos.")
     start_column: Text | None = _setting(None, "Column with the time at which to start a clip. Default: video_start.")
     end_column: Text | None = _setting(None, "Column with the time at which to end a clip. Default: video_end.")
-    token_ids: bool = _setting(False, "Store the generated token ids.")
 
     @property
     def asks(self) -> dict[str, GeneratorSettings]:
-        job = {name: getattr(self, name) for name in GeneratorSettings.model_fields}
+        job = {name: getattr(self, name) for name in AskSettings.model_fields}
         own = {name: {key: ask[key] for key in ask if key in ASK_SETTINGS} for name, ask in self.ask.items()}
         # So that `model_fields_set` says whether an answer has a limit of its own.
         return {
-            name: GeneratorSettings.model_construct(set(values), **dict(GeneratorSettings(**job | values)))
+            name: AskSettings.model_construct(set(values), **dict(AskSettings(**merged(job, values))))
             for name, values in own.items()
         }
 
@@ -217,8 +270,10 @@ class TableSettings(GeneratorSettings):
                 raise ValueError(f"{name} has the unknown key {key}{suggestion(key, known)}")
             if ("prompt" in ask) == ("prompt_template" in ask):
                 raise ValueError(f"{name} needs either a prompt or a prompt_template")
-            try:
-                checked[name] = validate(TableSettings, ask).model_dump(mode="json", include=set(ask))
+            try:  # the job may give it the temperature that its `n` needs
+                checked[name] = validate(TableSettings, {"temperature": 1} | ask).model_dump(
+                    mode="json", include=set(ask)
+                )
             except BadJobError as error:
                 raise ValueError(f"{name}: {error}") from None
         return checked

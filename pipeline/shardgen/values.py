@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
 
 from shardgen.errors import is_utf8
 from shardgen.records import MAX_ASKS
+
+MAX_CHOICES = 1000
 
 
 @dataclass(frozen=True)
@@ -150,10 +153,19 @@ def _worker_number(value: Any) -> Any:
         raise ValueError(str(error).replace("must be", "must be auto or")) from None
 
 
-def _stop_string(text: str) -> str:
+def _short_text(text: str) -> str:
     if not 0 < len(text) <= 1000:
         raise ValueError("must have from 1 to 1000 characters")
     return text
+
+
+def _choices(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if not 0 < len(texts) <= MAX_CHOICES:
+        raise ValueError(f"must list from 1 to {MAX_CHOICES} answers, not {len(texts)}")
+    for text, count in Counter(text.strip() for text in texts).items():
+        if count > 1:
+            raise ValueError(f"has {text!r:.60} more than once")
+    return texts
 
 
 def _read_schema(value: Any) -> Any:
@@ -179,5 +191,6 @@ HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 Host = Annotated[str, AfterValidator(_host)]
 Options = Annotated[dict[str, Any], BeforeValidator(parse_options)]
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)]
-StopString = Annotated[Encodable, AfterValidator(_stop_string)]
+StopString = Annotated[Encodable, AfterValidator(_short_text)]
+ChoiceTexts = Annotated[tuple[Annotated[Text, AfterValidator(_short_text)], ...], AfterValidator(_choices)]
 WorkerCount = Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)]

@@ -1,6 +1,7 @@
 """The engine's bookkeeping, on thousands of schedules, with a decoder whose answers depend on its pages."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardgen.engine import continuous, sizing
+from shardgen.engine.choices import Choices
 from shardgen.engine.first_batch import first_batch_rows
 from shardgen.engine.output import SamplingParams
 from shardgen.engine.planner import Limits
 from shardgen.engine.prefixes import find_prefixes
 from shardgen.engine.sequence import Sequence
 from shardgen.engine.sizing import CacheMemory
-from shardgen.records import MediaPlaceholder, PreparedRequest
+from shardgen.records import Branch, MediaPlaceholder, PreparedRequest
 from support import paged_fake
 from support.paged_fake import MIN_SLIDING_PAGES, PAGE, PagedFake, alone, request, run
 
@@ -219,3 +221,52 @@ def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
     _, events = run(requests, Limits(40, 1000, 2), 100, decoder, 40, 20, memory=CacheMemory(decoder, 122, 40, 99))
     resized = [(event["batch_size"], event["cache_tokens"] // PAGE) for event in events.named("cache_resized")]
     assert resized == [(30, 60), (6, 100)] and max(rows for rows, _, _ in decoder.steps) == 30
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 20), st.booleans()), min_size=1, max_size=8),
+    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=11).map(tuple), min_size=1, max_size=6, unique=True),
+    any_limits,
+    st.tuples(st.integers(20, 90), st.integers(MIN_SLIDING_PAGES, 30), st.booleans(), st.booleans()),
+    st.floats(0, 0.4),
+    st.integers(),
+)
+def test_branches_and_log_probabilities_do_not_depend_on_the_schedule(rows, paths, limits, setup, chance, seed):
+    (pages, sliding, recurrent, drafts), choices, rng = setup, Choices(paths, [paged_fake.END]), random.Random(seed)
+    params, requests = SamplingParams(frozenset([paged_fake.END]), logprobs=0), []
+    for key, (start, length, is_scored) in enumerate(rows):
+        row = PreparedRequest(key, [100] * 17 * start + [200 + key] * length, 6, params=params)
+        requests += map(row.as_branch, choices.branches if is_scored else [Branch(n, 3) for n in range(3)])
+
+    def fault(stage, contexts):
+        if len(contexts) > 1 and rng.random() < chance:
+            raise torch.OutOfMemoryError("injected")
+
+    decoder = PagedFake(fault, recurrent, lags=seed % 3)
+    completions, _ = run(requests, limits, pages, decoder, sliding_pages=sliding, drafts=drafts)
+    for asked, completion in zip(requests, completions, strict=True):
+        expected = {
+            (length, token): [
+                100 * alone(PreparedRequest(0, [*asked.tokens, *asked.branch.tokens[:length]], 1))[0] + token
+            ]
+            for length, tokens in asked.branch.scored.items()
+            for token in tokens
+        }
+        assert completion.scores == expected and not completion.failure
+        assert completion.tokens == ([] if expected else alone(asked))
+        assert completion.logprobs == [[101 * token] for token in completion.tokens]
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 2, 5, 200])
+@pytest.mark.parametrize("length", [2, 40])
+def test_a_requests_branches_compute_and_encode_its_prompt_once(recurrent, batch_size, length):
+    choices, rows = Choices([[1], [2, 3], [2, 3, 4], [5]], [paged_fake.END]), 30
+    for branches, own_tokens in ((choices.branches, 5), ([Branch(n, 4) for n in range(4)], 3)):
+        marked = (
+            replace(request(key, length, 1, media=True), placeholders=[MediaPlaceholder(0, 1, bytes([key] * 16))])
+            for key in range(rows)
+        )
+        decoder, requests = PagedFake(recurrent=recurrent), [row.as_branch(one) for row in marked for one in branches]
+        run(requests, Limits(batch_size, 500, 2, first_batch_tokens=50), 900, decoder, sliding_pages=900)
+        assert sum(decoder.tried) == rows * (length + own_tokens) and sorted(decoder.embedded) == list(range(rows))

@@ -12,6 +12,7 @@ from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.output import SamplingParams
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
+from shardgen.engine.sampling import logprobs
 from shardgen.engine.sizing import CacheSizer
 from shardgen.models.decoder import CacheSize
 from shardgen.records import PreparedRequest
@@ -144,7 +145,15 @@ def run_engine(
 
     bounds, sizer = Limits(batch_size, budget, 1000, **limits), CacheSizer(decoder.spec, size)
     engine = ContinuousEngine(
-        decoder, sizer, SamplingParams(frozenset()), bounds, lambda *_, **__: None, lambda _: None, sampler, drafter
+        decoder,
+        sizer,
+        SamplingParams(frozenset()),
+        bounds,
+        lambda *_, **__: None,
+        lambda _: None,
+        sampler,
+        logprobs,
+        drafter,
     )
     sizer.note_output, sizer._mean_output = lambda tokens: None, 0  # so that pages do run out
     requests = [prepared(inputs, output, key) for key, (inputs, output) in enumerate(rows)]

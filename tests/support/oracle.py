@@ -37,3 +37,16 @@ def chat_inputs(processor, prompt, images=(), frames=(), **options):
     chat = [{"role": "user", "content": parts if hasattr(processor, "tokenizer") else prompt}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+
+
+def logprobs_after(model, inputs, generated):
+    return logits_after(model, inputs, generated).float().log_softmax(-1)
+
+
+def choice_probs(model, inputs, choices, end_tokens):
+    """`choices` are lists of tokens."""
+    totals = []
+    for tokens in choices:
+        logprobs = logprobs_after(model, inputs, tokens)
+        totals.append(logprobs[range(len(tokens)), tokens].sum() + logprobs[-1, sorted(end_tokens)].logsumexp(0))
+    return torch.stack(totals).double().softmax(0)

@@ -85,6 +85,12 @@ class PagedFake:
             self.fault(stage, seen)
         self.steps.append((len(step.chunks) + len(drafts), tokens, step.pad_to))
         self.calls.append("forward")
+        for chunk in step.chunks:  # after all the others
+            stop, total = chunk.start + len(chunk.tokens), self.sums[chunk.slot]
+            lines += [
+                self._next_token(chunk.slot, stop - back, total - sum(chunk.tokens[-back:]))
+                for back in range(chunk.earlier_logits, 0, -1)
+            ]
         slots = [chunk.slot for chunk in step.chunks] + (list(decodes.slots) if decodes else [])
         return SimpleNamespace(logits=lines, slots=slots, drafts=[[]] * len(step.chunks) + list(drafts))
 
@@ -127,6 +133,12 @@ class PagedFake:
         )
 
 
+def score(logits, tokens, pairs, top):
+    """A token's log probability stands for its line, which stands for the whole context."""
+    rows = [[100 * logits[line] + token] for line, token in [*enumerate(tokens or ()), *pairs]]
+    return SimpleNamespace(wait=lambda: rows)
+
+
 def check_books(scheduler):
     """Every page and slot is held or free, and never both."""
     allocator, tables = scheduler.allocator, [*scheduler.running.values(), *scheduler.prefix_cache.tables.values()]
@@ -144,11 +156,13 @@ def check_books(scheduler):
 def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts=False, memory=None):
     """The completions by key, and the events. `window` requests are added at a time."""
     events, completions, waiting = Events(), [], list(requests)
-    truths = [alone(request) + [1] * 9 for request in requests] if drafts else None
+    truths = {request.key: alone(request) + [1] * 9 for request in requests} if drafts else None
     drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
     sizer = CacheSizer(decoder.spec, CacheSize(limits.batch_size, (sliding_pages, pages)), memory)
     params = SamplingParams(frozenset([END]))
-    engine = ContinuousEngine(decoder, sizer, params, limits, events, lambda _: None, lambda *given: given[2], drafter)
+    engine = ContinuousEngine(
+        decoder, sizer, params, limits, events, lambda _: None, lambda *given: given[2], score, drafter
+    )
     for _ in range(20_000):
         if not engine.has_waiting:
             engine.add(waiting[:window])
@@ -159,4 +173,4 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
         check_books(engine.scheduler)
     assert not engine.busy and max(decoder.tried, default=0) <= limits.max_padded_tokens
     assert sorted(completion.key for completion in completions) == [request.key for request in requests]
-    return sorted(completions, key=lambda completion: completion.key), events
+    return sorted(completions, key=lambda completion: (completion.key, completion.branch)), events

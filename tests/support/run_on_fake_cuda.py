@@ -5,6 +5,7 @@ Prints first which kinds of wait are refused, and then each pass's launches and 
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from fake_cuda import DEVICE, fake_cuda, to_fake
 from random_models import MODELS, save_without_weights
 
 from shardgen.engine.output import SamplingParams, SequenceOutput
-from shardgen.engine.sampling import choose
+from shardgen.engine.sampling import choose, logprobs
 from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
@@ -55,8 +56,11 @@ def passes(decoder, request):
 
     def step(inputs, params):
         forward = decoder.forward(inputs)
-        outputs = [SequenceOutput(request, params)] * len(forward.logits)
-        decoder.commit(forward, choose(decoder.kernels, outputs, (), forward.logits))
+        outputs = [SequenceOutput(request, params)] * len(forward.slots)
+        tokens = choose(decoder.kernels, outputs, (), forward.logits[: len(outputs)])
+        if params.logprobs:
+            logprobs(forward.logits, tokens, [(len(forward.logits) - 1, 5)], params.logprobs)
+        decoder.commit(forward, tokens)
 
     def mixed():
         """Whole prompts with pictures, and a chunk that goes on from a prefix."""
@@ -69,6 +73,7 @@ def passes(decoder, request):
         "decode": lambda: step(Step([], decodes, CacheUpdate(tables)), greedy),
         "sampled": lambda: step(Step([], decodes), sampled),
         "mixed": mixed,
+        "scored": lambda: step(Step([Chunk([0] * 3, 900, ROWS, None, 2)], decodes), replace(greedy, logprobs=5)),
         "drafted": lambda: decoder.forward(Step([], decodes._replace(drafts=[[1, 2, 3]] * ROWS))),
     }
 

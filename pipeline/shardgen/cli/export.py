@@ -4,17 +4,21 @@ import io
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
+from shardgen.answers import names_in
 from shardgen.errors import BadJobError, JobError, counted
 from shardgen.outputs.folder import OutputFolder
 from shardgen.records import STATUSES
 from shardgen.stores.location import Stores
-from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults, write_csv, write_jsonl
+from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults, write_csv, write_jsonl, write_lines
+from shardgen.tools.export_openai import batch_output
 from shardgen.tools.export_tars import TarExport
 from shardgen.tools.export_text import ExportText
 from shardgen.tools.sidecars import write_sidecars
 
-WRITERS = {"jsonl": write_jsonl, "csv": write_csv}
+TABLE_WRITERS = {"jsonl": write_jsonl, "csv": write_csv}
+FILE_FORMS = (*TABLE_WRITERS, "openai")
 
 
 def export_results(
@@ -32,9 +36,9 @@ def export_results(
         raise BadJobError("--format webdataset needs -o FOLDER, for the new tars")
     if form != "webdataset":
         form = form or (target.name.rpartition(".")[2].lower() if target else "jsonl")
-        if target and (form not in WRITERS or target.name.lower().endswith((".gz", ".zst", ".bz2"))):
+        if target and (form not in FILE_FORMS or target.name.lower().endswith((".gz", ".zst", ".bz2"))):
             raise BadJobError("-o takes a plain .jsonl or .csv file, or any name with --format jsonl or csv")
-    if form in WRITERS and any(text_options):
+    if form in FILE_FORMS and any(text_options):
         raise BadJobError("--extension, --text-template and --remove are for --format txt and webdataset")
     published = PublishedResults(OutputFolder(stores.at(output)))
     if published.rows_missing:
@@ -58,11 +62,17 @@ def export_results(
             raise BadJobError(f"{counted(len(export.failures), 'tar')} could not be written: {min(export.failures)}")
         return
 
-    batches = published.batches(statuses or STATUSES)
+    def write(stream: TextIO) -> int:
+        if form == "openai":
+            return write_lines(batch_output(published, statuses or STATUSES), stream)
+        return TABLE_WRITERS[form](published.schema, published.batches(statuses or STATUSES), stream)
+
+    if form == "openai" and len(names := names_in(published.schema.names)) > 1:
+        yield f"A line of this format has one answer, so it gets {names[0]}, and not {', '.join(names[1:])}."
     if target is None:
         stream = io.TextIOWrapper(sys.stdout.buffer, "utf-8", newline="")
         try:
-            WRITERS[form](published.schema, batches, stream)
+            write(stream)
         finally:
             stream.detach()
         return
@@ -74,7 +84,7 @@ def export_results(
         with tempfile.TemporaryFile() as file:
             # Without the mark, Excel reads a CSV file in the machine's own code page.
             stream = io.TextIOWrapper(file, "utf-8-sig" if form == "csv" else "utf-8", newline="")
-            rows = WRITERS[form](published.schema, batches, stream)
+            rows = write(stream)
             target.put(stream.detach(), target.parent, replace=overwrite)
     except OSError as error:
         raise JobError(f"cannot write {target}: {error.strerror or error}") from error

@@ -3,12 +3,13 @@
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any, TextIO
 
 from shardgen.errors import BadJobError, JobError, printable
-from shardgen.records import FAILED, Request
+from shardgen.outputs.schema import OPTIONAL_COLUMNS
+from shardgen.records import FAILED, Request, Result
 from shardgen.settings import SingleSettings, validate
 
 
@@ -16,7 +17,7 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
     settings = validate(SingleSettings, values)
     if not (request.prompt or "").strip():
         raise BadJobError("the prompt is empty")
-    from shardgen.llm.generator import StreamingGenerator
+    from shardgen.llm.generator import StreamingGenerator, as_result
     from shardgen.models.loading import silence_progress_bars
 
     silence_progress_bars()
@@ -25,27 +26,41 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
     with redirect_stdout(sys.stderr):
         generator = StreamingGenerator(**{name: getattr(settings, name) for name in settings.model_fields_set})
         started = time.perf_counter()
-        for _, result, finished in generator.outputs(request, stream=not as_json):
+        for _, output, finished in generator.outputs(
+            request, stream=not (as_json or settings.choice or settings.n > 1)
+        ):
             if not finished:
-                thinking.show(result.reasoning or "", is_final=bool(result.generated_text))
-                answer.show(result.generated_text or "")
-        seconds = time.perf_counter() - started
+                thinking.show(output.reasoning or "", is_final=bool(output.generated_text))
+                answer.show(output.generated_text or "")
+        result, seconds = as_result(output, None), time.perf_counter() - started
     if result.status in FAILED:
         raise (BadJobError if result.status == "invalid" else JobError)(result.error)
     if as_json:
-        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": result.completion_tokens}
+        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": output.tokens_spent[1]}
         report: dict[str, Any] = {"text": result.generated_text, **counts, "total_tokens": sum(counts.values())}
         report |= {
             "latency_ms": round(1000 * seconds, 1),
-            "tokens_per_second": round(result.completion_tokens / seconds, 2),
+            "tokens_per_second": round(counts["completion_tokens"] / seconds, 2),
         }
         report |= {"reasoning": result.reasoning, "status": result.status, "finish_reason": result.finish_reason}
+        report |= {name: value for name in OPTIONAL_COLUMNS if (value := getattr(result, name)) is not None}
         print(json.dumps(report | {name: generator.savings[name] for name in ("drafted_tokens", "accepted_tokens")}))
     else:
         thinking.show(result.reasoning or "", is_final=True)
-        answer.show(result.generated_text or "", is_final=True)
+        texts = [sample["text"] or "" for sample in result.samples or ()] or [result.generated_text or ""]
+        answer.show("\n\n".join(texts), is_final=True)
+        for line in _probabilities(result, settings.choice or ()):
+            print(printable(line), file=sys.stderr)
     if result.error:
         print(f"shardgen: {result.status}: {result.error}", file=sys.stderr)
+
+
+def _probabilities(result: Result, choices: Sequence[str]) -> Iterator[str]:
+    yield from (f"{share:8.4f}  {text}" for text, share in zip(choices, result.choice_probs or (), strict=True))
+    for place, (token, logprob) in enumerate(zip(result.tokens or (), result.token_logprobs or (), strict=True)):
+        tops = result.top_logprobs[place] if result.top_logprobs else ()
+        others = ", ".join(f"{top['token']!r} {top['logprob']:.3f}" for top in tops)
+        yield f"{logprob:8.3f}  {token!r:16}{others}".rstrip()
 
 
 class _TextStreamer:

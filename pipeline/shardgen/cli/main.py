@@ -151,12 +151,10 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["jsonl", "csv", "txt", "webdataset"]),
+    type=click.Choice(["jsonl", "csv", "openai", "txt", "webdataset"]),
     help="Default: by the file's name, else jsonl.",
 )
-@click.option(
-    "-o", "--to", metavar="PATH", help="A file for JSONL or CSV, or a folder for tars. Default: standard output."
-)
+@click.option("-o", "--to", metavar="PATH", help="A file, or for tars a folder. Default: standard output.")
 @click.option(
     "--status",
     "statuses",
@@ -180,7 +178,7 @@ def export(
     text_template: str | None,
     remove: tuple[str, ...],
 ) -> None:
-    """Write the results as JSONL, CSV, sidecars or tars.
+    """Write the results as JSONL, CSV, OpenAI batch output, sidecars or tars.
 
     With txt, a text file goes beside each image or video. With webdataset, the input's tars are written again, with
     each answer as a member.

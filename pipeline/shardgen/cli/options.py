@@ -15,10 +15,10 @@ from shardgen.settings import JobSpec, Settings, flag
 from shardgen.values import Range, parse_asks, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask")
+REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
-METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT"}
+METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT", "top_logprobs": "K"}
 METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
 # The sections of `--help`, in order. Every setting is in one.
 GROUPS = {
@@ -28,6 +28,7 @@ GROUPS = {
     "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent",
     "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
+    "Labels and samples": "choice n logprobs top_logprobs",
     "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
     "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
     "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",

@@ -17,7 +17,7 @@ from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pacing import FREE_TOKENS, StepCost
 from shardgen.engine.padded import PaddedEngine
 from shardgen.engine.planner import Limits
-from shardgen.engine.sampling import choose
+from shardgen.engine.sampling import choose, logprobs
 from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheMemory, CacheSizer
 from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
@@ -184,7 +184,7 @@ def _build_continuous(
         limits = replace(limits, first_batch_tokens=max(1, products // decoder.text_model.weights))
     sizer, sampler = CacheSizer(decoder.spec, size, cache), partial(choose, decoder.kernels)
     engine = ContinuousEngine(
-        decoder, sizer, config.params, limits, emit, lambda _: recover(model.device), sampler, drafter
+        decoder, sizer, config.params, limits, emit, lambda _: recover(model.device), sampler, logprobs, drafter
     )
     facts = _facts("continuous", limits, decoder.spec.tokens_in(size), decoder.kernel_names)
     return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens}, slow_paths)
@@ -219,8 +219,10 @@ def _measure_budget(
     assert config.params
     output = SequenceOutput(samples[0], config.params)
 
-    def sample(logits: torch.Tensor) -> None:  # a penalty or a grammar takes copies of the logits
-        choose(decoder.kernels, [output] * len(logits), (), logits)
+    def sample(logits: torch.Tensor) -> None:  # a penalty, a grammar or a softmax takes copies of the logits
+        tokens = choose(decoder.kernels, [output] * len(logits), (), logits)
+        if output.params.logprobs is not None or output.params.choices:
+            logprobs(logits, tokens, (), output.params.logprobs or 0)
 
     while True:
         try:

@@ -21,6 +21,7 @@ from shardgen.engine.drafting import DecodesOf
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
+from shardgen.engine.sampling import logprobs
 from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import CacheSizer
 from shardgen.kernels.checking import OperationCheck
@@ -142,7 +143,9 @@ class Canary:
         limits = Limits(decoder.size.rows, 2**31, 2**31, step_tokens=min(budget, self._budget))
         drafter = ScriptedDrafter(decoder, forced, self._draft_tokens) if self._draft_tokens else None
         sizer, params = CacheSizer(decoder.spec, decoder.size), SamplingParams(frozenset())
-        engine = ContinuousEngine(decoder, sizer, params, limits, lambda *_, **__: None, fail, sampler, drafter)
+        engine = ContinuousEngine(
+            decoder, sizer, params, limits, lambda *_, **__: None, fail, sampler, logprobs, drafter
+        )
         engine.scheduler.allocator.take_highest_first()  # where an offset would overflow
         keys = iter(range(len(forced)))
         while waves or engine.busy:

@@ -5,15 +5,17 @@ from collections import Counter, abc
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from shardgen.engine.drafting import Drafter
 from shardgen.engine.first_batch import first_batch_rows
 from shardgen.engine.groups import GroupLog
+from shardgen.engine.logprobs import Scorer, StepLogprobs
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits
-from shardgen.engine.prefixes import find_prefixes
-from shardgen.engine.scheduler import ScheduledStep, Scheduler
+from shardgen.engine.prefixes import Prefix, find_prefixes
+from shardgen.engine.scheduler import ScheduledStep, Scheduler, in_queue_order
 from shardgen.engine.sequence import Sequence
 from shardgen.engine.sizing import CacheSizer
 from shardgen.engine.splitting import BatchLimit, BatchSplitter, guarded, report_split
@@ -35,6 +37,7 @@ class LaunchedStep(NamedTuple):
     scheduled: ScheduledStep
     keys: list[int]  # of its sequences
     tokens: SampledTokens
+    logprobs: StepLogprobs | None  # they reach the host before the tokens
     drafting_started: float | None  # None unless the drafter was asked
 
 
@@ -50,12 +53,13 @@ class ContinuousEngine:
         emit: Emit,
         recover: Callable[[Failure], None],
         sampler: Sampler,
+        scorer: Scorer,
         drafter: Drafter | None = None,
     ) -> None:
         self.counts, self.params = Counter[str](), params
         self.on_launch: Callable[[abc.Sequence[int]], None] = lambda keys: None
         self.decoder, self.drafter = decoder, drafter
-        self._sizer, self._limits, self._sampler = sizer, limits, sampler
+        self._sizer, self._limits, self._sampler, self._scorer = sizer, limits, sampler, scorer
         self._emit, self._recover = emit, recover
         self._vision = BatchSplitter("vision", limits.batch_size, emit, recover)
         self._batch_limits = {stage: BatchLimit(limits.batch_size) for stage in ("prefill", "decode")}
@@ -67,7 +71,9 @@ class ContinuousEngine:
         self._groups = GroupLog(self._emit)
         self._launched: LaunchedStep | None = None
         self._finished: list[Completion] = []
-        self._is_new = True
+        self._is_new, self._wants_logprobs = True, False
+        # By a sequence, or by the prefix of a request's branches, for as long as any of them lives.
+        self._embedded: WeakKeyDictionary[Sequence | Prefix, EmbeddedMedia | Failure] = WeakKeyDictionary()
         self._first_batch_rows: int | None = None  # the batch size until a sequence has ended
         self._fruitless_drafts = self._drafting_pause = 0
         self._sizer.clear()
@@ -85,14 +91,23 @@ class ContinuousEngine:
         return self.decoder.placeholders(request, digest)
 
     def add(self, window: abc.Sequence[PreparedRequest]) -> None:
-        pairs = zip(window, find_prefixes(window), strict=True)
-        sequences = [Sequence.of(request, self.params, prefix) for request, prefix in pairs]
-        self.scheduler.add(sequences)
+        starts = [index for index, request in enumerate(window) if not request.branch.number]
+        firsts = {
+            Sequence.of(window[start], self.params, prefix): window[start : start + window[start].branch.total]
+            for start, prefix in zip(starts, find_prefixes([window[start] for start in starts]), strict=True)
+        }
+        sequences = [one for first in in_queue_order(list(firsts)) for one in first.with_branches(firsts[first])]
+        self._wants_logprobs |= any(
+            one.output.params.logprobs is not None or one.output.branch.scored for one in firsts
+        )
+        self.scheduler.waiting.extend(sequences)
         self._sizer.add(sequences, self.scheduler.waiting)
         if self._is_new and window and (tokens := self._limits.first_batch_tokens):
             # The queue's end has the lowest limits and the shortest prompts.
             self._is_new, waiting = False, self.scheduler.waiting
             self._first_batch_rows = first_batch_rows(list(reversed(waiting)), tokens, self.decoder.media_work)
+            while self._first_batch_rows and waiting[-self._first_batch_rows].output.branch.number:
+                self._first_batch_rows += 1  # a request's branches stay together
             waiting.rotate(self._first_batch_rows or 0)
 
     def step(self) -> list[Completion]:
@@ -140,12 +155,15 @@ class ContinuousEngine:
             self._report_in_flight([sequence.key for sequence in part])
             return self.decoder.embed_media([sequence.unembedded for sequence in part if sequence.unembedded])
 
-        for sequence, outcome in zip(sequences, self._vision.run(sequences, embed) if sequences else (), strict=True):
-            if isinstance(outcome, Failure):
+        new = {key: sequence for sequence in sequences if (key := sequence.fork or sequence) not in self._embedded}
+        self._embedded.update(zip(new, self._vision.run(list(new.values()), embed) if new else (), strict=True))
+        for sequence in sequences:
+            if isinstance(outcome := self._embedded[sequence.fork or sequence], Failure):
                 self._groups.remove(sequence)
                 self._finish(sequence, outcome)
             elif sequence.unembedded:
-                self.counts["reused_images"] += int(sequence.unembedded.visuals * outcome.reused)
+                if not sequence.output.branch.number:
+                    self.counts["reused_images"] += int(sequence.unembedded.visuals * outcome.reused)
                 sequence.media, sequence.unembedded = outcome, None
 
     def _launch(self, scheduled: ScheduledStep, with_drafts: bool) -> None:
@@ -158,7 +176,7 @@ class ContinuousEngine:
         # The device now has this step to work on. Sampling it needs the tokens of the step before.
         self._collect()
         if not isinstance(outcome, Failure):
-            outcome = guarded(stage, partial(self._sample, sequences, scheduled.drafts, outcome))
+            outcome = guarded(stage, partial(self._sample, scheduled, outcome))
         if isinstance(outcome, Failure):
             self._retry(scheduled, stage, outcome)
             return
@@ -166,13 +184,20 @@ class ContinuousEngine:
         if scheduled.padded_shape:
             self._groups.note_padding(scheduled.prefills, scheduled.padded_shape)
         for sequence in scheduled.prefills.keys() - scheduled.unfinished:
-            self.counts["reused_prompt_tokens"] += 0 if sequence.output.tokens else sequence.reused_tokens
+            if not (sequence.output.tokens or sequence.output.branch.number):  # a request's prompt counts once
+                self.counts["reused_prompt_tokens"] += sequence.reused_tokens
         self.scheduler.advance(scheduled, inputs.decodes)
-        self._launched = LaunchedStep(scheduled, keys, outcome, started if with_drafts else None)
+        tokens, logprobs = outcome
+        self._launched = LaunchedStep(scheduled, keys, tokens, logprobs, started if with_drafts else None)
 
-    def _sample(self, sequences: list[Sequence], drafts: list[list[int]], forward: Any) -> SampledTokens:
-        outputs = [sequence.output for sequence in sequences]
-        return self.decoder.commit(forward, self._sampler(outputs, drafts, forward.logits))
+    def _sample(self, scheduled: ScheduledStep, forward: Any) -> tuple[SampledTokens, StepLogprobs | None]:
+        outputs, drafts, logprobs = [sequence.output for sequence in scheduled.sequences], scheduled.drafts, None
+        tokens = self._sampler(
+            outputs, drafts, forward.logits[: len(outputs)] if scheduled.prefills else forward.logits
+        )
+        if self._wants_logprobs:
+            logprobs = StepLogprobs(self._scorer, outputs, drafts, scheduled.scored_lines(), forward.logits, tokens)
+        return self.decoder.commit(forward, tokens), logprobs
 
     def _report_in_flight(self, keys: list[int]) -> None:
         """The previous step's rows are included, because CUDA errors surface late. So keys may repeat."""
@@ -191,6 +216,8 @@ class ContinuousEngine:
         scheduled, generated, self._launched = launched.scheduled, 0, None
         if launched.drafting_started is not None:
             self._learn(scheduled, tokens_by_sequence, time.perf_counter() - launched.drafting_started)
+        if launched.logprobs:
+            self._record_logprobs(scheduled, launched.logprobs, tokens_by_sequence)
         for sequence, new_tokens in zip(scheduled.sequences, tokens_by_sequence, strict=True):
             output = sequence.output
             # An end is seen one step late, and the token of that step is dropped.
@@ -202,6 +229,14 @@ class ContinuousEngine:
                     self._finish(sequence)
                     break
         self.counts["generated_tokens"] += generated
+
+    def _record_logprobs(self, scheduled: ScheduledStep, logprobs: StepLogprobs, new_tokens: list[list[int]]) -> None:
+        pairs = zip(scheduled.sequences, new_tokens, strict=True)
+        logprobs.record([0 if sequence in scheduled.unfinished else len(tokens) for sequence, tokens in pairs])
+        for sequence in scheduled.prefills:
+            if sequence.output.branch.scored and sequence not in scheduled.unfinished:
+                sequence.output.has_ended = True
+                self._finish(sequence)
 
     def _finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
         self.scheduler.finish(sequence)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from shardgen.engine.choices import Choices
 from shardgen.engine.loops import is_looping
 from shardgen.kernels.step import NO_TOKEN
-from shardgen.records import Completion, Failure, PreparedRequest
+from shardgen.records import NOT_FINITE, Completion, Failure, Logprobs, PreparedRequest
 
-NOT_FINITE = Failure(
-    "non_finite_logits", "the model's logits were NaN or infinite; try a wider dtype, and check the weights"
-)
 # A template that opens the thinking does so within this many tokens of the prompt's end.
 PROMPT_TAIL = 8
 
@@ -47,6 +45,10 @@ class SamplingParams:
     may_think: bool = False  # whether a grammar lets the model open its thinking first
     grammar: Any = None  # an llguidance matcher at its start
     drafts: bool = True
+    n: int = 1
+    choices: Choices | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to give beside each; None for no log probabilities
+    label: str = ""  # differs between parameters that are in use together
 
     @cached_property
     def sampler_key(self) -> Hashable:
@@ -62,6 +64,9 @@ class SequenceOutput:
         params = request.params or params
         self.params, self.tokens, self.has_ended = params, list[int](), False
         self.key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
+        self.branch = branch = request.branch
+        self.logprobs: list[Logprobs] = []  # may run ahead of the tokens, by drafts that come after the end
+        self.scores: dict[tuple[int, int], Logprobs] = {}
         self._failure: Failure | None = None
         self._ending: str | None = None
         self._thinking = False
@@ -72,6 +77,7 @@ class SequenceOutput:
         # A token has a byte or more.
         self._stop_tokens = max((len(text.encode()) + 1 for text in params.stop), default=0)
         seed = f"{params.seed} {request.identity}".encode(errors="replace")
+        seed += b"\xff%d" % branch.number if branch.number else b""  # no UTF-8 text has that byte
         self.seed = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
         self._seen = set(request.tokens) if params.repetition_penalty != 1 else None
         self.distinct = array("i", self._seen or ())  # of the prompt and the output, where they are penalised
@@ -114,8 +120,9 @@ class SequenceOutput:
         return bool(self._ending or self._failure)
 
     def completion(self, failure: Failure | None = None) -> Completion:
-        failure = failure or self._failure
-        return Completion(self.key, self._prompt_length, self.tokens, failure, self._ending, self._began_thinking)
+        ending = failure or self._failure, self._ending, self._began_thinking
+        scores = self.branch.number, self.logprobs[: len(self.tokens)], self.scores
+        return Completion(self.key, self._prompt_length, self.tokens, *ending, *scores)
 
     def masks(self, draft: Sequence[int]) -> Iterator[bytearray | None]:
         """The grammar's allowed tokens as bits, now and after each token of the draft. None allows all."""

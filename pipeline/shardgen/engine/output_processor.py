@@ -1,12 +1,14 @@
 """From a row's tokens to its status. Only a row that ended by itself, with text, is `ok`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from shardgen.engine.output import SamplingParams, ThinkingMarkers
-from shardgen.records import Completion, RowResult
+from shardgen.engine.token_texts import TokenTexts
+from shardgen.records import SAMPLE_FIELDS, Completion, RowResult, logprob_lists
 
 # Qwen's and Gemma's.
 THINKING_MARKERS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
@@ -27,13 +29,44 @@ class OutputProcessor:
         params: SamplingParams,
         json_fault: Callable[[str], str | None] | None = None,
         prefix: str = "",
+        choices: Sequence[str] = (),
+        sample_extras: Sequence[str] = (),
     ) -> None:
+        """`sample_extras` are the fields of a result that each sample has beside the usual ones."""
+        self._choices, self._sample_extras, self._token_texts = choices, sample_extras, TokenTexts(tokenizer)
         self._tokenizer, self._params, self._json_fault = tokenizer, params, json_fault
         self._prefix, self._prefix_tokens = prefix, tokenizer.encode(prefix, add_special_tokens=False) if prefix else []
         # Some tokenizers do not flag their end marker as special, and would print it.
         self._unprinted = params.end_tokens & set(tokenizer.added_tokens_decoder)
 
+    def for_request(self, params: SamplingParams, json_fault: Callable[[str], str | None] | None) -> "OutputProcessor":
+        other = copy(self)
+        other._params, other._json_fault = params, json_fault
+        return other
+
     def __call__(self, completion: Completion) -> RowResult:
+        results = [self._with_logprobs(self._result(one), one) for one in (completion, *completion.other_samples)]
+        if len(results) == 1:
+            return results[0]
+        extras = [*self._sample_extras, *logprob_lists(self._params.logprobs)]
+        fields = SAMPLE_FIELDS | {name: name for name in extras}
+        return replace(
+            results[0], samples=[{key: getattr(one, name) for key, name in fields.items()} for one in results]
+        )
+
+    def _with_logprobs(self, result: RowResult, completion: Completion) -> RowResult:
+        if (top := self._params.logprobs) is None or not completion.tokens:
+            return result
+        own, texts = [row[0] for row in completion.logprobs], self._token_texts
+        return replace(
+            result,
+            logprob=sum(own),
+            tokens=[texts[token] for token in completion.tokens],
+            token_logprobs=own,
+            top_logprobs=texts.top_logprobs(completion.logprobs, top) if top else None,
+        )
+
+    def _result(self, completion: Completion) -> RowResult:
         tokens, ending = completion.tokens, completion.ending
         result = RowResult(status="ok", prompt_tokens=completion.prompt_tokens, completion_tokens=len(tokens))
         text, reasoning, still_thinking = self._texts(completion)
@@ -43,6 +76,9 @@ class OutputProcessor:
             return replace(result, status=failure.status, cause=failure.cause, error=failure.message)
 
         result = replace(result, finish_reason=ending)
+        if probs := completion.choice_probs:
+            text = (self._prefix + self._choices[probs.index(max(probs))]).strip()
+            return replace(result, generated_text=text, choice_probs=probs)
         truncated = partial(replace, result, status="truncated")
         if ending == "loop":
             return truncated(

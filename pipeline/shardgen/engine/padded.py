@@ -13,9 +13,10 @@ import transformers
 from torch import Tensor
 
 from shardgen.engine.base import report_group
+from shardgen.engine.logprobs import Scored, StepLogprobs
 from shardgen.engine.output import SamplingParams, SequenceOutput
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
-from shardgen.engine.sampling import choose
+from shardgen.engine.sampling import choose, logprobs
 from shardgen.engine.splitting import BatchSplitter
 from shardgen.kernels.device import inputs_for, recover
 from shardgen.kernels.portable import Kernels
@@ -36,7 +37,8 @@ class PaddedEngine:
         self._kernels = Kernels()  # plain torch, as this engine has to work where the fast kernels do not
         self._coroutine: Any = None  # true while a group is running
         self._running: dict[int, SequenceOutput] = {}  # by index in the group
-        self._returned: set[int] = set()  # keys; a group that is tried again in halves ends some rows twice
+        # Keys and branches. A group that is tried again in halves ends some rows twice.
+        self._returned: set[tuple[int, int]] = set()
 
     @property
     def has_waiting(self) -> bool:
@@ -55,8 +57,10 @@ class PaddedEngine:
         from greenlet import greenlet
 
         self._coroutine = self._coroutine or greenlet(self._run_group)
-        completions = [done for done in self._coroutine.switch() if done.key not in self._returned]
-        self._returned = self._returned | {done.key for done in completions} if self._coroutine else set()
+        completions = [done for done in self._coroutine.switch() if (done.key, done.branch) not in self._returned]
+        self._returned = (
+            self._returned | {(done.key, done.branch) for done in completions} if self._coroutine else set()
+        )
         return completions
 
     def running_outputs(self) -> list[SequenceOutput]:
@@ -87,7 +91,7 @@ class PaddedEngine:
         for report in reports:  # outside the attempts, where a closed log would be blamed on a row
             report_group(self._emit, *report)
         return [
-            Completion(request.key, request.length, [], outcome) if isinstance(outcome, Failure) else outcome
+            SequenceOutput(request, self.params).completion(outcome) if isinstance(outcome, Failure) else outcome
             for request, outcome in zip(group, outcomes, strict=True)
         ]
 
@@ -101,17 +105,20 @@ class PaddedEngine:
         running, ended, keys = dict(enumerate(outputs)), list[Completion](), [row.key for row in rows]
         self._running = running
 
-        def pick(_: Tensor, scores: Tensor) -> Tensor:
-            """Returns scores that leave `generate` only the token that we have chosen."""
-            tokens = [loaded.pad_token] * len(scores)
+        def pick(so_far: Tensor, scores: Tensor) -> Tensor:
+            """Returns scores that leave `generate` only the token that we have chosen, or a choice's next one."""
+            tokens, length, live = [loaded.pad_token] * len(scores), so_far.shape[1] - shape.width, [*running.values()]
             logits = scores if len(running) == len(scores) else scores[list(running)]
-            chosen = choose(self._kernels, list(running.values()), (), logits).tolist()
-            self.counts["generated_tokens"] += len(chosen)
-            for index, token in zip(list(running), chosen, strict=True):
-                if running[index].add(token):
+            chosen = choose(self._kernels, live, (), logits)
+            scored = [Scored(line, one, length) for line, one in enumerate(live) if length in one.branch.scored]
+            StepLogprobs(logprobs, live, (), scored, logits, chosen).record([1] * len(live))
+            self.counts["generated_tokens"] += sum(not output.branch.scored for output in live)
+            for (index, output), token in zip(list(running.items()), chosen.tolist(), strict=True):
+                choice = output.branch.tokens
+                if length == len(choice) if choice else output.add(token):
                     ended.append(running.pop(index).completion())
                 else:
-                    tokens[index] = token
+                    tokens[index] = choice[length] if choice else token
             return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
 
         def end_step(tokens: Tensor, *_: Any, **__: Any) -> Tensor:

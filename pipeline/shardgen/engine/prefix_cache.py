@@ -24,7 +24,8 @@ class PrefixCache:
         self._claims: dict[Sequence, Prefix] = {}  # the shared prefix that each sequence is computing
 
     def longest_cached(self, sequence: Sequence) -> Prefix | None:
-        return next((prefix for prefix in sequence.prefixes if prefix.key in self.tables), None)
+        cached = (prefix for prefix in sequence.prefixes if prefix.key in self.tables)
+        return next(filter(sequence.can_start_from, cached), None)
 
     def is_coming(self, sequence: Sequence) -> bool:
         """Whether another sequence is computing a prefix of this one that is not cached yet."""

@@ -53,7 +53,7 @@ def find_prefixes(requests: Sequence[PreparedRequest]) -> list[Prefix | None]:
         known = prefix.length if prefix else 0
         length = min(common[first : stop - 1], default=0)
         if length - known >= MIN_TOKENS and (length - known) * (stop - first - 1) >= MIN_SAVED_TOKENS:
-            key = hashlib.blake2b(identities[order[first]][:length].tobytes(), digest_size=16).digest()
+            key = _key(identities[order[first]][:length])
             prefix, known = Prefix(key, length, stop - first, parent=prefix), length
         if stop - first == 1:
             found[order[first]] = prefix
@@ -64,6 +64,20 @@ def find_prefixes(requests: Sequence[PreparedRequest]) -> list[Prefix | None]:
         cuts = [first, *(place + 1 for place in range(first, stop - 1) if common[place] <= floor), stop]
         ranges += [(low, high, prefix) for low, high in pairwise(cuts)]
     return found
+
+
+def fork_prefix(request: PreparedRequest, parent: Prefix | None) -> Prefix | None:
+    """What a request's branches share beyond `parent`, however short. Only samples each need the prompt's logits."""
+    if request.branch.total == 1 or not (length := _shareable(request)):
+        return None
+    length = request.length if request.branch.scored else length
+    if parent and parent.length == length:
+        return None
+    return Prefix(_key(identity(request)[:length]), length, request.branch.total, request.length, parent)
+
+
+def _key(tokens: NDArray[Any]) -> bytes:
+    return hashlib.blake2b(tokens.tobytes(), digest_size=16).digest()
 
 
 def _shareable(request: PreparedRequest) -> int:

@@ -1,4 +1,4 @@
-"""From logits to tokens, on the logits' device and with no wait for it."""
+"""From logits to tokens and log probabilities, on the logits' device and with no wait for it."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from shardgen.engine.output import SequenceOutput
-from shardgen.kernels.device import upload
+from shardgen.kernels.device import Download, on_device, upload
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import NO_TOKEN
 
 Drafts = Sequence[Sequence[int]]
+# A softmax in float32 takes a copy of its lines, so it gets this many at a time.
+SOFTMAX_LINES = 256
 
 
 def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor) -> Tensor:
@@ -65,6 +67,25 @@ def _choose_alike(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: D
     else:
         tokens = kernels.greedy(logits)
     return tokens if is_finite is None else torch.where(is_finite, tokens, NO_TOKEN)
+
+
+def logprobs(logits: Tensor, tokens: Tensor | None, pairs: Sequence[tuple[int, int]], top: int) -> Download:
+    """`Logprobs` for each of the first lines' `tokens`, and then for each pair of a line and a token."""
+    parts = []
+    if tokens is not None:
+        parts.append(torch.stack([torch.arange(len(tokens), device=logits.device), tokens.clamp(min=0).long()]))
+    if pairs:
+        parts.append(upload(torch.tensor(pairs), logits.device).T)
+    lines, chosen = torch.cat(parts, 1)
+    # log_softmax is one pass, where logsumexp takes several, and keeps the logits' dtype.
+    best = torch.cat([part.log_softmax(-1, dtype=torch.float32).amax(-1) for part in logits.split(SOFTMAX_LINES)])
+    totals = (logits.amax(-1).float() - best)[lines, None]
+    columns = [logits[lines, chosen].float()[:, None] - totals]
+    if top:
+        values, ids = logits.topk(top)
+        columns += [ids[lines].float(), values[lines].float() - totals]  # float32 is exact up to 2**24
+    with on_device(logits.device):
+        return Download(torch.cat(columns, 1))
 
 
 def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int]]], penalty: float) -> None:

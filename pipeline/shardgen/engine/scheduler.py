@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from shardgen.engine.logprobs import Scored
 from shardgen.engine.pages import Allocator, BlockTable
 from shardgen.engine.planner import Limits, Shape, next_group, padded_shape
 from shardgen.engine.prefix_cache import PrefixCache
@@ -33,6 +34,32 @@ class ScheduledStep:
     def sequences(self) -> list[Sequence]:
         return [*self.prefills, *self.decodes]
 
+    def scored_lines(self) -> list[Scored]:
+        """The lines of its logits at which choices are scored."""
+        found, line = list[Scored](), len(self.prefills) + len(self.decodes)
+        for last_line, (sequence, chunk) in enumerate(self.prefills.items()):
+            if wanted := sequence.output.branch.scored:
+                lines = [*range(line, line := line + chunk.earlier_logits), last_line]
+                first = chunk.start + len(chunk.tokens) - chunk.earlier_logits - sequence.choice_start
+                found += [Scored(one, sequence.output, n) for n, one in enumerate(lines, first) if n in wanted]
+        return found
+
+
+def in_queue_order(sequences: list[Sequence]) -> list[Sequence]:
+    """Long requests go first, so that they do not finish alone, and those with a shared prefix go together."""
+    # Requests about the same media stay together whatever their limits, or its pages would be evicted between them.
+    media, limits = {sequence: sequence.media_prefix for sequence in sequences}, dict[Prefix | None, int]()
+    for sequence, prefix in media.items():
+        limits[prefix] = max(limits.get(prefix, 0), sequence.output_limit)
+
+    def order(sequence: Sequence) -> tuple[str, int, int, bytes, int, bytes, int]:
+        own, length = sequence.prefixes[0] if sequence.prefixes else None, sequence.length
+        limit = limits[media[sequence]] if media[sequence] else sequence.output_limit
+        outer, inner = ((-one.longest, one.key) if one else (-length, b"") for one in (media[sequence] or own, own))
+        return sequence.kind, -limit.bit_length(), *outer, *inner, -length
+
+    return sorted(sequences, key=order)
+
 
 class Scheduler:
     """A sequence waits, is admitted, is prefilled in chunks, and then decodes.
@@ -58,21 +85,6 @@ class Scheduler:
         self._full_at = allocator.rows  # how many were running when memory last had no room for more
         # Per decoding slot: the next token's position, the maximum length, the rotary offset, and the shared pages.
         self._starts, self._max_lengths, self._shifts, self._shared_pages = np.zeros((4, allocator.rows), int)
-
-    def add(self, sequences: list[Sequence]) -> None:
-        """Queues long requests first, so that they do not finish alone, and those with a shared prefix together."""
-        # Requests about the same media stay together whatever their limits, or its pages would be evicted between them.
-        media, limits = {sequence: sequence.media_prefix for sequence in sequences}, dict[Prefix | None, int]()
-        for sequence, prefix in media.items():
-            limits[prefix] = max(limits.get(prefix, 0), sequence.output_limit)
-
-        def order(sequence: Sequence) -> tuple[str, int, int, bytes, int, bytes, int]:
-            own, length = sequence.prefixes[0] if sequence.prefixes else None, sequence.length
-            limit = limits[media[sequence]] if media[sequence] else sequence.output_limit
-            outer, inner = ((-one.longest, one.key) if one else (-length, b"") for one in (media[sequence] or own, own))
-            return sequence.kind, -limit.bit_length(), *outer, *inner, -length
-
-        self.waiting.extend(sorted(sequences, key=order))
 
     def take_oversized(self) -> Sequence | None:
         """The next waiting sequence, if the whole cache could not hold it."""
@@ -231,7 +243,8 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def _add_prefills(self, step: ScheduledStep, budget: int, max_prefills: int) -> None:
-        cache = self.prefix_cache
+        # A step's logits may take twice the room of a full batch's.
+        cache, spare_lines = self.prefix_cache, max(self.allocator.rows, self.allocator.page_size)
         for sequence in list(self.prefilling):
             if budget <= 0 or len(step.prefills) == max_prefills:
                 return
@@ -244,14 +257,21 @@ class Scheduler:
                 cache.resume(sequence, table)
             start, is_alone = sequence.prefilled, not (step.prefills or self.decoding)
             stop = min(cache.claim(sequence) or sequence.length, start + min(budget, sequence.max_chunk or budget))
+            earlier = 0
+            if start >= sequence.choice_start and sequence.output.branch.scored:
+                # Each of these tokens reads its own window, and a page more than one window always fits.
+                stop = min(stop, start + min(self.allocator.page_size, 1 + spare_lines))
+                spare_lines -= (earlier := stop - start - 1)
+            elif sequence.output.branch.scored:
+                stop = min(stop, sequence.choice_start)
             if (stop := _outside_pictures(sequence, start, stop, is_alone)) == start:
                 return
-            while not self.allocator.extend(table, start, stop):
+            while not self.allocator.extend(table, start, stop - earlier, earlier):
                 if is_alone:
                     self._free_pages()
                 if sequence not in self.running or not (is_alone or cache.evict(sparing=self.prefilling)):
                     return
-            step.prefills[sequence] = Chunk(sequence.tokens(start, stop), start, table.slot, sequence.media)
+            step.prefills[sequence] = Chunk(sequence.tokens(start, stop), start, table.slot, sequence.media, earlier)
             step.unfinished |= {sequence} if stop < sequence.length else set()
             budget -= stop - start
 

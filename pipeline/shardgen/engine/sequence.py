@@ -1,10 +1,11 @@
 """A request on its way through the continuous engine."""
 
 from array import array
+from collections import abc
 from dataclasses import dataclass
 
 from shardgen.engine.output import SamplingParams, SequenceOutput
-from shardgen.engine.prefixes import Prefix
+from shardgen.engine.prefixes import Prefix, fork_prefix
 from shardgen.records import EmbeddedMedia, PreparedRequest
 
 
@@ -14,11 +15,12 @@ class Sequence:
 
     key: int
     kind: str
-    prompt: "array[int]"
+    prompt: "array[int]"  # with the tokens of a choice that it scores
     output_limit: int
     output: SequenceOutput
     unembedded: PreparedRequest | None  # held only until its pixels have been through the vision encoder
     prefixes: list[Prefix]  # that it shares with other requests, longest first
+    fork: Prefix | None = None  # the first of those, if it shares that with its request's other branches
     media: EmbeddedMedia | None = None
     prefilled: int = 0  # how many of its tokens are in the cache, until it decodes
     shared_length: int = 0  # of those, how many lie in the pages of a cached prefix
@@ -28,8 +30,21 @@ class Sequence:
     @classmethod
     def of(cls, request: PreparedRequest, params: SamplingParams, prefix: Prefix | None = None) -> "Sequence":
         output, unembedded = SequenceOutput(request, params), request if request.media else None
-        prefixes = prefix.chain() if prefix else []
-        return cls(request.key, request.kind, request.token_array, request.max_new_tokens, output, unembedded, prefixes)
+        prompt, limit = request.token_array, request.max_new_tokens
+        if request.branch.scored:
+            prompt, limit = prompt + array("i", request.branch.tokens), 1
+        return cls(request.key, request.kind, prompt, limit, output, unembedded, prefix.chain() if prefix else [])
+
+    def with_branches(self, requests: abc.Sequence[PreparedRequest]) -> list["Sequence"]:
+        """Returns a sequence for each of a request's branches, of which this is the first."""
+        if len(requests) == 1:
+            return [self]
+        parent = self.prefixes[0] if self.prefixes else None
+        fork = fork_prefix(requests[0], parent)
+        branches = [Sequence.of(request, self.output.params, fork or parent) for request in requests]
+        for branch in branches:
+            branch.fork = fork
+        return branches
 
     @property
     def length(self) -> int:
@@ -44,6 +59,22 @@ class Sequence:
     @property
     def prefix_length(self) -> int:
         return self.prefixes[0].length if self.prefixes else 0
+
+    @property
+    def own_length(self) -> int:
+        """The tokens that it adds to the cache, with its share of what its request's branches have in common."""
+        if not (fork := self.fork):
+            return self.length - self.prefix_length
+        return self.length - fork.length + (fork.length - (fork.parent.length if fork.parent else 0)) // fork.rows
+
+    @property
+    def choice_start(self) -> int:
+        """Where the tokens of the choice that it scores begin."""
+        return len(self.prompt) - len(self.output.branch.tokens)
+
+    def can_start_from(self, prefix: Prefix) -> bool:
+        """It has to compute the prompt's last token itself, if it scores what follows that."""
+        return prefix.length < self.choice_start or 0 not in self.output.branch.scored
 
     @property
     def media_prefix(self) -> Prefix | None:

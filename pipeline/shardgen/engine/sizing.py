@@ -113,9 +113,7 @@ class CacheSizer:
         """`waiting` are all that have not started, the new ones too."""
         if not (self._memory and sequences):
             return
-        self._requests.extend(
-            (sequence.length - sequence.prefix_length, sequence.output_limit) for sequence in sequences
-        )
+        self._requests.extend((sequence.own_length, sequence.output_limit) for sequence in sequences)
         self._rows_until_resize -= len(sequences)
         prompts, limits = np.array(self._requests).T
         lengths = prompts + np.minimum(limits, self.expected_output)

@@ -38,6 +38,7 @@ class Columns:
     has_default_prompt: bool
     renamed: dict[str, str]  # those of `fields` that a flag has set
     skip_existing: str | None = None
+    unused_options: Collection[str] = ()  # of OpenAI requests
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Columns":

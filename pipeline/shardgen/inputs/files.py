@@ -86,6 +86,11 @@ class InputFile:
         return [self.known.column] if self.known else list(self.layout.dialect.get("media", ()))
 
     @property
+    def request_options(self) -> list[str]:
+        """The names of those that its OpenAI requests have."""
+        return list(self.layout.dialect.get("options", ()))
+
+    @property
     def signature(self) -> str:
         return self.layout.signature
 
@@ -136,7 +141,8 @@ def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[
     if is_tar(location.name):
         return (read_options.tars or TarLayouts(TarOptions())).scan(location, entry), cast(Reader, webdataset)
     reader = READERS.get(suffix_of(location.name), parquet)
-    fact = f"layout {location} {entry.stamp} {list(read_options.names)}"
+    # The number rises when a reader learns more of a file than an earlier release stored.
+    fact = f"layout 2 {location} {entry.stamp} {list(read_options.names)}"
     if read_options.cache and (known := read_options.cache.get(fact)):
         return Layout(**known | {"schema": parse_schema(known["schema"])}), reader
     if reader is not parquet and entry.size > 4 and location.read(0, 4) == b"PAR1":

@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardgen.errors import InvalidRowError, row_guard
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import ENDPOINT, FOLDER, PROBLEM, is_reserved
+from shardgen.inputs.readers.base import ENDPOINT, FOLDER, OPTIONS, PROBLEM, is_reserved
 from shardgen.inputs.readers.openai import as_the_endpoint_takes_it
 from shardgen.inputs.template import Template
 from shardgen.records import MEDIA_FIELDS, AskedRequest, Failure, Request, is_missing
@@ -54,6 +54,8 @@ class RequestMaker:
             return AskedRequest(**cells, folder=folder, prompts=prompts)
         if columns.template:
             cells["prompt"] = self._prompt(columns.template, row)
+        if options := row.get(OPTIONS):
+            cells |= {name: value for name, value in json.loads(options).items() if name not in columns.unused_options}
         return Request(**cells, folder=folder)
 
     def _prompt(self, template: Template, row: Mapping[str, Any]) -> str:
@@ -81,7 +83,7 @@ def requests_in(
                 if field.name in schema.names or _is_filled(batch, field.name)
             }
         )
-    names = [*columns.used(schema), PROBLEM, FOLDER, ENDPOINT]
+    names = [*columns.used(schema), PROBLEM, FOLDER, ENDPOINT, OPTIONS]
     arrays = {name: batch.column(name) for name in names if name in batch.schema.names}
     make = RequestMaker(columns, schema, str(file.location.parent))
     return (make(partial(_row, arrays, index)) for index in indices)

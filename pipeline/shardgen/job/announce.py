@@ -69,6 +69,10 @@ def emit_warnings(work: Work, emit: Emit) -> None:
     for file in work.files:
         for remark in file.layout.remarks:
             emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
+        for reason in dict.fromkeys(filter(None, map(work.unused_options.get, file.request_options))):
+            names = ", ".join(name for name in file.request_options if work.unused_options.get(name) == reason)
+            message = f"{file.source} has request options that are not used, as {reason}: {names}"
+            emit("input_remark", "warning", source=file.source, message=message)
         is_new_kind = id(file.layout.schema) not in schemas_seen
         if file.rows and (file.is_counted or is_new_kind):
             _warn_of_columns(file, work, emit)

@@ -22,7 +22,7 @@ from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
 from shardgen.llm.ordering import by_media
-from shardgen.outputs.fingerprint import settings_used
+from shardgen.outputs.fingerprint import OVERRIDES, settings_used
 from shardgen.outputs.previous import PreviousResult, PreviousResults
 from shardgen.outputs.results import UNCOUNTED
 from shardgen.outputs.run_records import crash_tag, find_suspects
@@ -41,7 +41,7 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
-        self._samples = any(one.temperature for one in (run.spec, *run.spec.asks.values()))
+        self._samples = work.requests_sample or any(one.temperature for one in (run.spec, *run.spec.asks.values()))
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -125,6 +125,7 @@ class TaskReader:
                 requests = {row: _with_id(request, values, row - first) for row, request in requests.items()}
             used_before = {tuple(old.metadata.uses) for old in earlier.values()}
             settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
+            settings_in_use |= {OVERRIDES} if file.request_options and to_do else set()
             retried = {row: earlier[row].result for row in to_do if row in earlier}
             self._writer.add_batch(
                 RowBatch(

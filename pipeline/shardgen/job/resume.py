@@ -14,10 +14,11 @@ from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.sidecars import require_sidecars, with_sidecar
 from shardgen.inputs.sources import FoundFile, media_kind, name_sources
 from shardgen.job.context import RunContext
-from shardgen.outputs.fingerprint import JobRecord, record_for
+from shardgen.job.request_options import overridden_options
+from shardgen.outputs.fingerprint import OVERRIDES, JobRecord, overrides_of, record_for
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest
-from shardgen.outputs.schema import unify_schema
+from shardgen.outputs.schema import answer_fields, unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.settings import flag
@@ -66,7 +67,8 @@ def resume(
             "choose another --output"
         )
 
-    record, changes = record_for(spec, stored.job, cache, run.stores)
+    has_options = any(OVERRIDES in saved.metadata.uses for state in existing.states.values() for saved in state.saved)
+    record, changes = record_for(spec, stored.job, cache, run.stores, has_options)
     others_running |= run.has_peers and not changes  # they may be loading, or have ended, and rely on the manifest
     # A first try that saved nothing does not tie the folder to its settings or its inputs.
     is_tied = stored.job is not None and (others_running or existing.has_results_to_keep)
@@ -121,9 +123,13 @@ def resume(
 
     opened, old = list(resumed.files.values()), existing.states
     check_columns(columns, opened, all_files=len(opened) == len(resumed.sources))
+    request_options = {name for file in opened for name in file.request_options}
+    if request_options and not has_options:  # no result depends on them yet
+        resumed.record = record = replace(record, settings={**record.settings, OVERRIDES: overrides_of(spec)})
     # The schema and the chat format are frozen for as long as any result has them.
     if not any(state.saved for state in old.values()) and (not is_tied or changes or resumed.outdated):
-        resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns)), chat_format=None)
+        answers = answer_fields(spec, request_options - overridden_options(spec).keys())
+        resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns, answers)), chat_format=None)
     existing.states = {
         shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards
     }

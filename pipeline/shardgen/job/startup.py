@@ -50,7 +50,7 @@ def check_token_limit(spec: JobSpec, context: int | None, work: Work) -> None:
     row_limits = any(
         work.columns.for_file(task.file).present(task.file.schema, "max_new_tokens") for task in work.tasks
     )
-    limit = max(one.max_new_tokens for one in spec.asks.values() or [spec])
+    limit = max(0 if one.choice else one.max_new_tokens for one in spec.asks.values() or [spec])
     if context and limit >= context and not row_limits:
         raise BadJobError(
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
@@ -105,6 +105,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
         workers_per_machine=run.worker.workers_per_machine,
         early_answers=True,
         may_use_processes=run.is_supervised,
+        requests_sample=work.requests_sample,
     )
     llm = LLM(loaded, spec, run.emit, hooks)
     if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, inspect_file, parse_schema
 from shardgen.job.context import RunContext
+from shardgen.job.request_options import unused_options
 from shardgen.job.resume import resume
 from shardgen.job.retries import choose_round
 from shardgen.job.shares import assign
@@ -51,7 +52,7 @@ class Work:
     def __init__(
         self, run: RunContext, output: OutputFolder, cache: VerificationCache, is_first_pass: bool = True
     ) -> None:
-        self.output, self.cache, self.columns = output, cache, Columns.of(dict(run.spec))
+        self.output, self.cache = output, cache
         self.leases = read_records(output, "running", LeaseRecord)
         self.temporary_files = [file.location for file in output.files("tmp")]
         others = (lease for location, lease in self.leases.items() if location.name != run.lease_name)
@@ -59,6 +60,8 @@ class Work:
         self.resumed = resume(run, output, cache, others_running, may_defer=is_first_pass)
         self.record, self.manifest = self.resumed.record, self.resumed.manifest
         self.schema = parse_schema(self.record.schema)
+        self.unused_options = unused_options(run.spec, self.schema)
+        self.columns = replace(Columns.of(dict(run.spec)), unused_options=self.unused_options)
         self.crashes = list(read_records(output, "crashes", CrashRecord).values())
 
         self.tasks: list[Task] = []
@@ -71,6 +74,13 @@ class Work:
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)
+
+    @property
+    def requests_sample(self) -> bool:
+        """Whether some of its requests have a temperature of their own."""
+        return any("temperature" in file.request_options for file in self.files) and (
+            "temperature" not in self.unused_options
+        )
 
     def open(self, source: str) -> InputFile:
         """Any input of the job, also one that is finished or another worker's."""

@@ -199,7 +199,7 @@ class OutputWriter:
             if rows:
                 name = f"{shard_name(*shard.task.shard[1:3])}.{uuid.uuid4().hex[:16]}.checkpoint"
                 shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
-                with closing(ResultFileWriter(output, checkpoint_schema(self._names))) as file:
+                with closing(ResultFileWriter(output, checkpoint_schema(self._work.schema))) as file:
                     file.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
                     file.publish(shard.checkpoints[-1], self._metadata(shard, file.counts))
                 self._stats.note_saved([shard.unsaved.pop(row) for row in rows])

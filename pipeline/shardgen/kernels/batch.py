@@ -56,7 +56,7 @@ class Batch:
     cells: Mapping[int | None, Tensor]  # by window, [tokens]: page * PAGE_SIZE + offset, where each is stored
     prompts: Prompts | None
     decodes: Queries | None
-    newest: Queries  # the tokens whose logits are wanted: each chunk's last, and the decodes
+    newest: Queries  # the tokens whose logits are wanted: each chunk's last, the decodes, and any earlier ones
     newest_indices: Tensor | None = None  # where those are among the tokens, unless they are all of them
     media_indices: Tensor | None = None  # [media tokens]
     media: Sequence[Tensor] = ()  # their embeddings, in pieces

@@ -96,7 +96,13 @@ class Packer:
             parts["decodes"] |= self._query_arrays(slots[border:], places[border:], shared[border:])
         if chunks:
             arrays["media_indices"] = parts["prompts"].pop("media_indices")
-            newest = arrays["newest"] = np.r_[parts["prompts"]["bounds"][1:] - 1, border : len(tokens)]
+            lasts = parts["prompts"]["bounds"][1:] - 1
+            earlier = [
+                index
+                for last, chunk in zip(lasts.tolist(), chunks, strict=True)
+                for index in range(last - chunk.earlier_logits, last)
+            ]
+            newest = arrays["newest"] = np.r_[lasts, border : len(tokens), np.array(earlier, int)]
             parts["newest"] = self._query_arrays(slots[newest], places[newest], shared[newest])
             parts["newest"] |= {"bounds": np.arange(len(newest) + 1), "slots": slots[newest] % (self._slots + 1)}
         arrays |= {(part, name): array for part, named in parts.items() for name, array in named.items()}
@@ -151,7 +157,7 @@ class Packer:
         bounds, owners, reach = TokenRuns.of(lengths)
         places = starts[owners] + reach
         positions, media_indices, media = np.tile(places + shifts[owners], (3, 1)), [places[:0]], []
-        for first, (tokens, start, _, embedded) in zip(bounds.tolist(), chunks, strict=False):
+        for first, (tokens, start, _, embedded, _) in zip(bounds.tolist(), chunks, strict=False):
             if not embedded:
                 continue
             inside = np.flatnonzero((embedded.indices >= start) & (embedded.indices < start + len(tokens)))

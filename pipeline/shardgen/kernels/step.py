@@ -22,6 +22,7 @@ class Chunk(NamedTuple):
     start: int
     slot: int  # the sequence's line in the block tables, and its recurrent state
     media: EmbeddedMedia | None = None  # of the whole prompt
+    earlier_logits: int = 0  # how many of the tokens just before its last also need their logits
 
 
 class Decodes(NamedTuple):
@@ -57,7 +58,7 @@ class CacheUpdate:
 
 
 class Step(NamedTuple):
-    """Its logits have a line for each chunk's last token, and then one for each token of the decodes."""
+    """Its logits have a line for each chunk's last token, each token of the decodes, and each `earlier_logits`."""
 
     chunks: Sequence[Chunk] = ()
     decodes: Decodes | None = None  # beside chunks, they have no drafts

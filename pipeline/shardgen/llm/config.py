@@ -1,4 +1,4 @@
-"""From a user's settings to a loaded model, an engine's config and sampling parameters."""
+"""From a user's settings to a loaded model and an engine's config."""
 
 from dataclasses import fields
 from typing import Any
@@ -6,10 +6,7 @@ from typing import Any
 import torch
 
 from shardgen.engine.build import EngineConfig
-from shardgen.engine.output import SamplingParams
-from shardgen.engine.output_processor import OutputProcessor, thinking_markers
 from shardgen.engine.planner import Limits
-from shardgen.errors import BadJobError
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.assistant import check_assistant
 from shardgen.models.loading import (
@@ -21,8 +18,7 @@ from shardgen.models.loading import (
     read_config,
     with_adapter,
 )
-from shardgen.prepare.preparer import prefix_of
-from shardgen.settings import SAMPLING_SETTINGS, GeneratorSettings
+from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
 
@@ -48,26 +44,6 @@ def engine_config(settings: GeneratorSettings, loaded: LoadedModel) -> EngineCon
     return EngineConfig(
         settings.engine, settings.batch_size, limits, settings.require_fast_kernels, draft_tokens=settings.draft_tokens
     )
-
-
-def sampling_params(settings: GeneratorSettings, loaded: LoadedModel) -> tuple[SamplingParams, OutputProcessor]:
-    markers, grammar = thinking_markers(loaded.tokenizer), None
-    if settings.thinking and not markers:
-        raise BadJobError("thinking (--thinking) cannot apply: the model has neither Qwen's nor Gemma's markers for it")
-    if settings.json_schema is not None:
-        from shardgen.engine.grammar import JsonGrammar
-
-        grammar = JsonGrammar(settings.json_schema, loaded)
-    params = SamplingParams(
-        loaded.end_tokens,
-        **{name: getattr(settings, name) for name in SAMPLING_SETTINGS},
-        decode=loaded.tokenizer.decode,
-        markers=markers,
-        may_think=settings.thinking,
-        grammar=grammar and grammar.matcher,
-        drafts=settings.drafter != "none",
-    )
-    return params, OutputProcessor(loaded.tokenizer, params, grammar.fault if grammar else None, prefix_of(settings))
 
 
 def load_drafter(settings: GeneratorSettings, loaded: LoadedModel, stores: Stores) -> Any:

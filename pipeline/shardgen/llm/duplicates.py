@@ -49,14 +49,16 @@ class Duplicates:
             yield completion
             if digest := self._digests.pop(completion.key, None):
                 if not completion.failure:
-                    self._cache.put(digest, completion, 600 + 40 * len(completion.tokens))
+                    numbers = sum(map(len, [completion.tokens, completion.choice_probs or (), *completion.logprobs]))
+                    self._cache.put(digest, completion, 600 + 40 * numbers)
                 self.waiting -= len(self._waiting_keys[digest])
                 yield from (replace(completion, key=key) for key in self._waiting_keys.pop(digest))
 
     def _is_new(self, request: PreparedRequest) -> bool:
-        if (request.params or self._params).temperature or (request.media and not request.placeholders):
+        if (params := request.params or self._params).temperature or (request.media and not request.placeholders):
             return True
-        hasher = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, id(request.params)]).tobytes())
+        hasher = xxhash.xxh3_128(array("q", [request.max_new_tokens, request.length, len(params.label)]).tobytes())
+        hasher.update(params.label.encode())
         hasher.update(request.token_array)
         hasher.update(b"".join(placeholder.digest for placeholder in request.placeholders))
         if answer := self._cache.get(digest := hasher.digest()):

@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from itertools import islice
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from tqdm.auto import tqdm
 
 from shardgen.answers import updated
@@ -26,8 +27,9 @@ from shardgen.llm.remarks import warn_of_settings
 from shardgen.llm.tables import as_table, table_kind
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.results import result_columns
+from shardgen.outputs.schema import answer_fields
 from shardgen.records import Item, Request, Result, RowResult
-from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, validate
+from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, merged, validate
 from shardgen.stores.location import Stores
 
 S = TypeVar("S", bound=GeneratorSettings)
@@ -77,11 +79,7 @@ class Generator:
         listed = list(map(_as_request, [requests] if isinstance(requests, str | Mapping) else requests))
         own = self._for_one_call(GeneratorSettings, settings) if settings else None
         results = dict(self._answer([Item(*pair) for pair in enumerate(listed)], own))
-        names = [field.name for field in fields(Result) if field.name != "id"]
-        return [
-            Result(id=request.id, **{name: getattr(results[key], name) for name in names})
-            for key, request in enumerate(listed)
-        ]
+        return [as_result(results[key], request.id) for key, request in enumerate(listed)]
 
     def generate_table(
         self, table: Any, *, folder: str | os.PathLike[str] = ".", progress: bool = True, **settings: Any
@@ -111,7 +109,7 @@ class Generator:
         with closing(self._answer(by_media(items()), own)) as answers:
             results = dict(iter(tqdm(answers, total=len(rows), unit="row", disable=not progress)))
         names = list(own.ask)
-        values = result_columns([updated(names, None, results[key]) for key in range(len(rows))], names)
+        values = result_columns([updated(names, None, results[key]) for key in range(len(rows))], answer_fields(own))
         return rows.with_columns(
             {name: array for name, array in values.items() if own.token_ids or name != "token_ids"}
         )
@@ -120,7 +118,7 @@ class Generator:
         if fixed := sorted(changes.keys() & GeneratorSettings.model_fields.keys() - set(CALL_SETTINGS)):
             raise BadJobError(f"{', '.join(fixed)} cannot be set for one call; give it to Generator")
         replaces_prompt = changes.keys() & {"prompt_template", "ask"}
-        return validate(kind, dict(self._settings) | ({"prompt": None} if replaces_prompt else {}) | dict(changes))
+        return validate(kind, merged(dict(self._settings) | ({"prompt": None} if replaces_prompt else {}), changes))
 
     def _answer(
         self, items: Iterable[Item], settings: GeneratorSettings | None
@@ -160,6 +158,17 @@ class StreamingGenerator(Generator):
             if settings:
                 self._llm.update_settings(settings)
             yield from self._llm.generate([Item(0, request)], stream)
+
+
+def as_result(result: RowResult, id: Any) -> Result:
+    """With only what is public, in plain Python values."""
+
+    def plain(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value.as_py() if isinstance(value, pa.Scalar) else value for name, value in values.items()}
+
+    values = plain({field.name: getattr(result, field.name) for field in fields(Result)})
+    values.update(id=id, samples=result.samples and list(map(plain, result.samples)))
+    return Result(**values)
 
 
 def _as_request(value: Any) -> Request:

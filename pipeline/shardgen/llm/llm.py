@@ -10,17 +10,18 @@ import torch
 
 from shardgen.answers import combined
 from shardgen.engine.build import build_engine, is_on_gpu
-from shardgen.engine.output import SamplingParams
 from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import InvalidRowError, JobError, UnfitMachineError, describe
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
-from shardgen.llm.config import engine_config, load_drafter, sampling_params
+from shardgen.llm.branches import Branches
+from shardgen.llm.config import engine_config, load_drafter
 from shardgen.llm.duplicates import Duplicates, digest_of
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
 from shardgen.llm.prefetch import Prefetcher, Stages, may_have_media
 from shardgen.llm.remarks import RowRemarks, warn_of_settings
+from shardgen.llm.sampling import Sampling, Samplings
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
@@ -61,18 +62,13 @@ class RuntimeHooks:
     workers_per_machine: int = 1
     early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
     may_use_processes: bool = False  # whether helper processes may prepare media
+    requests_sample: bool = False  # whether some requests have a temperature of their own
 
 
 class RequestOutput(NamedTuple):
     key: int
     result: RowResult
     finished: bool = True
-
-
-class Ask(NamedTuple):
-    name: str
-    params: SamplingParams
-    output_processor: OutputProcessor
 
 
 class LLM:
@@ -83,8 +79,8 @@ class LLM:
         self._clock: tuple[float, float | None] = 0, None  # seconds spent in steps, and when this one began
         self.steps, self._warming_up = 0, False
         self._preparer = Preparer(loaded, settings, hooks.stores, hooks.retry_limit)
-        params = self._use_sampling(settings)
-        warn_of_settings(settings, self._preparer.has_chat_template, emit)
+        self._samplings = Samplings(settings, loaded, self._preparer)
+        warn_of_settings(settings, self._preparer.has_chat_template, emit, hooks.requests_sample)
         self._remarks = RowRemarks(emit)
         self._prefetcher: Prefetcher | None = None
 
@@ -97,7 +93,7 @@ class LLM:
                 self._processes = MediaProcesses(helper, loaded.model.device.type == "cuda", emit, hooks.in_flight)
         config = replace(
             engine_config(settings, loaded),
-            params=params,
+            params=self._samplings.default.params,
             drafter=load_drafter(settings, loaded, hooks.stores),
             workers_per_device=1 if on_gpu else hooks.workers_per_machine,
             early_answers=hooks.early_answers,
@@ -142,14 +138,9 @@ class LLM:
 
     def update_settings(self, settings: GeneratorSettings) -> None:
         """Changes how to prompt and sample, between two calls of `generate`."""
-        self._engine.params = self._use_sampling(settings)
-        self._preparer = self._preparer.with_settings(settings)
-
-    def _use_sampling(self, settings: GeneratorSettings) -> SamplingParams:
-        asks = [Ask(name, *sampling_params(own, self.loaded)) for name, own in settings.asks.items()]
-        params, self._output_processor = sampling_params(settings, self.loaded)
-        self._asks = asks
-        return params
+        preparer = self._preparer.with_settings(settings)
+        self._samplings, self._preparer = Samplings(settings, self.loaded, preparer), preparer
+        self._engine.params = self._samplings.default.params
 
     def generate(self, items: Iterable[Item], stream: bool = False) -> Generator[RequestOutput, None, None]:
         """Yields each item's result as it finishes, and with `stream` also its text so far after each step.
@@ -158,36 +149,43 @@ class LLM:
         """
         engine, duplicates = self._engine, Duplicates(self._engine.counts, self._engine.params)
         self._answers: dict[int, dict[str, RowResult | None]] = {}  # by row: those that it is waiting for, or has
+        self._processors: dict[int, OutputProcessor] = {}  # by key, for requests with a `Sampling` of their own
+        branches, self._names = Branches(engine.params, self._window[0]), list(self._samplings.asks)
         self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
         stages = Stages(self._prepare, self._preparer.links_of, self._settings, self._hooks.stores, self._decode_bytes)
         self._prefetcher = prefetcher = Prefetcher(items, stages, *self._window)
         with closing(prefetcher), closing(engine):
             ended, error, max_duplicates = False, None, 1
-            while not ended or engine.busy:
+            while not ended or engine.busy or branches.waiting:
                 self._hooks.check_cancelled()
-                wants_window = not ended and not engine.has_waiting and duplicates.waiting < max_duplicates
+                wants_window = (
+                    not (ended or engine.has_waiting or branches.waiting) and duplicates.waiting < max_duplicates
+                )
                 if wants_window and (window := prefetcher.take(timeout=0 if engine.busy else IDLE_WAIT_S)):
                     ended, error = window.last, window.error
                     max_duplicates = max(1, DUPLICATE_WINDOWS * len(window.requests))
                     self._remarks.note(window.requests)
-                    engine.add(duplicates.filter(window.requests))
+                    branches.waiting += duplicates.filter(window.requests)
                     window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                     yield from self._whole_rows([*window.refused, *map(self._output, duplicates.take_answered())])
+                if branches.waiting and not engine.has_waiting:
+                    engine.add(branches.take())
                 if engine.busy:
                     self._clock = self._clock[0], time.perf_counter()
-                    completions = engine.step()
+                    completions = branches.joined(engine.step())
                     self.steps += 1
                     self._hooks.in_flight.set_running([])
                     yield from self._whole_rows(map(self._output, duplicates.with_duplicates(completions)))
                     for output in engine.running_outputs() if stream else ():
-                        yield RequestOutput(output.key, self._output_processor.partial(output.completion()), False)
+                        yield RequestOutput(
+                            output.key, self._samplings.default.output_processor.partial(output.completion()), False
+                        )
                     self._clock = self.busy_s, None
             if error:
                 raise error
 
     def _output(self, completion: Completion) -> tuple[int, RowResult]:
-        key, index = row_and_answer(completion.key)
-        process = self._asks[index].output_processor if key in self._answers else self._output_processor
+        process = self._processors.pop(completion.key, self._samplings.default.output_processor)
         return completion.key, process(completion)
 
     def _whole_rows(self, results: Iterable[tuple[int, RowResult]]) -> Iterator[RequestOutput]:
@@ -197,32 +195,34 @@ class LLM:
             if (answers := self._answers.get(key)) is None:
                 yield RequestOutput(key, result)
                 continue
-            answers[self._asks[index].name] = result
+            answers[self._names[index]] = result
             if len(done := {name: answer for name, answer in answers.items() if answer}) == len(answers):
                 del self._answers[key]
                 yield RequestOutput(key, combined(done))
 
     def _prepare(self, key: int, request: Request | InvalidRowError, row: RowMedia) -> Prepared:
         with self._hooks.in_flight.preparing(key):
+            request, own = self._samplings.checked(request)
             if self._processes and isinstance(request, Request) and may_have_media(request):
                 prepared = self._processes.outcome(key, request, row)
             else:
                 prepared = self._preparer.outcome(key, request, row)
         if not isinstance(prepared, PreparedAsks):
-            return self._for_the_engine(prepared)
-        outcomes = {}
-        for own_key, outcome in prepared.outcomes.items():
-            params = self._asks[row_and_answer(own_key)[1]].params
-            outcomes[own_key] = self._for_the_engine(outcome, params)
-        self._answers[key] = {self._asks[row_and_answer(own_key)[1]].name: None for own_key in outcomes}
-        return PreparedAsks(outcomes)
+            return self._for_the_engine(prepared, own)
+        names = {own_key: self._names[row_and_answer(own_key)[1]] for own_key in prepared.outcomes}
+        self._answers[key], asks = dict.fromkeys(names.values()), self._samplings.asks
+        return PreparedAsks(
+            {one: self._for_the_engine(prepared.outcomes[one], asks[name]) for one, name in names.items()}
+        )
 
     def _for_the_engine(
-        self, prepared: PreparedRequest | RowResult, params: SamplingParams | None = None
+        self, prepared: PreparedRequest | RowResult, own: Sampling | None
     ) -> PreparedRequest | RowResult:
         """This work is done here, off the engine's thread."""
         if isinstance(prepared, PreparedRequest):
-            prepared = replace(prepared, params=params) if params else prepared
+            if own:
+                self._processors[prepared.key] = own.output_processor
+                prepared = replace(prepared, params=own.params, remarks=[*prepared.remarks, *own.remarks])
             if prepared.media:
                 with suppress(LookupError, RuntimeError, ValueError):  # for wrong tensors, the engine says how
                     prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))

@@ -1,21 +1,37 @@
 """Warnings about settings and rows that a model cannot honour. `run` and `plan` give the same ones."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from shardgen.errors import one_line
 from shardgen.records import Emit, PreparedRequest
-from shardgen.settings import GeneratorSettings, flag
+from shardgen.settings import SAMPLING_SETTINGS, GeneratorSettings, flag
 
 MAX_ROW_REMARKS = 100
 
 
-def warn_of_settings(settings: GeneratorSettings, has_chat_template: bool, emit: Emit) -> None:
-    samples = any(one.temperature for one in (settings, *settings.asks.values()))
-    needs = dict.fromkeys(() if samples else ("top_k", "top_p", "min_p", "seed"), "a --temperature above 0")
-    needs |= {"draft_tokens": "a --drafter"} if settings.drafter == "none" else {}
-    defaults, every = GeneratorSettings.model_fields, (settings, *settings.asks.values())
-    changed = (name for name in needs if any(getattr(one, name) != defaults[name].default for one in every))
-    if message := "; ".join(f"{flag(name)} has no effect without {needs[name]}" for name in changed):
+def without_effect(every: Sequence[GeneratorSettings], names: Collection[str]) -> dict[str, str]:
+    """Those of `names` that are set, and that none of these answers uses, each with the reason."""
+    generating = [one for one in every if not one.choice]
+    reasons = dict.fromkeys(("top_k", "top_p", "min_p", "seed"), "without a --temperature above 0")
+    reasons = {} if any(one.temperature for one in generating) else reasons
+    reasons |= {} if generating else dict.fromkeys((*SAMPLING_SETTINGS, "max_new_tokens", "drafter"), "with --choice")
+    reasons |= {"draft_tokens": "without a --drafter"} if every[0].drafter == "none" else {}
+    defaults = GeneratorSettings.model_fields
+    return {
+        name: reason
+        for name, reason in reasons.items()
+        if name in names and any(getattr(one, name) != defaults[name].default for one in every)
+    }
+
+
+def warn_of_settings(
+    settings: GeneratorSettings, has_chat_template: bool, emit: Emit, requests_sample: bool = False
+) -> None:
+    """With `requests_sample`, some requests have a temperature of their own."""
+    every = [*settings.asks.values()] or [settings]
+    every += [settings.model_copy(update={"temperature": 1})] * requests_sample
+    unused = without_effect(every, GeneratorSettings.model_fields)
+    if message := "; ".join(f"{flag(name)} has no effect {reason}" for name, reason in unused.items()):
         emit("settings_without_effect", level="warning", message=message)
     if not has_chat_template and not settings.raw:
         emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")

@@ -92,4 +92,4 @@ class Decoder(Protocol):
         """
 
     def commit(self, forward: Any, tokens: Any) -> SampledTokens:
-        """Takes a token for each line of logits as its sequence's next. Only a step with drafts waits for them."""
+        """Takes the tokens that were sampled as their sequences' next. Only a step with drafts waits for them."""

@@ -146,8 +146,9 @@ class PagedDecoder:
                 self._update_cache(step.cache_update)
             hidden, batch = self._hidden(step)
             count = len(step.chunks) + (len(step.decodes.slots) if step.decodes else 0)
+            logits, newest = self.text_model.logits(hidden), batch.newest
             return Forward(
-                step, self.text_model.logits(hidden), hidden, batch.newest.slots[:count], batch.newest.commits
+                step, logits, hidden[:count] if step.chunks else hidden, newest.slots[:count], newest.commits
             )
 
     @torch.inference_mode()
@@ -194,7 +195,8 @@ class PagedDecoder:
             Chunk([0] * min(FILLER_TOKENS, missing - done), 0, SCRATCH) for done in range(0, missing, FILLER_TOKENS)
         ]
         batch = self.packer.pack([*chunks, *filler], decodes)
-        return self.text_model.hidden(batch)[: len(chunks) if filler else None], batch
+        hidden = self.text_model.hidden(batch)
+        return torch.cat([hidden[: len(chunks)], hidden[len(chunks) + len(filler) :]]) if filler else hidden, batch
 
     def _update_cache(self, update: CacheUpdate) -> None:
         if update.tables:

@@ -11,7 +11,7 @@ from typing import Any
 from shardgen.errors import BadJobError, InvalidRowError, is_transient
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import Request
+from shardgen.records import REQUEST_OPTIONS, Request
 from shardgen.settings import JobSpec, flag
 from shardgen.stores.location import Stores
 
@@ -29,11 +29,15 @@ FOR_EVERY_ROW = (
     "trust_remote_code",
     *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
     *SAMPLING,
+    *("choice", "n", "logprobs", "top_logprobs"),
 )
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
 ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
+# Beside those, in a job whose OpenAI requests have options: the settings that were given, and so replace them.
+OVERRIDES = "overrides"
 PRIVATE_SETTINGS = (
+    "choice",
     "prompt",
     "prompt_template",
     "system",
@@ -102,14 +106,17 @@ def settings_used(request: Request | InvalidRowError) -> set[str]:
 
 
 def record_for(
-    spec: JobSpec, stored: JobRecord | None, cache: VerificationCache, stores: Stores
+    spec: JobSpec, stored: JobRecord | None, cache: VerificationCache, stores: Stores, has_options: bool = False
 ) -> tuple[JobRecord, dict[str, str]]:
-    """Returns the job that `spec` asks for, and by setting, in words, how it differs from the stored one."""
+    """Returns the job that `spec` asks for, and by setting, in words, how it differs from the stored one.
+
+    With `has_options`, the stored job has answered requests that have options of their own.
+    """
     folder = Path(spec.model)
     model, files = spec.model, {}
     if folder.is_dir():
         model, files = str(folder.resolve()), _hash_model(folder, spec.trust_remote_code, cache, stores)
-    settings = _answer_settings(spec, cache, stores)
+    settings = _answer_settings(spec, cache, stores) | ({OVERRIDES: overrides_of(spec)} if has_options else {})
     fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
     if stored is None:
         return fresh, {}
@@ -137,10 +144,15 @@ def record_for(
     return record, changes
 
 
+def overrides_of(spec: JobSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", include=spec.model_fields_set & set(REQUEST_OPTIONS))
+
+
 def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) -> dict[str, Any]:
     """Those that have no effect count as unset."""
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
-    settings |= {name: None for name in ("top_p", "repetition_penalty") if settings[name] == 1}
+    settings |= {name: None for name in ("top_p", "repetition_penalty", "n") if settings[name] == 1}
+    settings["logprobs"] = spec.logprobs_top is not None
     settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
         settings["json_schema"] = json.dumps(spec.json_schema)
@@ -176,6 +188,8 @@ def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> str | 
 
 
 def _changed(name: str, old: Any, new: Any) -> str:
+    if name == OVERRIDES:
+        return f"the settings that replace the requests' own options were {old or 'none'}, and are {new or 'none'}"
     return f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import IO, Any, NamedTuple
@@ -17,15 +17,18 @@ import pyarrow.parquet as pq
 from shardgen.answers import answer_columns, names_in
 from shardgen.causes import Cause
 from shardgen.errors import BadJobError, is_transient
+from shardgen.inputs.readers.base import ENDPOINT
 from shardgen.inputs.readers.parquet import opened, read_batches
 from shardgen.outputs.folder import ListedFile, OutputFolder
-from shardgen.outputs.schema import ANSWER_FIELDS, answer_fields
+from shardgen.outputs.schema import OPTIONAL_COLUMNS, answer_fields_in
 from shardgen.records import RowResult
 from shardgen.stores.location import Location
 
 METADATA_KEY = b"shardgen"
 # The rows that are not ok, by cause. Not a column, because a job's schema never changes.
 CAUSES_KEY = b"shardgen.causes"
+# The rows that were OpenAI requests, by any endpoint other than chat, so that an export can answer in its form.
+ENDPOINTS_KEY = b"shardgen.endpoints"
 # The SHA-256 of the whole file, computed with zeros where it is stored.
 CHECKSUM_KEY, BLANK_CHECKSUM = b"shardgen.sha256", b"0" * 64
 ROW_GROUP_ROWS = 16384
@@ -85,53 +88,58 @@ def read_metadata(file: ListedFile) -> FileMetadata | None:
 
 def read_causes(saved: SavedFile) -> dict[int, Cause]:
     """Returns the causes by row of the file. A file from before the codes has none."""
-    if saved.metadata.counts.keys() <= {"ok"}:
-        return {}
+    return {} if saved.metadata.counts.keys() <= {"ok"} else read_by_row(saved, CAUSES_KEY)
+
+
+def read_by_row(saved: SavedFile, key: bytes) -> dict[int, Any]:
     with opened(*saved.file) as file:
-        stored = file.metadata.metadata.get(CAUSES_KEY)
-    by_cause = json.loads(zlib.decompress(base64.b64decode(stored))) if stored else {}
-    return {row: cause for cause, rows in by_cause.items() for row in rows}
+        stored = file.metadata.metadata.get(key)
+    by_value = json.loads(zlib.decompress(base64.b64decode(stored))) if stored else {}
+    return {row: value for value, rows in by_value.items() for row in rows}
 
 
 def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
     """Each with its row of the shard's source, in row order."""
     causes = read_causes(saved)
     with opened(*saved.file) as file:
-        names = names_in(file.schema_arrow.names)
-    for first, batch in read_batches(*saved.file, checkpoint_schema(names).names):
+        columns = checkpoint_schema(file.schema_arrow).names
+    own_columns = {name: _columns_of_answer(name, columns) for name in names_in(columns)}
+    for first, batch in read_batches(*saved.file, columns):
         for index, fields in enumerate(batch.to_pylist(), first):
             row = fields.pop("row")  # always 0 in a media shard's result file
-            named = {name: [fields.pop(column) for column in answer_columns(name)] for name in names}
+            named = {name: {own[column]: fields.pop(column) for column in own} for name, own in own_columns.items()}
             result = RowResult(**fields, cause=causes.get(index))
             yield row if saved.is_checkpoint else saved.metadata.start + index, _with_answers(result, named)
 
 
-def _with_answers(result: RowResult, named: Mapping[str, Sequence[Any]]) -> RowResult:
+def _columns_of_answer(name: str, columns: Collection[str]) -> dict[str, str]:
+    """Each with the field of a result that it holds."""
+    optional = {f"{field}_{name}": field for field in OPTIONAL_COLUMNS if f"{field}_{name}" in columns}
+    return dict(zip(answer_columns(name), ("generated_text", "status"), strict=True)) | optional
+
+
+def _with_answers(result: RowResult, named: Mapping[str, Mapping[str, Any]]) -> RowResult:
     """The usual columns are the first answer's, except that the error is the worst one's."""
     answers: dict[str, RowResult] = {}
-    for name, (text, status) in named.items():
+    for name, own in named.items():
+        status = own["status"]
         base = RowResult(status=status) if answers else result
         error = (result.error or "").removeprefix(f"{name}: ") if status == result.status != "ok" else None
-        answers[name] = replace(
-            base, generated_text=text, status=status, error=error, cause=result.cause if error else None
-        )
+        answers[name] = replace(base, **own, error=error, cause=result.cause if error else None)
     return replace(result, answers=answers) if answers else result
 
 
-def result_columns(results: Sequence[RowResult], names: Sequence[str]) -> dict[str, pa.Array]:
-    """`names` are those of the job's named answers."""
-    columns = {
-        field.name: pa.array([getattr(result, field.name) for result in results], field.type) for field in ANSWER_FIELDS
-    }
-    for name in names:
-        answers, (text, status) = [result.answers[name] for result in results], answer_columns(name)
-        columns[text] = pa.array([answer.generated_text for answer in answers], pa.string())
-        columns[status] = pa.array([answer.status for answer in answers], pa.string())
-    return columns
+def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
+    columns, values = [field.name for field in fields], {}
+    for name in names_in(columns):
+        for column, field in _columns_of_answer(name, columns).items():
+            values[column] = [getattr(result.answers[name], field) for result in results]
+    values |= {column: [getattr(result, column) for result in results] for column in columns if column not in values}
+    return {field.name: pa.array(values[field.name], field.type) for field in fields}
 
 
-def checkpoint_schema(names: Sequence[str]) -> pa.Schema:
-    return pa.schema([("row", pa.int64()), *answer_fields(names)])
+def checkpoint_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([("row", pa.int64()), *answer_fields_in(schema)])
 
 
 class ResultFileWriter:
@@ -140,7 +148,7 @@ class ResultFileWriter:
     def __init__(self, output: OutputFolder, schema: pa.Schema) -> None:
         self.counts: Counter[str] = Counter()
         self._output, self._schema = output, schema
-        self._causes: defaultdict[Cause, list[int]] = defaultdict(list)
+        self._rows_by_value = {key: defaultdict[str, list[int]](list) for key in (CAUSES_KEY, ENDPOINTS_KEY)}
         self._pending: list[pa.RecordBatch] = []
         self._pending_rows = self._pending_bytes = 0
         with output.writing():
@@ -151,9 +159,13 @@ class ResultFileWriter:
         """`input_values` has the columns that do not come from the results."""
         for index, result in enumerate(results, self.counts.total()):
             if result.cause:
-                self._causes[result.cause].append(index)
+                self._rows_by_value[CAUSES_KEY][result.cause].append(index)
+        endpoints = input_values[ENDPOINT].to_pylist() if ENDPOINT in input_values else []
+        for index, endpoint in enumerate(endpoints, self.counts.total()):
+            if endpoint not in (None, "chat"):
+                self._rows_by_value[ENDPOINTS_KEY][endpoint].append(index)
         self.counts.update(result.status for result in results)
-        answers = result_columns(results, names_in(self._schema.names))
+        answers = result_columns(results, answer_fields_in(self._schema))
         self._pending.append(batch := pa.RecordBatch.from_pydict({**input_values, **answers}, self._schema))
         self._pending_rows += batch.num_rows
         self._pending_bytes += batch.nbytes
@@ -165,9 +177,11 @@ class ResultFileWriter:
         self._flush()
         with self._output.writing():
             footer_start = self._file.tell()
-            if self._causes:
-                packed = base64.b64encode(zlib.compress(json.dumps(self._causes).encode()))
-                self._writer.add_key_value_metadata({CAUSES_KEY: packed})
+            for key, rows in self._rows_by_value.items():
+                if rows:
+                    self._writer.add_key_value_metadata(
+                        {key: base64.b64encode(zlib.compress(json.dumps(rows).encode()))}
+                    )
             self._writer.add_key_value_metadata(
                 {METADATA_KEY: json.dumps(asdict(metadata)), CHECKSUM_KEY: BLANK_CHECKSUM}
             )

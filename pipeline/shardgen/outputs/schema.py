@@ -1,7 +1,7 @@
 """The one schema of a job's result files, and fitting each file's own columns to it."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,8 +10,9 @@ from shardgen.answers import answer_columns
 from shardgen.errors import BadJobError, one_line
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, partitions_in
-from shardgen.inputs.readers.base import KEY, SOURCE, is_reserved, python_values
-from shardgen.records import MEDIA_FIELDS
+from shardgen.inputs.readers.base import ENDPOINT, KEY, SOURCE, is_reserved, python_values
+from shardgen.records import MEDIA_FIELDS, SAMPLE_FIELDS, logprob_lists
+from shardgen.settings import GeneratorSettings
 
 PREFIX = "input_"
 # Each is the Result field of the same name.
@@ -27,16 +28,51 @@ ANSWER_FIELDS = pa.schema(
         "token_ids": pa.list_(pa.int32()),
     }
 )
+TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
+# These are there only if a job asks for them, as is `samples`. A named answer has its own, with `_NAME` after each.
+OPTIONAL_TYPES = {
+    "choice_probs": pa.list_(pa.float64()),
+    "logprob": pa.float64(),
+    "tokens": pa.list_(pa.string()),
+    "token_logprobs": pa.list_(pa.float32()),
+    "top_logprobs": pa.list_(pa.list_(TOP_LOGPROB)),
+}
+OPTIONAL_COLUMNS = (*OPTIONAL_TYPES, "samples")
 INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
-def answer_fields(names: Iterable[str]) -> list[pa.Field]:
-    """`names` are those of the job's named answers."""
-    return [*ANSWER_FIELDS, *(pa.field(column, pa.string()) for name in names for column in answer_columns(name))]
+def answer_fields(settings: GeneratorSettings, request_options: Collection[str] = ()) -> list[pa.Field]:
+    """`request_options` are the names of those that the input's own requests use."""
+    asks = settings.asks
+    fields = [*ANSWER_FIELDS, *_optional_fields(next(iter(asks.values()), settings), request_options)]
+    for name, own in asks.items():
+        fields += [pa.field(column, pa.string()) for column in answer_columns(name)]
+        fields += [field.with_name(f"{field.name}_{name}") for field in _optional_fields(own, ())]
+    return fields
 
 
-def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
+def answer_fields_in(schema: pa.Schema) -> list[pa.Field]:
+    return [
+        field for field in schema if field.name not in ("id", "source", "row") and not field.name.startswith(PREFIX)
+    ]
+
+
+def _optional_fields(settings: GeneratorSettings, options: Collection[str]) -> list[pa.Field]:
+    top = settings.top_logprobs or int("top_logprobs" in options)
+    lists = logprob_lists(top if top or settings.logprobs or "logprobs" in options else None)
+    names = ["choice_probs"] * bool(settings.choice) + ["logprob"] * bool(lists) + lists
+    types = dict(zip(ANSWER_FIELDS.names, ANSWER_FIELDS.types, strict=True)) | OPTIONAL_TYPES
+    fields = [pa.field(name, types[name]) for name in names]
+    if settings.n > 1 or "n" in options:
+        members = SAMPLE_FIELDS | {name: name for name in (*settings.sample_extras, *lists)}
+        fields.append(pa.field("samples", pa.list_(pa.struct({key: types[name] for key, name in members.items()}))))
+    return fields
+
+
+def unify_schema(
+    files: Sequence[InputFile], columns: Columns, answers: Sequence[pa.Field] = ANSWER_FIELDS
+) -> pa.Schema:
     ids: list[pa.DataType] = []
     carried: dict[str, list[pa.DataType]] = {}
     filled = [file for file in files if file.rows] or files
@@ -53,7 +89,7 @@ def unify_schema(files: Sequence[InputFile], columns: Columns) -> pa.Schema:
     if len(set(ids) - {pa.null()}) > 1 and any(map(pa.types.is_floating, ids)):
         ids.append(pa.string())  # a float would round large ids
     places = [("id", _common(columns.id, ids or [pa.string()])), ("source", pa.string()), ("row", pa.int64())]
-    fixed = [*places, *answer_fields(columns.asks)]
+    fixed = [*places, *answers]
     return pa.schema(fixed + [(PREFIX + name, _common(name, types)) for name, types in carried.items()])
 
 
@@ -88,6 +124,8 @@ def input_columns(
     }
     if SOURCE in batch.schema.names:
         input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
+    if ENDPOINT in batch.schema.names:  # for the file's footer
+        input_values[ENDPOINT] = batch[ENDPOINT]
     carried, unfit = _carried(batch, columns), []
     sources = batch[SOURCE].to_pylist() if SOURCE in batch.schema.names else [file.source] * batch.num_rows
     partitions = {source: partitions_in(source) for source in set(sources) if "=" in source}

@@ -159,7 +159,7 @@ def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: Veri
                 # A tar that had been read to its end must not have grown.
                 must_end = not file.is_counted and metadata.input_rows == stop
                 has_more = must_end and any(reader.read(file, stop, stop + 1))
-                is_same = position == stop and rows.digest() == metadata.input_digest and not has_more
+                is_same = position == stop and rows.matches(metadata.input_digest) and not has_more
             if is_same:
                 cache.add(_input_fact(metadata, stamp, file.exact_rows))
             else:

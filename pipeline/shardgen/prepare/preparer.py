@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from shardgen.errors import InvalidRowError, describe, is_out_of_memory, one_line, row_guard
+from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, one_line, row_guard
 from shardgen.fetch.links import Link
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
+from shardgen.prepare.choices import ChoiceTokens, choice_tokens
 from shardgen.prepare.control import ControlTokens
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
 from shardgen.prepare.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
@@ -128,7 +129,29 @@ class Preparer:
 
     def _use(self, settings: GeneratorSettings) -> None:
         self._settings = settings
-        self._asks = {name: self.with_settings(own) for name, own in settings.asks.items()}
+        self.asks = {name: self.with_settings(own) for name, own in settings.asks.items()}
+        self.choices = self._choices(settings.choice) if settings.choice and not self.asks else None
+
+    def _choices(self, names: Sequence[str]) -> ChoiceTokens:
+        settings, prompt, gap = self._settings, "?\n", ""
+        if self._templated is not None and not settings.raw:
+            turns = [{"role": role, "content": "Yes"} for role in ("user", "assistant", "user")]
+            try:
+                prompt, answered = (self._render(self.conversation_of(Request(messages=turns[:n]))) for n in (1, 3))
+            except Exception as error:
+                raise BadJobError(f"with these settings even a trial request fails: {describe(error)}") from error
+            # Some templates put a space before an answer, and leave it for the model to write.
+            gap = found[1] if (found := re.match(rf"{re.escape(prompt)}(\s*)Yes", answered)) else ""
+        if prefix := prefix_of(settings):
+            prompt, gap = prompt + self._control.shield([prefix])[0], (settings.answer_prefix or "")[len(prefix) :]
+
+        def encode(text: str) -> list[int]:
+            processor = self._control.processor_for(text)
+            return encode_text(getattr(processor, "tokenizer", processor), text, False)
+
+        texts = [name if name[0].isspace() else gap + name for name in names]
+        tokens = choice_tokens(encode, prompt, [self._control.shield([text])[0] for text in texts], names)
+        return ChoiceTokens(texts, tokens, encode(prompt))
 
     def links_of(self, request: Request) -> list[Link]:
         """What `prepare` needs to have been downloaded. Nothing for a request that it is going to refuse."""
@@ -142,7 +165,7 @@ class Preparer:
         """Of an `AskedRequest`, that of its first prompt."""
         if isinstance(request, AskedRequest):
             name, prompt = next(iter(request.prompts.items()))
-            return self._asks[name].conversation_of(request.single(prompt if isinstance(prompt, str) else "?"))
+            return self.asks[name].conversation_of(request.single(prompt if isinstance(prompt, str) else "?"))
         settings, is_raw = self._settings, isinstance(request.prompt, RawPrompt)
         if not (is_raw or settings.raw):
             return build_conversation(request, settings.prompt, settings.system, settings.media_placeholders)
@@ -155,7 +178,7 @@ class Preparer:
         if not isinstance(request, AskedRequest):
             return self._outcome(key, request, row, Processed())
         outcomes, processed = {}, Processed(is_asked=True)
-        for index, (name, preparer) in enumerate(self._asks.items()):
+        for index, (name, preparer) in enumerate(self.asks.items()):
             if (prompt := request.prompts.get(name)) is not None:
                 # The name is in the id, so that two answers to one prompt are two samples.
                 single = InvalidRowError(*prompt) if isinstance(prompt, Failure) else request.single(prompt, name)
@@ -186,6 +209,8 @@ class Preparer:
             own_limit = _row_limit(request.max_new_tokens)
             if processed and processed.is_asked and "max_new_tokens" in settings.model_fields_set:
                 own_limit = settings.max_new_tokens
+            if self.choices:
+                own_limit = max(map(len, self.choices.tokens)) + 1
             limit = own_limit or settings.max_new_tokens
             if request.tensors is None:
                 prepared = self._from_conversation(key, request, limit, row, processed or Processed())
@@ -193,14 +218,17 @@ class Preparer:
                 raise InvalidRowError("bad_value", "answer_prefix cannot be added to a request made from tensors")
             else:
                 prepared = self._from_tensors(key, _request_tensors(request), limit, visuals=1)
-            if settings.temperature:
+            if settings.temperature or request.temperature is not None:
                 prepared = replace(prepared, identity=str(key if request.id is None else request.id))
         context = self._loaded.context_length
         if context is not None and prepared.length + limit > context:
+            room, advice = (
+                ("the longest choice's", "") if self.choices else ("max_new_tokens", " or lower max_new_tokens")
+            )
             raise InvalidRowError(
                 "context_length",
-                f"the prompt is too long: {prepared.length} tokens plus max_new_tokens {limit} "
-                f"exceed the model's context length of {context}; shorten it or lower max_new_tokens",
+                f"the prompt is too long: {prepared.length} tokens plus {room} {limit} "
+                f"exceed the model's context length of {context}; shorten it{advice}",
             )
         if self._retry_limit > limit and not own_limit:
             return replace(prepared, max_new_tokens=min(self._retry_limit, (context or 2**63) - prepared.length))

@@ -20,7 +20,7 @@ def warmup_requests(
 ) -> list[PreparedRequest]:
     """Raises BadJobError for settings with which every row would fail."""
     # Only the template knows which tokens go around a picture.
-    preparer = Preparer(loaded, settings.model_copy(update={"raw": False, "ask": {}}), stores)
+    preparer = Preparer(loaded, settings.model_copy(update={"raw": False, "ask": {}, "choice": None}), stores)
     try:
         samples = [preparer.prepare(0, Request("Hello", max_new_tokens=3))]
         if preparer.visuals.takes("image") and (preparer.has_chat_template or not settings.raw):

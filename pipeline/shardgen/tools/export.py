@@ -62,14 +62,23 @@ class PublishedResults:
 
 
 def write_jsonl(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: TextIO) -> int:
+    return write_lines((row for batch in batches for row in json_rows(batch)), stream)
+
+
+def write_lines(objects: Iterable[dict[str, Any]], stream: TextIO) -> int:
     """Returns the number of rows."""
     rows = 0
-    for values in _rows(batches):
-        line = json.dumps(dict(zip(schema.names, values, strict=True)), ensure_ascii=False)
+    for values in objects:
+        line = json.dumps(values, ensure_ascii=False)
         # Some readers end a line at these too.
         stream.write(re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
         rows += 1
     return rows
+
+
+def json_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    return (dict(zip(names, values, strict=True)) for values in _rows([batch]))
 
 
 def write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: TextIO) -> int:

@@ -161,10 +161,11 @@ def _examine(
     """Prepares the rows as a run would. Only this needs torch, so a bad input is reported without the wait for it."""
     from shardgen.engine.forecast import forecast
     from shardgen.job.startup import check_token_limit
-    from shardgen.llm.config import engine_config, load, sampling_params
+    from shardgen.llm.config import engine_config, load
     from shardgen.llm.llm import window_rows
     from shardgen.llm.prefetch import Prefetcher, Stages
     from shardgen.llm.remarks import RowRemarks, warn_of_settings
+    from shardgen.llm.sampling import Samplings
     from shardgen.models.loading import silence_progress_bars
     from shardgen.prepare.preparer import Preparer
     from shardgen.prepare.warmup import warmup_requests
@@ -173,12 +174,11 @@ def _examine(
     spec = run.spec
     settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
     meta_model = load(spec.model, settings, run.stores, weights=False)
-    check_token_limit(settings, meta_model.context_length, work)  # this and the next two raise as in a run
-    for own in (spec, *spec.asks.values()):
-        sampling_params(own, meta_model)
-    warmup_requests(meta_model, spec, run.stores)
+    check_token_limit(settings, meta_model.context_length, work)  # this and the next three raise as in a run
     preparer, remarks = Preparer(meta_model, spec, run.stores), RowRemarks(run.emit)
-    warn_of_settings(spec, preparer.has_chat_template, run.emit)
+    samplings = Samplings(spec, meta_model, preparer)
+    warmup_requests(meta_model, spec, run.stores)
+    warn_of_settings(spec, preparer.has_chat_template, run.emit, work.requests_sample)
     if getattr(meta_model.model.config, "quantization_config", None):
         run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")
     config = replace(engine_config(spec, meta_model), drafter=None if spec.drafter == "none" else spec.drafter)
@@ -191,7 +191,10 @@ def _examine(
     firsts: dict[int, FirstRequest] = {}  # by key. Rows finish in any order
 
     def prepare(key: int, request: Request | InvalidRowError, row: RowMedia) -> Prepared:
+        request, own = samplings.checked(request)
         prepared = preparer.outcome(key, request, row)
+        if own and isinstance(prepared, PreparedRequest):
+            prepared = replace(prepared, remarks=[*prepared.remarks, *own.remarks])
         outcomes = list(prepared.outcomes.values()) if isinstance(prepared, PreparedAsks) else [prepared]
         if (
             isinstance(request, Request)

@@ -23,6 +23,7 @@ SIGNED_BYTES = 64 << 10
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
+OPTIONS = "shardgen:options"  # of an OpenAI request: those of a `Request`, as a JSON object
 KEY, IMAGES, VIDEOS = "shardgen:key", "shardgen:images", "shardgen:videos"  # where a layout fixes the id and the media
 CONTENT = "shardgen:content"  # a digest of the whole row, which stands for all of its columns
 # With a column's name after it: what the digest takes for a value, where a release has corrected how that is read.
@@ -69,7 +70,9 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
 
 
 def is_reserved(name: str) -> bool:
-    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT, KEY, IMAGES, VIDEOS, CONTENT) or name.startswith(DIGESTED)
+    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT, OPTIONS, KEY, IMAGES, VIDEOS, CONTENT) or name.startswith(
+        DIGESTED
+    )
 
 
 def python_values(array: pa.Array) -> list[Any]:

@@ -7,7 +7,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardgen.inputs.readers.base import DIGESTED, ENDPOINT, Batches, Cursor, Layout, folded, read_as, signature_of_ends
+from shardgen.inputs.readers.base import (
+    DIGESTED,
+    ENDPOINT,
+    OPTIONS,
+    Batches,
+    Cursor,
+    Layout,
+    folded,
+    read_as,
+    signature_of_ends,
+)
 from shardgen.inputs.readers.openai import endpoint_of, is_batch_request, row_of_batch_request
 from shardgen.inputs.readers.text import UNDECODED, Parsed, batches_of, lines_of, scan_text
 from shardgen.records import is_missing
@@ -47,8 +57,9 @@ def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
             raise ValueError(first_problem)
         schema = pa.schema({name: TYPES.get(frozenset(seen), pa.string()) for name, seen in kinds.items()})
         unused = ", ".join(sorted(parser.unused))
-        remarks = [f"has request options that are not used, as the job's settings decide: {unused}"] * bool(unused)
-        return Layout(rows, schema, signature_of_ends(location, entry), {"encoding": encoding, "names": names}, remarks)
+        remarks = [f"has request options that are not used: {unused}"] * bool(unused)
+        dialect = {"encoding": encoding, "names": names, "options": sorted(parser.options)}
+        return Layout(rows, schema, signature_of_ends(location, entry), dialect, remarks)
 
     with read_as("JSONL", location, entry):
         return scan_text(location, entry, in_encoding)
@@ -93,7 +104,7 @@ def _as_json(value: Any) -> str | None:
 
 class _Parser:
     def __init__(self, names: Sequence[str]) -> None:
-        self.unused: set[str] = set()  # options of batch requests
+        self.options, self.unused = set[str](), set[str]()  # of batch requests: those that we know, and the others
         self._asked, self._names = {folded(name): name for name in names}, {name: name for name in names}
 
     def parse(self, numbered: tuple[int, str]) -> Parsed:
@@ -112,7 +123,9 @@ class _Parser:
         problem, reserved = None, {}
         if is_batch_request(values):
             reserved[ENDPOINT] = endpoint_of(values)
-            values, problem = row_of_batch_request(values, self.unused)
+            values, options, problem = row_of_batch_request(values, self.unused)
+            reserved[OPTIONS] = json.dumps(options)
+            self.options.update(options)
         return Parsed({self._name(key, values): value for key, value in values.items()}, len(line), problem, reserved)
 
     def _name(self, key: str, values: Mapping[str, Any]) -> str:

@@ -4,10 +4,12 @@ import json
 from typing import Any
 
 from shardgen.errors import InvalidRowError
-from shardgen.records import RawPrompt
+from shardgen.records import REQUEST_OPTIONS, RawPrompt, is_missing
 
 LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 ENDPOINTS = ("/completions", "/responses")
+# With these values, an option asks for nothing that a job does not do anyway.
+NEUTRAL = {"n": 1, "top_logprobs": 0, "frequency_penalty": 0, "presence_penalty": 0, "stream": False, "echo": False}
 
 
 def is_batch_request(line: dict[str, Any]) -> bool:
@@ -19,7 +21,7 @@ def endpoint_of(line: dict[str, Any]) -> str:
     is_completion = url.endswith("/completions") and not url.endswith("/chat/completions")
     if is_completion and line["body"].get("prompt") and not line["body"].get("messages"):
         return "completions"
-    return "responses" if line["body"].get("instructions") else "chat"
+    return "responses" if url.endswith("/responses") or line["body"].get("instructions") else "chat"
 
 
 def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, Any]:
@@ -40,8 +42,8 @@ def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, 
     return cells
 
 
-def row_of_batch_request(line: dict[str, Any], unused: set[str]) -> tuple[dict[str, Any], str | None]:
-    """The row, and why it cannot be answered, if so. The names of the body's other options are added to `unused`."""
+def row_of_batch_request(line: dict[str, Any], unused: set[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    """The row, its options, and why it cannot be answered, if so. The body's other keys are added to `unused`."""
     row = {"id": line["custom_id"]} | {key: line[key] for key in line if key not in ("body", "method", "url")}
     body = {key: value for key, value in line["body"].items() if value is not None}
     asked = body.pop("messages", None) or body.pop("prompt", None) or body.pop("input", None)
@@ -50,7 +52,25 @@ def row_of_batch_request(line: dict[str, Any], unused: set[str]) -> tuple[dict[s
         row["system"] = body.pop("instructions")
     if limits := [body.pop(name) for name in LIMITS if name in body]:
         row["max_new_tokens"] = limits[0]
+    options = _take_options(body)
     unused.update(body)
     if not str(url := line.get("url") or ENDPOINTS[0]).endswith(ENDPOINTS):
-        return row, f"the request is for {url!s:.60}, which generates no text"
-    return row, None if asked else "the request's body has no messages, prompt or input"
+        return row, {}, f"the request is for {url!s:.60}, which generates no text"
+    return row, options, None if asked else "the request's body has no messages, prompt or input"
+
+
+def _take_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later."""
+    if type(top := body.get("logprobs")) is int:  # as /v1/completions has it
+        body |= {"logprobs": True, "top_logprobs": top}
+    if isinstance(text := body.get("text"), dict) and text.keys() == {"format"}:  # as /v1/responses has it
+        body["response_format"] = body.pop("text")["format"]
+    if type(seed := body.get("seed")) is int:
+        body["seed"] = seed % 2**63
+    if body.get("top_k") == -1:  # vLLM's way to keep all
+        body["top_k"] = 0
+    for name in [name for name, value in body.items() if is_missing(value) or NEUTRAL.get(name) == value]:
+        del body[name]
+    if body.get("logprobs") is False:
+        del body["logprobs"]
+    return {name: body.pop(name) for name in REQUEST_OPTIONS if name in body}

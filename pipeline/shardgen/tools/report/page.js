@@ -10,6 +10,12 @@ function filter() {
   shown.textContent = `${cards.filter(([card]) => !card.hidden).length} of ${cards.length} shown`;
 }
 
+function sort({ target }) {
+  const score = ([card]) => (target.value ? Number(card.dataset.logprob ?? 1) : 0);
+  document.querySelector("main").append(...cards.toSorted((a, b) => score(a) - score(b)).map(([card]) => card));
+}
+
+document.getElementById("order")?.addEventListener("change", sort);
 search.addEventListener("input", filter);
 statusFilter.addEventListener("change", filter);
 filter();

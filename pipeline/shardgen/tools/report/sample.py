@@ -1,7 +1,10 @@
 """One pass over the results: totals from every row, and a sample of rows to show."""
 
 import heapq
+import json
+import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +21,9 @@ from shardgen.tools.export import PublishedResults
 MAX_CARDS = 1200
 # Of each status but ok, so that one kind of failure hides neither the others nor the good answers.
 MAX_CARDS_PER_FAILURE = 200
+# Of the rows that are ok, so many with the lowest mean log probability are always shown.
+MAX_DOUBTFUL_CARDS = 200
+SHOWN_CHOICES, SHOWN_SAMPLES = 5, 8
 # Neighbours are drawn together, as reaching a row's picture may mean reading its row group.
 NEIGHBOURS = 8
 LONGEST_TEXT = 3000
@@ -48,6 +54,9 @@ class Sample:
 def take_sample(published: PublishedResults) -> Sample:
     sample, names = Sample(), [name for name in TEXTS if name in published.schema.names]
     names += [column for name in names_in(published.schema.names) for column in answer_columns(name)]
+    extras = [f"{field}{suffix}" for field in ("choice_probs", "samples") for suffix in _suffixes(published.schema)]
+    names += [name for name in (*extras, "logprob") if name in published.schema.names]
+    choices, doubtful = _choices(published.job.settings), list[tuple[float, int, int, Card]]()
     drawn: dict[str, list[tuple[int, int, int, Card]]] = {status: [] for status in STATUSES}  # heaps, by random key
     for number, saved in enumerate(published.saved):
         causes = read_causes(saved)
@@ -60,17 +69,26 @@ def take_sample(published: PublishedResults) -> Sample:
             for row, error in enumerate(batch["error"].to_pylist(), first):
                 if error:
                     sample.causes.add(causes.get(row), error)
-            for index, status in enumerate(statuses):
+            for index, (status, score) in enumerate(zip(statuses, _mean_logprobs(batch), strict=True)):
                 heap, limit = drawn[status], MAX_CARDS if status == "ok" else MAX_CARDS_PER_FAILURE
                 key = hash((number, (first + index) // NEIGHBOURS))
-                if len(heap) < limit or key > heap[0][0] or published.rows <= MAX_CARDS:
+                is_drawn = len(heap) < limit or key > heap[0][0] or published.rows <= MAX_CARDS
+                is_doubtful = status == "ok" and score is not None
+                is_doubtful = is_doubtful and (len(doubtful) < MAX_DOUBTFUL_CARDS or -score > doubtful[0][0])
+                if is_drawn or is_doubtful:
                     card = Card(
                         saved.metadata.source,
                         saved.metadata.start + first + index,
-                        _values(batch, index) | {"cause": causes.get(first + index)},
+                        _values(batch, index, choices) | {"cause": causes.get(first + index), "mean_logprob": score},
                     )
+                if is_doubtful:
+                    is_full = len(doubtful) >= MAX_DOUBTFUL_CARDS
+                    (heapq.heappushpop if is_full else heapq.heappush)(doubtful, (-score, number, card.position, card))
+                if is_drawn:
                     is_full = len(heap) >= limit and published.rows > MAX_CARDS
                     (heapq.heappushpop if is_full else heapq.heappush)(heap, (key, number, card.position, card))
+    always = {entry[1:3]: (2**63, *entry[1:]) for entry in doubtful}
+    drawn["ok"] = [entry for entry in drawn["ok"] if entry[1:3] not in always] + list(always.values())
     for status in ORDER:
         kept = heapq.nlargest(MAX_CARDS - len(sample.cards), drawn[status], key=lambda entry: entry[:3])
         sample.cards += [entry[3] for entry in sorted(kept, key=lambda entry: entry[1:3])]
@@ -86,8 +104,41 @@ def clipped(value: Any) -> str:
     )
 
 
-def _values(batch: pa.RecordBatch, index: int) -> dict[str, Any]:
+def _mean_logprobs(batch: pa.RecordBatch) -> list[Any]:
+    """Of each row's first answer, or None. A choice has only its share of the choices' probability."""
+    if "choice_probs" in batch.schema.names:
+        return [shares and math.log(max(shares)) for shares in batch["choice_probs"].to_pylist()]
+    if "logprob" not in batch.schema.names:
+        return [None] * batch.num_rows
+    pairs = zip(batch["logprob"].to_pylist(), batch["completion_tokens"].to_pylist(), strict=True)
+    return [None if logprob is None else logprob / tokens for logprob, tokens in pairs]
+
+
+def _suffixes(schema: pa.Schema) -> list[str]:
+    """What each answer's columns end in."""
+    return ["", *(f"_{name}" for name in names_in(schema.names))]
+
+
+def _choices(settings: Mapping[str, Any]) -> dict[str, Sequence[str]]:
+    """By suffix."""
+    asks, default = json.loads(settings.get("ask") or "{}"), settings.get("choice") or ()
+    return {"": default} | {f"_{name}": ask.get("choice") or default for name, ask in asks.items()}
+
+
+def _values(batch: pa.RecordBatch, index: int, choices: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     values: dict[str, Any] = batch.slice(index, 1).to_pylist()[0]
-    named = {name: [values[column] for column in answer_columns(name)] for name in names_in(batch.schema.names)}
-    answers = [{"name": name, "text": clipped(text), "status": status} for name, (text, status) in named.items()]
-    return values | {name: clipped(values.get(name)) for name in TEXTS} | {"answers": answers}
+    answers = []
+    for suffix in _suffixes(batch.schema)[1:] or [""]:
+        shares = zip(values.get(f"choice_probs{suffix}") or (), choices[suffix], strict=False)
+        others = (values.get(f"samples{suffix}") or [])[1:SHOWN_SAMPLES]
+        answers.append(
+            {
+                "name": suffix[1:],
+                "text": clipped(values[f"generated{suffix or '_text'}"]),
+                "status": values[f"status{suffix}"],
+                "choices": heapq.nlargest(SHOWN_CHOICES, shares),
+                "other_samples": [(sample["status"], clipped(sample["text"])) for sample in others],
+            }
+        )
+    kept = {name: values[name] for name in ("row", "status")}
+    return kept | {name: clipped(values.get(name)) for name in TEXTS} | {"answers": answers}
