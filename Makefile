@@ -50,7 +50,7 @@ test-slow: install .venv/img2dataset/installed $(if $(filter Linux,$(shell uname
 # The main paths on the lowest version that pyproject.toml allows of each dependency.
 LOWEST_TESTS := tests/job/test_job.py tests/prepare tests/fetch tests/inputs tests/engine/test_control.py \
 	tests/engine/test_engines.py tests/models/test_families.py tests/stores/test_hub.py tests/tools/test_plan.py \
-	tests/llm/test_tables.py
+	tests/llm/test_tables.py tests/llm/test_labels.py
 .venv/lowest/installed: pyproject.toml | .venv/installed
 	$(PYTHON) -m venv --clear .venv/lowest
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv/lowest/constraints.txt

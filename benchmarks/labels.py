@@ -31,7 +31,7 @@ INSTRUCTION = (
 def texts_to_label(rng: random.Random, count: int) -> list[str]:
     """With the template, about 300 tokens, of which a third is shared."""
     source = paragraphs(rng, 80, 1500)
-    return [INSTRUCTION + " ".join(islice(source, 12))[:740] for _ in range(count)]
+    return [INSTRUCTION + " ".join(islice(source, 12))[:885] for _ in range(count)]
 
 
 @click.command(help=__doc__)

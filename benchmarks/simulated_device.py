@@ -103,7 +103,7 @@ class SimulatedKernels(Kernels):
         return torch.from_numpy(self._rng.integers(64, 90, len(logits), np.int32))
 
     def sample(self, logits: torch.Tensor, filters: Any, places: Any) -> torch.Tensor:
-        spin(2 * LAUNCH_SECONDS[False] + LAUNCH_SECONDS[True])
+        spin(3 * LAUNCH_SECONDS[False] + LAUNCH_SECONDS[True])
         self._device.run(roofline_seconds(SAMPLING_PASSES * 2 * self._vocabulary * len(logits), 0))
         return torch.from_numpy(self._rng.integers(64, 90, len(logits), np.int32))
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from support import tiny
+
 pytestmark = pytest.mark.slow
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -78,3 +80,8 @@ def test_the_url_benchmark_runs():
 def test_the_tar_benchmark_runs():
     speed, *memory = map(json.loads, run("tars.py", "--tars", "1", "--samples", "8").splitlines())
     assert speed["samples_per_second"] > 0 and [one["rows"] for one in memory[:2]] == [8, 80]
+
+
+def test_the_label_benchmark_runs(tmp_path):
+    model = tiny.save(tmp_path, *tiny.text_model(max_position_embeddings=2048))
+    assert json.loads(run("labels.py", "choice", "--rows=2", "--runs=1", f"--model={model}"))["time_over_one_token"] > 0

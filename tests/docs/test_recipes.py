@@ -11,6 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
+from openai.types.chat import ChatCompletion
 from PIL import Image
 
 from shardgen import Generator, Request
@@ -153,6 +154,28 @@ def test_generate_synthetic_text(follow, tmp_path):
     topics = [row["topic"] for row in csv.DictReader((tmp_path / "topics.csv").read_text().splitlines())]
     assert [row["input_topic"] for row in exported] == topics and topics[0] == topics[1]
     assert exported[0]["generated_text"] != exported[1]["generated_text"]
+
+
+def test_label_a_corpus(follow, tmp_path):
+    (tmp_path / "reviews.csv").write_text("text\nI loved it. A wonderful film!\nAwful. I hated every minute.\n")
+    follow("Label a corpus")
+    rows = list(map(json.loads, (tmp_path / "labels.jsonl").read_text().splitlines()))
+    assert [row["generated_text"] for row in rows] == ["Positive", "Negative"]
+    assert rows[0]["choice_probs"][0] > 0.5 > rows[1]["choice_probs"][0]
+
+
+def test_draw_samples_and_keep_the_right_ones(follow, tmp_path):
+    (tmp_path / "sums.csv").write_text("id,question,answer\neasy,What is 2 + 3?,5\nwrong,What is 2 + 2?,77\n")
+    assert re.findall(r"^(easy|wrong) .*5", follow("Draw samples and keep the right ones"), re.M) == ["easy"]
+
+
+def test_run_an_openai_batch_file(follow, tmp_path):
+    body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "n": 2, "temperature": 1}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "requests.jsonl").write_text(json.dumps(line))
+    follow("Run an OpenAI batch file")
+    result = json.loads((tmp_path / "results.jsonl").read_text())
+    assert result["custom_id"] == "a" and len(ChatCompletion.model_validate(result["response"]["body"]).choices) == 2
 
 
 @needs(*PROGRAMS)

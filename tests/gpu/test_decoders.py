@@ -25,6 +25,7 @@ from support.families import (
     sharing_rows,
 )
 from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
+from support.oracle import logits_after
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,17 @@ def test_logits_match_with_shared_prefixes_and_drafts(family):
 def first_step(decoder):
     tables = [TableWrite(pool, 0, 0, [0]) for pool in range(len(decoder.spec.windows))]
     return Step([Chunk([5, 6, 7], 0, 0)], None, CacheUpdate(tables))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4 E2B"])
+def test_a_chunk_gives_the_logits_of_a_choices_tokens(family, monkeypatch):
+    monkeypatch.setattr(paged, "PROGRAMS", 1)
+    model, _, decoder = fused_decoder(family)
+    decoder.allocate(CacheSize(1, (1,) * len(decoder.spec.windows)))
+    decoder.forward(first_step(decoder))
+    ours = decoder.forward(Step([Chunk([8, 9, 10], 3, 0, earlier_logits=2)])).logits[[1, 2, 0]]
+    theirs = logits_after(model, {"input_ids": torch.tensor([[5, 6, 7, 8]])}, [9, 10])
+    assert logit_errors(ours, theirs).max() < (TOLERANCE[DTYPE] if ON_GPU else 1e-4)
 
 
 def test_the_assistant_drafts_in_a_graph_as_it_does_without(monkeypatch):

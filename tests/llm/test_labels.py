@@ -145,6 +145,8 @@ def test_each_request_has_its_own_settings_in_one_batch(engine):
         {"temperature": 0, "top_logprobs": 1},
         {"n": 2, "logprobs": True},
     ]
+    options += [{"temperature": 3, "top_k": 9}, {"temperature": 5, "min_p": 0.5, "repetition_penalty": 9}]
+    options += [{"temperature": 4, "repetition_penalty": 0.1}]
     requests = [Request("a", id="same", **own) for own in options]
     requests.append(Request("a", id="same", response_format={"type": "json_schema", "json_schema": {"schema": schema}}))
     results = generator.generate(requests)
@@ -153,7 +155,7 @@ def test_each_request_has_its_own_settings_in_one_batch(engine):
         assert (result.generated_text, result.finish_reason) == (alone.generated_text, alone.finish_reason)
         assert result.logprob == pytest.approx(alone.logprob, abs=1e-3) and bool(result.samples) == ("n" in own)
         assert len((result.top_logprobs or [[]])[0]) == own.get("top_logprobs", 0)
-    assert len({result.generated_text for result in results}) == 7
+    assert len({result.generated_text for result in results}) == 10
 
 
 @pytest.mark.parametrize(

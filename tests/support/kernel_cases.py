@@ -136,7 +136,8 @@ def sampling(kernels, vocabulary, device, dtype):
     logits[1, 5:], logits[2] = -torch.inf, logits[2].round()  # as a grammar leaves them; many ties
     logits[3, -1], logits[4, 3], logits[5] = torch.nan, torch.inf, -torch.inf
     yield kernels.greedy(logits[[0, 1, 3, 4, 5]])[:, None]
-    for filters in FILTERS:
+    one_for_each_line = Filters(*np.array([FILTERS[line % len(FILTERS)] for line in range(4, 12)]).T)
+    for filters in [*FILTERS, one_for_each_line]:
         places = np.stack([rng.integers(2**64, size=8, dtype=np.uint64), rng.integers(2**24, size=8, dtype=np.uint64)])
         yield kernels.sample(logits, filters, places)[:, None]
 

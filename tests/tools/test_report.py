@@ -37,8 +37,8 @@ def test_the_page_in_a_browser(job, tmp_path, smolvlm_folder, monkeypatch):
     write_shard(
         tmp_path / "in/a.parquet", id=["a", HOSTILE, "c", "d"], prompt=["one", HOSTILE, "three", "four"], **columns
     )
-    job(model=smolvlm_folder, limit=2)
-    outcome = job(model=smolvlm_folder)
+    job(model=smolvlm_folder, logprobs=True, limit=2)
+    outcome = job(model=smolvlm_folder, logprobs=True)
     path, problems = report(outcome.output, tmp_path / "a.html"), []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -57,6 +57,10 @@ def test_the_page_in_a_browser(job, tmp_path, smolvlm_folder, monkeypatch):
             and tab.locator(".split").count()
             and tab.locator(".line").get_attribute("d")
         )
+        tab.select_option("#order", "logprob")
+        rows = [row for row in outcome.table.to_pylist() if row["logprob"]]
+        rows.sort(key=lambda row: row["logprob"] / row["completion_tokens"])
+        assert cards.locator(".note bdi:first-of-type").all_text_contents() == [*(row["id"] for row in rows), "c"]
         tab.fill("#search", "ZEBRA")
         assert cards.locator(".prompt").all_text_contents() == [HOSTILE] and tab.title() == "shardgen report: out"
         tab.select_option("#status", "invalid")

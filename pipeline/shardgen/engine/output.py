@@ -53,8 +53,11 @@ class SamplingParams:
     @cached_property
     def sampler_key(self) -> Hashable:
         """Equal for parameters whose tokens can be chosen together."""
-        filters = (self.temperature, self.top_k, self.top_p, self.min_p) if self.temperature else None
-        return filters, self.repetition_penalty, bool(self.grammar)
+        return bool(self.temperature), self.repetition_penalty != 1, bool(self.grammar)
+
+    @cached_property
+    def filters(self) -> tuple[float, int, float, float]:
+        return self.temperature, self.top_k, self.top_p, self.min_p
 
 
 class SequenceOutput:

@@ -27,7 +27,7 @@ def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, 
     """
     params = outputs[0].params
     if all(output.params is params for output in outputs):
-        return _choose_alike(kernels, outputs, drafts, logits)
+        return _choose_alike(kernels, outputs, drafts, logits, Filters(*params.filters))
     groups: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index, output in enumerate(outputs):
         groups[output.params.sampler_key].append(index)
@@ -42,13 +42,16 @@ def choose(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, 
     return tokens
 
 
-def _choose_alike(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor) -> Tensor:
+def _choose_alike(
+    kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: Drafts, logits: Tensor, filters: Filters | None = None
+) -> Tensor:
+    """The outputs have one `sampler_key`. Without `filters`, each has its own."""
     params, is_finite = outputs[0].params, None
     if params.repetition_penalty != 1 or params.grammar:
         pairs = list(zip(outputs, drafts or [()] * len(outputs), strict=True))
         is_finite, logits = logits.amax(-1).isfinite(), logits.to(torch.float32, copy=True)
         if params.repetition_penalty != 1:
-            _penalise(logits, pairs, params.repetition_penalty)
+            _penalise(logits, pairs)
         if params.grammar:
             _forbid(logits, [mask for output, draft in pairs for mask in output.masks(draft)])
     if params.temperature:
@@ -61,9 +64,10 @@ def _choose_alike(kernels: Kernels, outputs: Sequence[SequenceOutput], drafts: D
             seeds_and_positions[1] += np.array(
                 [ahead for draft in drafts for ahead in range(len(draft) + 1)], np.uint64
             )
-        tokens = kernels.sample(
-            logits, Filters(params.temperature, params.top_k, params.top_p, params.min_p), seeds_and_positions
-        )
+        if filters is None:
+            table = np.array([output.params.filters for output in outputs], float)
+            filters = Filters(*table.repeat([len(draft) + 1 for draft in drafts] or 1, axis=0).T)
+        tokens = kernels.sample(logits, filters, seeds_and_positions)
     else:
         tokens = kernels.greedy(logits)
     return tokens if is_finite is None else torch.where(is_finite, tokens, NO_TOKEN)
@@ -88,7 +92,7 @@ def logprobs(logits: Tensor, tokens: Tensor | None, pairs: Sequence[tuple[int, i
         return Download(torch.cat(columns, 1))
 
 
-def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int]]], penalty: float) -> None:
+def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int]]]) -> None:
     seen: list[Any] = [
         output.distinct.tobytes() + (np.array(draft[:ahead], np.int32).tobytes() if ahead else b"")
         for output, draft in pairs
@@ -97,7 +101,8 @@ def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int
     tokens = np.frombuffer(b"".join(seen), np.int32)
     rows = np.arange(len(seen), dtype=np.int32).repeat([len(row) // tokens.itemsize for row in seen])
     where = tuple(upload(torch.from_numpy(np.stack([rows, tokens])), logits.device))
-    values = logits[where]
+    penalties = [output.params.repetition_penalty for output, draft in pairs for _ in range(len(draft) + 1)]
+    values, penalty = logits[where], upload(torch.tensor(penalties, dtype=logits.dtype), logits.device)[where[0]]
     logits[where] = torch.where(values < 0, values * penalty, values / penalty)
 
 

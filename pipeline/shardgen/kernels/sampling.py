@@ -19,10 +19,19 @@ MIN_TEMPERATURE = 1e-30
 
 
 class Filters(NamedTuple):
-    temperature: float
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
+    """Each is one number for all lines, or an array with one for each."""
+
+    temperature: Any
+    top_k: Any = 0
+    top_p: Any = 1
+    min_p: Any = 0
+
+    def by_line(self, lines: int, vocabulary: int) -> NDArray[Any]:
+        """[4, lines] in float64. A top-k that keeps all is 0."""
+        table = np.empty((4, lines))
+        table[0], table[1], table[2], table[3] = np.maximum(self.temperature, MIN_TEMPERATURE), *self[1:]
+        table[1, table[1] >= vocabulary] = 0
+        return table
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -37,11 +46,15 @@ def greedy(logits: Tensor) -> Tensor:
 
 def sample(logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
     finite = logits.to(torch.float32, copy=True).nan_to_num_(0, 0, -torch.inf)
-    return torch.where(logits.amax(-1).isfinite(), draw(filtered(finite, filters), places), NO_TOKEN).int()
+    kinds, kind_of_line = np.unique(filters.by_line(*logits.shape), axis=1, return_inverse=True)
+    for kind, (temperature, top_k, top_p, min_p) in enumerate(kinds.T.tolist()):
+        lines = upload(torch.from_numpy(np.flatnonzero(kind_of_line == kind)), logits.device)
+        finite[lines] = filtered(finite[lines], Filters(temperature, int(top_k), top_p, min_p))
+    return torch.where(logits.amax(-1).isfinite(), draw(finite, places), NO_TOKEN).int()
 
 
 def filtered(logits: Tensor, filters: Filters) -> Tensor:
-    """Tempered, with the best at 0 and -inf for what is filtered out. Tokens that tie stay or go together."""
+    """Tempered alike, with the best at 0 and -inf for what is filtered out. Tokens that tie stay or go together."""
     logits = (logits - logits.amax(-1, keepdim=True)).div_(max(filters.temperature, MIN_TEMPERATURE))
     vocabulary = logits.shape[1]
     if 0 < filters.top_k < vocabulary:

@@ -15,7 +15,7 @@ from shardgen.kernels.device import on_device
 from shardgen.kernels.layers import PAGE_SIZE, Activation, KVLayer, Norm, Rotation
 from shardgen.kernels.packer import Packer, TokenRuns
 from shardgen.kernels.portable import Kernels
-from shardgen.kernels.sampling import MIN_TEMPERATURE, Filters
+from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import Chunk, TableWrite
 
 # Query heads that read their common pages together, while those are in the processor's cache.
@@ -118,11 +118,8 @@ class NativeKernels(Kernels):
 
     def sample(self, logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
         tokens, places = torch.empty(len(logits), dtype=torch.int32), np.ascontiguousarray(places, np.uint64)
-        self._call(
-            "sample",
-            *(*_rows(logits), *logits.shape, places.ctypes.data, min(filters.top_k, logits.shape[1]), tokens),
-            *map(float, (max(filters.temperature, MIN_TEMPERATURE), filters.top_p, filters.min_p)),
-        )
+        table = filters.by_line(*logits.shape)
+        self._call("sample", *_rows(logits), *logits.shape, places.ctypes.data, table.ctypes.data, tokens)
         return tokens
 
     def _attend(self, q: Tensor, kv: KVLayer, tables: Tensor, starts: Tensor, places: Tensor, scale: float) -> Tensor:

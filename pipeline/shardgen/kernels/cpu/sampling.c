@@ -62,9 +62,9 @@ static float weigh(const float *scores, float *weights, long size, float floor) 
     return summed(total);
 }
 
-// places: [2, lines]
-void sample(const float *logits, long stride, long lines, long size, const uint64_t *places, long top_k,
-            int32_t *tokens, double temperature, double top_p, double min_p) {
+// places: [2, lines]. filters: [4, lines], as `Filters.by_line`
+void sample(const float *logits, long stride, long lines, long size, const uint64_t *places, const double *filters,
+            int32_t *tokens) {
     long padded = (size + LANES - 1) / LANES * LANES;
 #pragma omp parallel if (lines * size > 4096)
     {
@@ -72,6 +72,8 @@ void sample(const float *logits, long stride, long lines, long size, const uint6
 #pragma omp for schedule(dynamic, 4)
         for (long row = 0; row < lines; row++) {
             float best = best_of(logits + row * stride, size), floor = -FLT_MAX;
+            double temperature = filters[row], top_k = filters[lines + row];
+            double top_p = filters[2 * lines + row], min_p = filters[3 * lines + row];
             tokens[row] = NO_TOKEN;
             if (!scores || !isfinite(best)) continue;
             AT(scores + padded - LANES) = all(-INFINITY);
@@ -79,7 +81,7 @@ void sample(const float *logits, long stride, long lines, long size, const uint6
             for (long i = 0; i < padded; i += LANES) AT(scores + i) = (AT(scores + i) - best) / (float)temperature;
 
             // Below -88 a weight is 0 in any case.
-            if (top_k > 0 && top_k < size) floor = threshold(scores, 0, padded, -88, top_k);
+            if (top_k > 0) floor = threshold(scores, 0, padded, -88, top_k);
             float total = weigh(scores, weights, padded, floor);
             if (top_p < 1)  // all that lie below the start of this search weigh less than 1 - top_p together
                 floor = threshold(scores, weights, padded, fmaxf(floor, logf((1 - top_p) / size)), top_p * total);

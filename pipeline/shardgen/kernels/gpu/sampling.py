@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardgen.kernels.device import on_device, upload
-from shardgen.kernels.sampling import BLOCK, MIN_TEMPERATURE, Filters
+from shardgen.kernels.sampling import BLOCK, Filters
 from shardgen.kernels.step import NO_TOKEN
 
 BLOCKS_AT_ONCE = 16
@@ -63,10 +63,13 @@ def _gumbel(seed, position, index):
     return (-tl.log(-tl.log(uniform))).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["top_k"])
-def _sample(logits, places, tokens, stride, scale, top_k, top_p, top_p_start, min_score, MIN_SCORE: tl.constexpr,
-            NO_TOKEN: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):  # fmt: skip
+@triton.jit
+def _sample(logits, places, filters, tokens, stride, MIN_SCORE: tl.constexpr, NO_TOKEN: tl.constexpr,
+            SIZE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):  # fmt: skip
     row, offset = tl.program_id(0), tl.arange(0, BLOCKS * BLOCK)
+    own = filters + 5 * row
+    scale, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    top_p_start, min_score = tl.load(own + 3), tl.load(own + 4)
     line = logits + row.to(tl.int64) * stride
     bests = tl.full([BLOCKS * BLOCK], -float("inf"), tl.float32)
     for first in range(0, SIZE, BLOCKS * BLOCK):
@@ -79,7 +82,7 @@ def _sample(logits, places, tokens, stride, scale, top_k, top_p, top_p_start, mi
 
     floor = tl.full([], MIN_SCORE, tl.float32)
     if top_k > 0:
-        floor = _threshold(line, best, scale, floor, top_k.to(tl.float32), False, SIZE, BLOCKS * BLOCK)
+        floor = _threshold(line, best, scale, floor, top_k, False, SIZE, BLOCKS * BLOCK)
     if top_p < 1:
         mass = tl.zeros([BLOCKS * BLOCK], tl.float32)
         for first in range(0, SIZE, BLOCKS * BLOCK):
@@ -106,15 +109,15 @@ def _sample(logits, places, tokens, stride, scale, top_k, top_p, top_p_start, mi
 
 
 def sample(logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
-    (lines, size), (temperature, top_k, top_p, min_p) = logits.shape, filters
-    tokens = logits.new_empty(lines, dtype=torch.int32)
-    # All the scores below this weigh less than 1 - top_p together, so top-p's search starts there.
-    top_p_start = math.log((1 - top_p) / size) if top_p < 1 else MIN_SCORE
+    (lines, size), (temperature, top_k, top_p, min_p) = logits.shape, filters.by_line(*logits.shape)
+    # All the scores below the first weigh less than 1 - top_p together, so top-p's search starts there.
+    floors = np.log(np.maximum([(1 - top_p) / size, min_p], math.exp(MIN_SCORE)))
+    table = np.stack([1 / temperature, top_k, top_p, *floors], 1).astype(np.float32)
+    arrays, tokens = (np.ascontiguousarray(places).view(np.int64), table), logits.new_empty(lines, dtype=torch.int32)
     with on_device(logits.device):  # the only kernel that is launched from outside the decoder
         _sample[(lines,)](
-            *(logits, upload(torch.from_numpy(np.ascontiguousarray(places).view(np.int64)), logits.device), tokens),
-            *(logits.stride(0), 1 / max(temperature, MIN_TEMPERATURE), top_k if top_k < size else 0, float(top_p)),
-            *(top_p_start, math.log(min_p) if min_p else MIN_SCORE, MIN_SCORE, NO_TOKEN, size, BLOCK, BLOCKS_AT_ONCE),
+            *(logits, *(upload(torch.from_numpy(array), logits.device) for array in arrays), tokens),
+            *(logits.stride(0), MIN_SCORE, NO_TOKEN, size, BLOCK, BLOCKS_AT_ONCE),
             num_warps=8,
         )
     return tokens
