@@ -77,6 +77,19 @@ def qwen3_5(tiny: bool, moe: bool = False) -> tuple[Any, Any]:
     )
 
 
+def qwen3_vl_8b(tiny: bool) -> tuple[Any, Any]:
+    like, processor = qwen3_5(tiny)
+    text = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144}
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5] if tiny else [24, 20, 20]}
+    vision = {name: value for name, value in like.vision_config.to_dict().items() if name != "model_type"}
+    return transformers.Qwen3VLConfig(
+        text_config={**text, **(TINY_TEXT if tiny else {}), "rope_parameters": rope},
+        vision_config=vision | {"deepstack_visual_indexes": [0] if tiny else [8, 16, 24]},
+        **{name: getattr(like, name) for name in QWEN_TOKENS},
+    ), processor
+
+
 def gemma4_31b(tiny: bool) -> tuple[Any, Any]:
     tokenizer = byte_tokenizer(
         [*GEMMA_TOKENS.values(), "<|video|>", "<pad>"], extra_special_tokens=GEMMA_TOKENS, pad_token="<pad>"
@@ -109,6 +122,7 @@ def gemma4_31b(tiny: bool) -> tuple[Any, Any]:
 MODELS: dict[str, Callable[[bool], tuple[Any, Any]]] = {
     "Qwen3.5-9B": qwen3_5,
     "Qwen3.5-35B-A3B": lambda tiny: qwen3_5(tiny, moe=True),
+    "Qwen3-VL-8B": qwen3_vl_8b,
     "Gemma-4-31B": gemma4_31b,
 }
 

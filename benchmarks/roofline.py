@@ -19,10 +19,11 @@ from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_meta_model
 from shardgen.models.vision.base import VisionInput
+from shardgen.tools.cost import GPUS
 
-BYTES_A_SECOND = 4.3e12
-OPERATIONS_A_SECOND = 680e12
-MEMORY_BYTES = int(139.8 * 2**30)
+H200 = GPUS["H200"]
+BYTES_A_SECOND, OPERATIONS_A_SECOND = H200.terabytes_a_second * 1e12, H200.teraflops * 1e12
+MEMORY_BYTES = int(H200.gib * 2**30)
 
 
 def roofline_seconds(nbytes: Any, operations: Any) -> Any:

@@ -125,7 +125,7 @@ class Request:
 
 
 def options_of(request: Request) -> dict[str, Any]:
-    return {name: value for name in REQUEST_OPTIONS if (value := getattr(request, name)) is not None and value == value}
+    return {name: value for name in REQUEST_OPTIONS if not is_missing(value := getattr(request, name))}
 
 
 @dataclass(frozen=True, kw_only=True)

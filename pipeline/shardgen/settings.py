@@ -62,6 +62,7 @@ class GeneratorSettings(DeviceSettings):
     answer_prefix: Text | None = _setting(None, "Start every answer with this text, and let the model go on from it.")
     raw: bool = _setting(False, "Send prompts with no chat template, and parse their special tokens.")
     media_placeholders: bool = _setting(False, "Put a row's media where its text has <image> or <video>.")
+    template_option: Options = _setting({}, "A variable of the chat template, with a JSON value. Repeatable.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
     media_root: Annotated[tuple[Location, ...], Repeatable] = _setting(
@@ -193,6 +194,8 @@ class GeneratorSettings(DeviceSettings):
     def _check_raw(self) -> Self:
         if self.raw and self.system:
             raise ValueError("system needs the chat template, which raw turns off; write it into the prompt")
+        if self.raw and self.template_option:
+            raise ValueError("template_option needs the chat template, which raw turns off")
         if self.raw and self.media_placeholders:
             raise ValueError("with raw, a prompt holds the model's own placeholders; leave media_placeholders out")
         return self

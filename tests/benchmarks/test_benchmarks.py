@@ -85,3 +85,8 @@ def test_the_tar_benchmark_runs():
 def test_the_label_benchmark_runs(tmp_path):
     model = tiny.save(tmp_path, *tiny.text_model(max_position_embeddings=2048))
     assert json.loads(run("labels.py", "choice", "--rows=2", "--runs=1", f"--model={model}"))["time_over_one_token"] > 0
+
+
+def test_the_estimate_is_checked_against_each_published_figure():
+    lines = list(map(json.loads, run("estimate.py").splitlines()))
+    assert [line["slowdown"] > 1 for line in lines if "published" in line] == [True] * 5

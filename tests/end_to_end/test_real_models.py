@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
+from shardgen import Generator, Request
 from support.jobs import run_command, write_shard
 from support.media import clip
 from support.oracle import assert_greedy, chat_inputs
@@ -72,3 +73,24 @@ def test_the_caption_is_the_models_own(captions):
         processor, "What animal is this?", [Image.open(photo("chelsea.png"))], do_image_splitting=False
     )
     assert_greedy(model, inputs, captions["auto"].column("token_ids")[0])
+
+
+def test_a_real_idefics3_captions_through_the_general_route(tmp_path):
+    name, images = "HuggingFaceTB/SmolVLM-256M-Instruct", [photo("chelsea.png"), photo("coffee.png")]
+    shard = write_shard(tmp_path / "a.parquet", image=[image.read_bytes() for image in images])
+    flags = ["--input", shard, "--model", name, "--processor-option", "do_image_splitting=false", "--device", "cpu"]
+    outcome = run_command(tmp_path / "out", *flags, "--prompt", "What is this?", "--max-new-tokens", 16, "--token-ids")
+    assert outcome.events.named("model_loaded")[0]["engine"] == "continuous" and outcome.stderr == ""
+    assert re.search("cat.*(coffee|cup)", " ".join(outcome.column("generated_text")).lower(), re.S)
+    model = transformers.Idefics3ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    inputs = chat_inputs(processor, "What is this?", [Image.open(images[1])], do_image_splitting=False)
+    assert_greedy(model, inputs, outcome.column("token_ids")[1])
+
+
+def test_a_choice_gets_the_space_that_the_real_template_puts_before_an_answer():
+    generator = Generator(VISION_MODEL, processor_option={"do_image_splitting": False}, device="cpu", logprobs=True)
+    (result,) = generator.generate(
+        [Request("What animal is this?", image=photo("chelsea.png"))], choice=["Dog.", "Cat."]
+    )
+    assert result.tokens == [" Cat", ".", "<end_of_utterance>"] and result.choice_probs[1] > 0.9

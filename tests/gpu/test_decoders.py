@@ -37,7 +37,9 @@ def fused_decoder(family):
     return model, processor, build_decoder(model, Backend(FusedKernels(delta_rule=False), pack=False))
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3.5 moe", "gemma4 E2B", "gemma4 26B"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen3.5 moe", "qwen3_vl_moe", "qwen2_5_vl", "llava", "gemma4 E2B", "gemma4 26B"]
+)
 def test_logits_match(family, monkeypatch):
     model, processor, decoder = fused_decoder(family)
     rows = mixed_rows(processor)

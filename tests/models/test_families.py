@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shardgen import Generator, Request
 from shardgen.engine import prefixes
 from shardgen.kernels import packer
 from shardgen.kernels.packer import Packer
@@ -17,12 +18,15 @@ from shardgen.models.blocks import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
 from shardgen.models.vision.gemma4 import Gemma4Vision
-from shardgen.models.vision.qwen3_5 import Qwen35Vision
+from shardgen.models.vision.qwen3_vl import Qwen3VLVision
 from support import families, tiny
 from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine, sharing_rows
+from support.media import picture
+from support.oracle import chat_inputs
 
 TOLERANCE = 1e-4
 MAIN_FAMILIES = ["smolvlm", "qwen3.5", "gemma4 E4B", "gemma4 31B"]
+OTHER_TOWERS = ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "llava", "internvl"]
 
 
 def difference(family, backend=None, sabotage=lambda decoder: None, **settings):
@@ -37,7 +41,7 @@ def test_logits_match(family):
     assert difference(family) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "mistral"])
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, *OTHER_TOWERS, "mistral"])
 @pytest.mark.parametrize("budget", [23, 90])
 def test_logits_match_when_prompts_are_cut_into_chunks(family, budget):
     assert difference(family, budget=budget) < TOLERANCE
@@ -116,6 +120,40 @@ def test_rows_that_share_prefixes_and_pictures_keep_their_own_logits(family, har
         assert any(batch.newest.shared.any() for batch in batches) or family == "mistral"
 
 
+@pytest.mark.parametrize("family", OTHER_TOWERS)
+def test_the_other_towers_share_prefixes_and_pictures(family):
+    model, processor = FAMILIES[family]()
+    rows, decoder, encoded = sharing_rows(processor), build_decoder(model), []
+    if hasattr(processor, "video_processor"):  # the same frames, at two speeds
+        frames = [picture(seed, (64, 96)) for seed in range(4)]
+        rows += [(chat_inputs(processor, "and then " * 5 + text, frames=frames), 3) for text in "abc"]
+        rows[-1][0].get("second_per_grid_ts", torch.ones(1)).mul_(3)
+    encode = decoder.vision.encode
+    decoder.vision.encode = lambda inputs: encoded.extend(inputs) or encode(inputs)
+    assert largest_difference(model, rows, run_engine(decoder, rows, batch_size=6, pages=150)) < TOLERANCE
+    with_media = [request for inputs, _ in rows if (request := prepared(inputs)).media]
+    assert len(encoded) <= sum(len(decoder.vision.split(request)) for request in with_media) - 2
+
+
+def test_a_tower_that_is_new_to_us_runs_only_if_the_canary_passes(caplog):
+    request, (model, processor) = Request("a", image=picture(1)), tiny.llava()
+    assert Generator(model, processor).engine == "continuous"
+
+    def scale_text(module, arguments, named):  # as a model does that changes more than its placeholders
+        named["inputs_embeds"] = named["inputs_embeds"] * 3
+
+    def move_positions(module, arguments, named):
+        named["position_ids"] = torch.arange(named["inputs_embeds"].shape[1])[None] + 1
+
+    for hook, reason in (
+        (scale_text, "differ from the model's own"),
+        (move_positions, "more than embeddings: position_ids"),
+    ):
+        with model.get_decoder().register_forward_pre_hook(hook, with_kwargs=True):
+            generator = Generator(model, processor, max_new_tokens=1)
+            assert generator.engine == "padded" and reason in caplog.text and generator.generate([request])[0].token_ids
+
+
 def test_the_comparison_sees_pictures_that_are_taken_for_one(monkeypatch):
     monkeypatch.setattr(families, "digest_of", lambda tensors: bytes(16))
     model, processor = tiny.smolvlm()
@@ -181,7 +219,7 @@ def test_the_comparison_sees_a_row_reading_anothers_pages(family, monkeypatch):
     assert difference(family) > 0.1
 
 
-@pytest.mark.parametrize(("family", "vision"), [("qwen3.5", Qwen35Vision), ("gemma4 31B", Gemma4Vision)])
+@pytest.mark.parametrize(("family", "vision"), [("qwen3.5", Qwen3VLVision), ("gemma4 31B", Gemma4Vision)])
 def test_the_comparison_sees_pictures_treated_as_text(family, vision, monkeypatch):
     monkeypatch.setattr(vision, "complete", lambda self, request, media: media)
     assert difference(family) > 0.1

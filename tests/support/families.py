@@ -43,6 +43,12 @@ FAMILIES = {
         tiny.text_model, "qwen2", use_sliding_window=True, sliding_window=33, max_window_layers=1
     ),
     "qwen3": partial(tiny.text_model, "qwen3", head_dim=24),
+    "qwen3 moe": partial(tiny.text_model, "qwen3_moe", **tiny.EXPERTS, norm_topk_prob=True, sliding_window=8),
+    **{kind: partial(tiny.qwen_vl, kind) for kind in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
+    "qwen3_vl with deepstack into its last layer": partial(tiny.qwen_vl, num_hidden_layers=2),
+    "llava": tiny.llava,
+    "llava with clip": partial(tiny.llava, "clip_vision_model"),
+    "internvl": tiny.internvl,
     "smolvlm": tiny.smolvlm,
     "qwen3.5": tiny.qwen3_5,
     "qwen3.5 moe": partial(tiny.qwen3_5, moe=True),
@@ -69,8 +75,9 @@ def mixed_rows(processor, longest_output=70):
         rows += [
             (chat_inputs(processor, "one", [picture(1, (150, 100))]), longest_output * 2 // 3),
             (chat_inputs(processor, "two", [picture(2), picture(3, (70, 160))]), 4),
-            (chat_inputs(processor, "clip", frames=frames), 6),
         ]
+    if hasattr(processor, "video_processor"):
+        rows.append((chat_inputs(processor, "clip", frames=frames), 6))
         if "pixel_values" not in processor.video_processor.model_input_names:
             rows.append((chat_inputs(processor, "both", [picture(4)], frames[:2]), 3))
     return rows

@@ -28,6 +28,7 @@ ATTENTION = {
 DELTA = {"Qwen3.5-9B": (16, 128, 32, 128), "Qwen3.5-27B": (16, 128, 48, 128), "uneven": (2, 24, 6, 40)}
 # Heads, KV heads, head size, rotary sections.
 TOWERS = {"SmolVLM": (12, 12, 64, 1), "Qwen3.5": (16, 16, 72, 1), "Gemma 4": (16, 16, 72, 2), "tiny": (4, 2, 8, 2)}
+TOWERS["Qwen2.5-VL"] = (16, 16, 80, 1)
 # Experts, those chosen for a token, hidden size, an expert's width, activation, token counts.
 EXPERTS = {
     "Qwen3.5-35B": (256, 8, 2048, 512, "silu", [3, 512, 4096]),

@@ -23,6 +23,9 @@ TEXT_SIZES = {
     "max_position_embeddings": 1024,
     "initializer_range": 0.2,
 }
+TOWER_SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER_SIZES |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # With this many end tokens a random model's rows end at different times.
 EXTRA_END_TOKENS = [7, 40, 77, 110, 150, 190, 220]
 
@@ -96,12 +99,7 @@ def qwen3_5(moe=False, **changes):
         transformers.Qwen3VLVideoProcessor(**patches, size={"shortest_edge": 64 * 64, "longest_edge": 256 * 256}),
         chat_template=_parts_template(image=start + image + end, video=start + video + end),
     )
-    experts = {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 32,
-    }
+    experts = EXPERTS | {"shared_expert_intermediate_size": 32}
     text = (
         TEXT_SIZES
         | (experts if moe else {})
@@ -128,6 +126,64 @@ def qwen3_5(moe=False, **changes):
         text_config=text | changes,
         vision_config={**vision, "num_position_embeddings": 16, "patch_size": 16},
         **dict(zip(names, tokenizer.convert_tokens_to_ids(specials), strict=True)),
+    )
+    return randomised(transformers.AutoModelForImageTextToText, config), processor
+
+
+def qwen_vl(kind="qwen3_vl", **changes):
+    """Qwen2-VL, Qwen2.5-VL, or Qwen3-VL with or without experts."""
+    model, processor = qwen3_5()
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
+    text = TEXT_SIZES | {"vocab_size": len(processor.tokenizer), "eos_token_id": 258, "bos_token_id": 256}
+    text |= {"num_hidden_layers": 3, "rope_parameters": rope}
+    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"patch_size": 16, "initializer_range": 0.2}
+    if kind.startswith("qwen3"):
+        text |= {"head_dim": 16} | (EXPERTS | {"mlp_only_layers": [1]} if "moe" in kind else {})
+        vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+    else:
+        vision |= {"window_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+        vision |= {"embed_dim": 32, "hidden_size": 64} if kind == "qwen2_vl" else {}
+        video = transformers.Qwen2VLVideoProcessor(patch_size=16, size=dict(processor.image_processor.size))
+        processor = (transformers.Qwen2VLProcessor if kind == "qwen2_vl" else transformers.Qwen2_5_VLProcessor)(
+            processor.image_processor, processor.tokenizer, video, chat_template=processor.chat_template
+        )
+    tokens = {name: value for name, value in model.config.to_dict().items() if name.endswith("_token_id")}
+    config = transformers.AutoConfig.for_model(kind, text_config=text | changes, vision_config=vision, **tokens)
+    return randomised(transformers.AutoModelForImageTextToText, config), processor
+
+
+def llava(tower="siglip_vision_model"):
+    """With SigLIP it is laid out as JoyCaption is."""
+    tokenizer, is_clip = byte_tokenizer(["<image>"], chat_template=None), tower.startswith("clip")
+    strategy, size = "default" if is_clip else "full", {"height": 32, "width": 32}
+    processor = transformers.LlavaProcessor(
+        transformers.SiglipImageProcessor(size=size), tokenizer, 8, strategy, PARTS_TEMPLATE, "<image>", int(is_clip)
+    )
+    config = transformers.LlavaConfig(
+        text_config={"model_type": "llama", "vocab_size": len(tokenizer), "eos_token_id": 258, **TEXT_SIZES},
+        vision_config={"model_type": tower, **TOWER_SIZES},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        vision_feature_select_strategy=strategy,
+    )
+    return randomised(transformers.AutoModelForImageTextToText, config), processor
+
+
+def internvl():
+    names = {"start_image": "<img>", "end_image": "</img>", "context_image": "<IMG_CONTEXT>", "video": "<video>"}
+    named, size = {f"{name}_token": token for name, token in names.items()}, {"height": 32, "width": 32}
+    tokenizer = byte_tokenizer(named.values(), None, extra_special_tokens=named)
+    processor = transformers.InternVLProcessor(
+        transformers.GotOcr2ImageProcessor(size=size, max_patches=3),
+        tokenizer,
+        transformers.InternVLVideoProcessor(size=size),
+        image_seq_length=4,
+        chat_template=_parts_template(image="<IMG_CONTEXT>", video="<video>"),
+    )
+    config = transformers.InternVLConfig(
+        text_config={"model_type": "qwen2", "vocab_size": len(tokenizer), "eos_token_id": 258, **TEXT_SIZES},
+        vision_config=TOWER_SIZES,
+        image_token_id=tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"),
     )
     return randomised(transformers.AutoModelForImageTextToText, config), processor
 
@@ -167,7 +223,7 @@ def gemma4(size="E4B", **changes):
     )
     text = TEXT_SIZES | {
         "vocab_size": len(tokenizer),
-        "vocab_size_per_layer_input": len(tokenizer),
+        "vocab_size_per_layer_input": changes.get("vocab_size", len(tokenizer)),
         "hidden_size_per_layer_input": 16,
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -208,6 +264,25 @@ def gemma4(size="E4B", **changes):
         layer.layer_scalar.fill_(0.7 + 0.2 * index)
         layer.self_attn.q_norm.weight.data *= 0.3  # attention is not scaled, so trained norms are small
     return model, processor
+
+
+def gemma4_unified(**changes):
+    """The 12B's kind, which has no vision tower."""
+    model, theirs = gemma4("31B", **changes)
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    processor = transformers.Gemma4UnifiedProcessor(
+        transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        transformers.Gemma4UnifiedImageProcessor(**patches, max_soft_tokens=70),
+        theirs.tokenizer,
+        transformers.Gemma4UnifiedVideoProcessor(**patches, max_soft_tokens=70, num_frames=2),
+    )
+    text = TEXT_SIZES | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
+    config = transformers.Gemma4UnifiedConfig(
+        text_config=text | {"eos_token_id": 258} | changes,
+        vision_config=patches | {"mm_embed_dim": 32, "output_proj_dims": 32},
+        **{f"{kind}_token_id": getattr(model.config, f"{kind}_token_id") for kind in ("image", "video", "audio")},
+    )
+    return randomised(transformers.AutoModelForImageTextToText, config), processor
 
 
 def gemma4_assistant(target, centroids=False, **changes):

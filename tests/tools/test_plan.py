@@ -1,8 +1,10 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+import transformers
 from click.testing import CliRunner
 
 from shardgen.cli.main import main
@@ -91,3 +93,43 @@ def test_it_shows_the_first_request_and_every_warning_of_a_run(job, tmp_path, sm
 
     shown = invoke(tmp_path, smolvlm_folder, *flags, "--image-column", "file").stdout
     assert "Media:    image ../a.png" in shown and "<image>x4" in shown and "used: file, TEXT" in shown
+
+
+def test_the_cost_is_a_range_that_scales_until_a_trial_on_a_gpu_replaces_it(job, tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(20))
+    made = partial(plan, tmp_path, llama_folder, "--max-new-tokens", 400)
+    plain, scaled = made(), made("--rows", 2 * 10**7, "--gpus", 4, "--gpu-price", 3)["estimate"]
+    low, high = plain["cost"]["gpu_hours"]
+    assert (
+        plain["estimate"] is plain["cost"]["dollars"] is None and 0 < 2 * low < high and "estimate" in scaled["basis"]
+    )
+    for name, factor in (("gpu_hours", 1), ("hours", 1 / 4), ("dollars", 3)):
+        assert scaled[name] == pytest.approx([10**6 * factor * low, 10**6 * factor * high], rel=2e-3)
+    assert "only 1 of the 4 GPUs" in made("--gpus", 4)["warnings"][0]
+
+    output = job(output=tmp_path / "trial", max_new_tokens=400).output
+    after_cpu = made("--earlier", output)
+    assert "as long as the trial's" in after_cpu["cost"]["basis"] and after_cpu["cost"]["gpu_hours"][1] < high
+    assert "simulated H200" in " ".join(invoke(tmp_path, llama_folder, "--earlier", output).stdout.split())
+    for path in output.glob("_shardgen/events/*"):
+        path.write_text(path.read_text().replace('"device_name":null', '"device_name":"NVIDIA H200"'))
+    measured = made("--earlier", output)["cost"]
+    assert measured["gpu_hours"] == [after_cpu["estimate"]["gpu_hours"]] * 2 and "NVIDIA H200" in measured["basis"]
+
+
+def test_the_cost_follows_the_arithmetic_of_prompts_prefixes_samples_and_choices(tmp_path):
+    layers, hidden, width = 32, 4096, 14336
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width, "num_key_value_heads": 8}
+    transformers.LlamaConfig(vocab_size=259, **sizes).save_pretrained(model := tmp_path / "model")
+    tiny.byte_tokenizer().save_pretrained(model)
+
+    def row_seconds(shared, *flags):
+        write_shard(tmp_path / "in/a.parquet", prompt=["x" * shared + chr(48 + n) * (500 - shared) for n in range(40)])
+        return plan(tmp_path, model, "--raw", "--rows", 3600, *flags)["estimate"]["gpu_hours"][0]
+
+    weights = layers * (2.5 * hidden**2 + 3 * hidden * width)
+    prefill = 501 * (2 * weights + layers * 4 * hidden * 250) / 680e12
+    assert row_seconds(0, "--max-new-tokens", 1) == pytest.approx(prefill, rel=0.01)
+    assert row_seconds(400, "--choice", "a" * 20) == pytest.approx(prefill * (120 + 400 / 40) / 500, rel=0.03)
+    one, eight = (row_seconds(0, "--max-new-tokens", 400, "--temperature", 1, "--n", n) - prefill for n in (1, 8))
+    assert 4 * one < eight < 8 * one and row_seconds(0, "--gpu", "L40S") > 2 * row_seconds(0)

@@ -62,7 +62,10 @@ def run(job_file: str | None, **flags: Any) -> None:
 @click.option("--sample", type=click.IntRange(1), metavar="N", help=f"Rows to read. Default: {SAMPLE_ROWS}.")
 @click.option("--all", "read_all", is_flag=True, help="Read every row.")
 @click.option("--gpu", default="H200", metavar="NAME", help="Such as H100, or its memory in GiB. Default: H200.")
-@click.option("--earlier", metavar="OUTPUT", help="An earlier run's output, from whose speed to estimate GPU-hours.")
+@click.option("--earlier", metavar="OUTPUT", help="A trial's output. One from a GPU replaces the estimate of the cost.")
+@click.option("--rows", type=click.IntRange(1, 10**15), metavar="N", help="Give the cost of so many rows like these.")
+@click.option("--gpus", type=click.IntRange(1, 10**6), metavar="N", help="Give the hours on so many GPUs. Default: 1.")
+@click.option("--gpu-price", type=click.FloatRange(0, 10**6), metavar="DOLLARS", help="Of one GPU for one hour.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def plan(
     job_file: str | None, sample: int | None, read_all: bool, gpu: str, earlier: str | None, as_json: bool, **flags: Any
@@ -72,13 +75,17 @@ def plan(
     It takes the settings of `run`, loads no weights, and writes nothing. With --output, it plans what is left.
     """
     from shardgen.cli.plan_text import plan_lines
+    from shardgen.tools.cost import Scale
     from shardgen.tools.plan import make_plan
 
+    scale = Scale(*map(flags.pop, ("rows", "gpus", "gpu_price")))
     if sample and read_all:
         raise click.UsageError("give --sample or --all, not both")
     with _reporting_errors(), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as nowhere:
         spec = validate(JobSpec, {"output": nowhere} | gather(job_file, os.environ, flags))
-        made = make_plan(spec, None if read_all else sample or SAMPLE_ROWS, gpu, earlier)
+        made = make_plan(
+            spec, None if read_all else sample or SAMPLE_ROWS, gpu, earlier, None if scale == Scale() else scale
+        )
     _say([json.dumps(asdict(made))] if as_json else plan_lines(made))
 
 

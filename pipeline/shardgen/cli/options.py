@@ -15,10 +15,10 @@ from shardgen.settings import JobSpec, Settings, flag
 from shardgen.values import Range, parse_asks, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice")
+REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice", "template_option")
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
-METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT", "top_logprobs": "K"}
+METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT", "top_logprobs": "K", "template_option": "KEY=VALUE"}
 METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
 # The sections of `--help`, in order. Every setting is in one.
 GROUPS = {
@@ -26,7 +26,7 @@ GROUPS = {
     "Input and results": "limit skip_existing media_root token_ids",
     "Columns": "id_column prompt_column image_column video_column start_column end_column",
     "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent",
-    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking",
+    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking template_option",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
     "Labels and samples": "choice n logprobs top_logprobs",
     "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
@@ -73,17 +73,15 @@ def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click
 
 
 def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Raw values. Flags beat variables, which beat the file; processor options and asks do so key by key."""
+    """Raw values. Flags beat variables, which beat the file; options and asks do so key by key."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     values: dict[str, Any] = {}
     for layer in (_read_job_file(job_file) if job_file else {}, _read_variables(environment), given):
-        if "processor_option" in layer:
+        for name in layer.keys() & {"processor_option", "template_option"}:
             try:
-                layer["processor_option"] = values.get("processor_option", {}) | parse_options(
-                    layer["processor_option"]
-                )
+                layer[name] = values.get(name, {}) | parse_options(layer[name])
             except (ValueError, TypeError):
-                raise BadJobError(f"processor_option must be KEY=VALUE, not {layer['processor_option']!r}") from None
+                raise BadJobError(f"{name} must be KEY=VALUE, not {layer[name]!r}") from None
         if "ask" in layer and "ask" in values:
             with suppress(ValueError, TypeError, AttributeError):  # the settings say what is wrong with them
                 layer["ask"] = _merged_asks(parse_asks(values["ask"]), parse_asks(layer["ask"]))

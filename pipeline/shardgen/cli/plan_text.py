@@ -1,5 +1,6 @@
 """A plan for a person."""
 
+import textwrap
 from collections.abc import Iterator
 
 from shardgen.errors import counted
@@ -29,11 +30,21 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from _first_request(plan)
     yield from _lengths(plan)
     yield from _memory(plan)
-    if estimate := plan.estimate:
-        speed = f"{estimate.rows_per_second:.4g} rows a second, as on the machine that wrote {estimate.earlier}"
-        yield from ("", f"Cost:     {estimate.gpu_hours:,.3g} GPU-hours at {speed}")
-    else:
-        yield from ("", "Cost:     run a trial with --limit, and give its output as --earlier, to estimate GPU-hours")
+    yield from _cost(plan)
+
+
+def _cost(plan: Plan) -> Iterator[str]:
+    def shown(ends: tuple[float, float], unit: str = "") -> str:
+        return " to ".join(dict.fromkeys(f"{unit}{end:,.0f}" if end >= 100 else f"{unit}{end:.3g}" for end in ends))
+
+    if not (cost := plan.cost):
+        return
+    yield from ("", f"Cost:     {shown(cost.gpu_hours)} GPU-hours for {counted(cost.rows, 'row')}")
+    dollars = f", and {shown(cost.dollars, '$')}" if cost.dollars else "; --gpu-price adds dollars"
+    yield f"{'':10}{shown(cost.hours)} hours on {counted(cost.gpus, 'GPU')}{dollars}"
+    yield from textwrap.wrap(f"{cost.basis}.", 110, initial_indent="Basis:    ", subsequent_indent=" " * 10)
+    if cost.gpu_hours[0] < cost.gpu_hours[1]:
+        yield f"{'':10}For a measured figure, run a trial with --limit on the GPU, and give its output as --earlier."
 
 
 def _bad_rows(plan: Plan) -> Iterator[str]:

@@ -29,6 +29,7 @@ from shardgen.models.families import build_decoder
 from shardgen.models.graphs import cuda_capture
 from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
+from shardgen.models.vision.general import GeneralVision
 from shardgen.records import Emit, PreparedRequest
 
 # Shares of free memory, where peaks are only estimated. A host must also hold prepared requests, and kills a
@@ -167,6 +168,12 @@ def _build_continuous(
         slow_paths.append(kernel)
         emit("slow_kernels", level="warning", kernel=kernel, message=message)
 
+    if isinstance(decoder.vision, GeneralVision):
+        try:
+            Canary(decoder, model, samples, 0, budget).check_pictures()
+        except Exception as error:
+            reason = error if isinstance(error, CanaryError) else describe(error)
+            raise UnsupportedModelError(f"its vision tower fails the canary: {reason}") from error
     if on_gpu:
         canary = Canary(decoder, model, samples, draft_tokens, budget)
         canary.check_operations()

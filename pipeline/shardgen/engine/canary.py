@@ -90,6 +90,12 @@ class Canary:
         full_batch = list(islice(cycle(self._tiny), self._decoder.size.rows))
         return max(self._compare([self._short, self._long], STEP_TOKENS), self._compare([full_batch], self._budget))
 
+    def check_pictures(self) -> None:
+        """For a vision tower that is new to us, on any device."""
+        if not (pictures := [request for request in self._short if request.media]):
+            raise CanaryError("there is no trial picture")
+        self._compare([pictures], self._budget)
+
     def _compare(self, waves: list[list[PreparedRequest]], budget: int) -> float:
         requests = [request for wave in waves for request in wave]
         distinct = {id(request): request for request in requests}

@@ -21,6 +21,10 @@ from shardgen.models.blocks import Backend
 from shardgen.models.decoder import CacheSpec, UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import LoadedModel
+from shardgen.models.paged import PagedDecoder
+from shardgen.models.vision.base import Vision
+from shardgen.models.vision.general import USUAL_PATCH_SIZE
+from shardgen.records import PreparedRequest
 
 CUDA_CONTEXT_BYTES = 1 << 30
 
@@ -34,6 +38,14 @@ class Forecast:
     working_bytes: int  # CUDA's own, and a step at its largest
     cache_bytes: int  # that the engine will take; 0 if there is no room
     fallback: str | None = None  # the warning, if the continuous engine cannot run the model
+    vision: Vision | None = None
+
+    def pictures_of(self, request: PreparedRequest) -> list[int]:
+        """The patches of each. A tower that we do not run is taken to have the usual size of patch."""
+        if self.vision and request.media:
+            return [item.patches for item in self.vision.split(request)]
+        values = max((tensor.numel() for tensor in request.media.values()), default=0)
+        return [values // (3 * USUAL_PATCH_SIZE**2)] * bool(values)
 
     def cache_bytes_for(self, tokens: int) -> int:
         """Of one row that has grown to this length."""
@@ -53,23 +65,26 @@ def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, leng
     max_rows = min(config.max_rows("cuda"), budget)
     peak = estimate_peak(meta_model, budget, max_rows)
     working = CUDA_CONTEXT_BYTES + peak
-    spec, fallback = _cache_spec(meta_model, config)
-    if spec:
+    decoder, fallback = _decoder(meta_model, config)
+    if decoder:
+        spec = decoder.spec
         room, context = max(0, int((free - peak) * MEASURED_CACHE_SHARE)), meta_model.context_length or 2**24
         size = size_cache(spec, room, max_rows, context, np.array(lengths or [1]), max(lengths, default=0))
         taken = size.rows * spec.slot_bytes + int(np.dot(size.pages, spec.page_bytes))
         limits = replace(config.limits, batch_size=size.rows, max_padded_tokens=budget)
-        return Forecast("continuous", limits, spec, weights, working, taken if all(size.pages) else 0)
+        return Forecast(
+            "continuous", limits, spec, weights, working, taken if all(size.pages) else 0, None, decoder.vision
+        )
     spec = CacheSpec(1, (None,), (2 * meta_model.cache_bytes_per_token,))
     limits = replace(padded_limits(meta_model, config, "cuda", free, 1), max_padded_tokens=budget)
     return Forecast("padded", limits, spec, weights, working, int(free * CACHE_SHARE["cuda"]), fallback)
 
 
-def _cache_spec(meta_model: LoadedModel, config: EngineConfig) -> tuple[CacheSpec | None, str | None]:
+def _decoder(meta_model: LoadedModel, config: EngineConfig) -> tuple[PagedDecoder | None, str | None]:
     if config.engine == "padded":
         return None, None
     try:
-        return build_decoder(meta_model.model, Backend(Kernels(), pack=False)).spec, None
+        return build_decoder(meta_model.model, Backend(Kernels(), pack=False)), None
     except UnsupportedModelError as error:
         if config.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {error}; use padded") from None

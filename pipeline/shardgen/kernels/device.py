@@ -80,7 +80,8 @@ class Download:
 
 
 def pixels_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    """A single dimension holds something else, such as a video's frame times, which rounding would move."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
 
 def inputs_for(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

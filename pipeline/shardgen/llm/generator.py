@@ -33,7 +33,7 @@ from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, me
 from shardgen.stores.location import Stores
 
 S = TypeVar("S", bound=GeneratorSettings)
-CALL_SETTINGS = ("prompt", "raw", "thinking", "media_placeholders", *ASK_SETTINGS)
+CALL_SETTINGS = ("prompt", "raw", "thinking", "template_option", "media_placeholders", *ASK_SETTINGS)
 
 
 class Generator:

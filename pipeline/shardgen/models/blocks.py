@@ -63,11 +63,12 @@ class TextModel(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x: Tensor = self.backbone.embed_tokens(tokens)
+    def embed(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """Also returns what DeepStack adds to each of the first layers' outputs, at the media's tokens."""
+        x, deeper = self.backbone.embed_tokens(tokens), list[Tensor]()
         if batch.media:
-            x[batch.media_indices] = torch.cat(list(batch.media)).to(x.dtype)
-        return x
+            x[batch.media_indices], *deeper = torch.cat(list(batch.media)).to(x.dtype).split(x.shape[1], 1)
+        return x, deeper
 
     def rotation(self, x: Tensor, positions: Tensor, *layer_type: str) -> Rotation:
         cos, sin = self.backbone.rotary_emb(x, positions, *layer_type)
@@ -94,6 +95,25 @@ class GatedMLP:
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self._gate_up(x).chunk(2, dim=1)
         return self._down(self._kernels.gate(gate, up, self._activation))
+
+
+class SparseMLP:
+    """The routed experts, and any shared one with a gate of its own."""
+
+    def __init__(self, module: Any, activation: str, backend: Backend) -> None:
+        self._kernels, self._module, self._experts = backend.kernels, module, experts_of(module.experts, activation)
+        self._shared = GatedMLP(module.shared_expert, activation, backend) if hasattr(module, "shared_expert") else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _, weights, chosen = self._module.gate(x)
+        routed = self._kernels.mix_experts(x, self._experts, chosen, weights)
+        return (
+            routed.addcmul_(self._shared(x), self._module.shared_expert_gate(x).sigmoid()) if self._shared else routed
+        )
+
+
+def mlp_of(module: Any, activation: str, backend: Backend) -> Linear:
+    return (SparseMLP if hasattr(module, "experts") else GatedMLP)(module, activation, backend)
 
 
 class Attention:

@@ -1,5 +1,7 @@
-"""Which decoder runs a model, and on which kernels."""
+"""Which decoder runs a model, and on which kernels. A model is a text model, a vision encoder and a position rule."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,40 +14,58 @@ from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.gemma4 import Gemma4Model
 from shardgen.models.llama import LlamaModel
 from shardgen.models.paged import PagedDecoder
+from shardgen.models.positions import PositionRule, three_axes, two_way_pictures
 from shardgen.models.qwen3_5 import Qwen35Model
 from shardgen.models.vision.base import Vision
 from shardgen.models.vision.gemma4 import Gemma4Vision
-from shardgen.models.vision.qwen3_5 import Qwen35Vision
+from shardgen.models.vision.general import GeneralVision
+from shardgen.models.vision.qwen2_5_vl import Qwen25VLVision
+from shardgen.models.vision.qwen3_vl import Qwen3VLVision
 from shardgen.models.vision.smolvlm import SmolVLMVision
 
-# By class name, not by config: a subclass or a wrapper may compute something else.
-LLAMA_STYLE = ("Llama", "Mistral", "Qwen2", "Qwen3")
-QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
-TEXT_MODELS = {f"{family}ForCausalLM" for family in (*LLAMA_STYLE, *QWEN_3_5, "Gemma4")}
-# The attribute that holds the text model, and the vision adapter.
-VISION_MODELS: dict[str, tuple[str, type[Vision]]] = {
-    "SmolVLMForConditionalGeneration": ("text_model", SmolVLMVision),
-    "Gemma4ForConditionalGeneration": ("language_model", Gemma4Vision),
-    **{f"{family}ForConditionalGeneration": ("language_model", Qwen35Vision) for family in QWEN_3_5},
+QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+QWEN_3_5 = ("qwen3_5", "qwen3_5_moe")
+# By the text config's `model_type`, less any `_text`.
+TEXT_MODELS: dict[str, Callable[[Any, Any, Backend], TextModel]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *QWEN_VL), LlamaModel),
+    **dict.fromkeys(QWEN_3_5, Qwen35Model),
+    "gemma4": Gemma4Model,
+}
+# These two go by the whole model's `model_type`. Any other gets `GeneralVision`, and plain positions.
+VISION_ENCODERS: dict[str, type[Vision]] = {
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", *QWEN_3_5), Qwen3VLVision),
+    "qwen2_5_vl": Qwen25VLVision,
+    "smolvlm": SmolVLMVision,
+    "gemma4": Gemma4Vision,
+}
+POSITION_RULES: dict[str, PositionRule] = dict.fromkeys((*QWEN_VL, *QWEN_3_5), three_axes) | {
+    "gemma4": two_way_pictures
 }
 
 
 def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = None) -> PagedDecoder:
     """Raises UnsupportedModelError, with the reason, for a model that only `generate` can run."""
-    name = type(model).__name__
-    if name not in TEXT_MODELS and name not in VISION_MODELS:
-        raise UnsupportedModelError(f"there is no decoder for {name} (model type {model.config.model_type})")
+    name, kind = type(model).__name__, model.config.model_type
     if type(model).__module__.startswith("transformers_modules"):
         raise UnsupportedModelError("it runs code of its own")
+    text_model = TEXT_MODELS.get(model.config.get_text_config().model_type.removesuffix("_text"))
+    # A subclass or a wrapper may compute something else.
+    is_plain = type(model).__module__.startswith("transformers.models.") and hasattr(model, "lm_head")
+    if not (text_model and is_plain and name.endswith(("ForCausalLM", "ForConditionalGeneration"))):
+        raise UnsupportedModelError(f"there is no decoder for {name} (model type {kind})")
     if getattr(model.config, "quantization_config", None):
         raise UnsupportedModelError("its weights are quantized (quantization_config)")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedModelError("its weights are spread over several devices")
-    backend = backend or choose_backend(model)
-    if name in TEXT_MODELS:
-        return PagedDecoder(_text_model(model, model.model, backend), None, assistant)
-    attribute, vision = VISION_MODELS[name]
-    return PagedDecoder(_text_model(model, getattr(model.model, attribute), backend), vision(model, backend), assistant)
+    backend, backbone, vision = backend or choose_backend(model), model.get_decoder(), None
+    if backbone.config.model_type != model.config.get_text_config().model_type:
+        raise UnsupportedModelError(f"there is no decoder for its text model, {type(backbone).__name__}")
+    if backbone.config.model_type != kind:
+        vision = VISION_ENCODERS.get(kind, GeneralVision)(model, backend, POSITION_RULES.get(kind))
+    if text_model is Gemma4Model:
+        tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        text_model = partial(Gemma4Model, media_tokens=[token for token in tokens if token is not None])
+    return PagedDecoder(text_model(backbone, model.lm_head, backend), vision, assistant)
 
 
 def choose_backend(model: Any) -> Backend:
@@ -58,15 +78,3 @@ def choose_backend(model: Any) -> Backend:
     if not is_float32_on_cpu(model):
         return Backend(Kernels(), pack=False)
     return Backend(native_kernels() or Kernels(in_place_attention=True), should_pack(model))
-
-
-def _text_model(model: Any, backbone: Any, backend: Backend) -> TextModel:
-    family = type(backbone).__name__.removesuffix("Model").removesuffix("Text")
-    if family in LLAMA_STYLE:
-        return LlamaModel(backbone, model.lm_head, backend)
-    if family in QWEN_3_5:
-        return Qwen35Model(backbone, model.lm_head, backend)
-    if family == "Gemma4":
-        tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        return Gemma4Model(backbone, model.lm_head, backend, [token for token in tokens if token is not None])
-    raise UnsupportedModelError(f"there is no decoder for its text model, {type(backbone).__name__}")

@@ -94,7 +94,7 @@ class Gemma4Model(TextModel):
         # Media ids may lie outside the tables, and the per-layer inputs read the pad token in their place.
         is_media = (batch.tokens[:, None] == self._media_tokens).any(1)
         tokens = batch.tokens.masked_fill(is_media, self._config.pad_token_id or 0)
-        x = self.embed(tokens, batch)
+        x, _ = self.embed(tokens, batch)
         layer_inputs = None  # [tokens, layers, size]
         if self._config.hidden_size_per_layer_input:
             layer_inputs = self.backbone.project_per_layer_inputs(x, self.backbone.get_per_layer_inputs(tokens, x))

@@ -12,8 +12,8 @@ from shardgen.models.blocks import (
     FIXED_ROPE_TYPES,
     Attention,
     Backend,
-    GatedMLP,
     TextModel,
+    mlp_of,
     norm_of,
     require,
 )
@@ -30,13 +30,11 @@ class PreNormModel(TextModel):
     layers: list[Layer]
     final_norm: Norm
 
-    def positions(self, batch: Batch) -> Tensor:
-        return batch.positions[:1]
-
     def hidden(self, batch: Batch) -> Tensor:
         kernels = self.backend.kernels
-        x = self.embed(batch.tokens, batch)  # [tokens, hidden]: the residual stream
-        rotation = self.rotation(x, self.positions(batch))
+        x, deeper = self.embed(batch.tokens, batch)  # x is [tokens, hidden]: the residual stream
+        has_axes = hasattr(self.backbone.rotary_emb, "mrope_section")
+        rotation = self.rotation(x, batch.positions[:, None] if has_axes else batch.positions[:1])
         normed = kernels.norm(x, self.layers[0].mixer_norm)
         next_norms = [*(layer.mixer_norm for layer in self.layers[1:]), self.final_norm]
         for layer, next_norm in zip(self.layers, next_norms, strict=True):
@@ -44,7 +42,13 @@ class PreNormModel(TextModel):
             last = layer is self.layers[-1]
             mixed = layer.mixer(normed, batch, rotation, last)
             x = batch.at_newest(x) if last else x
-            normed = kernels.add_norm(x, layer.mlp(kernels.add_norm(x, mixed, layer.mlp_norm)), next_norm)
+            update = layer.mlp(kernels.add_norm(x, mixed, layer.mlp_norm))
+            if deeper and last:
+                (added := x.new_zeros(len(batch.tokens), x.shape[1]))[batch.media_indices] = deeper.pop(0)
+                update += batch.at_newest(added)
+            elif deeper:
+                update[batch.media_indices] += deeper.pop(0)
+            normed = kernels.add_norm(x, update, next_norm)
         return normed
 
 
@@ -63,7 +67,7 @@ class LlamaModel(PreNormModel):
             # Mistral has one window for all layers, Qwen one per layer, and Llama none whatever its config says.
             window = getattr(config if config.model_type == "mistral" else module.self_attn, "sliding_window", None)
             attention = Attention(module.self_attn, window, backend)
-            mlp = GatedMLP(module.mlp, config.hidden_act, backend)
+            mlp = mlp_of(module.mlp, config.hidden_act, backend)
             self.kv_layers.append(attention.kv)
             self.layers.append(
                 Layer(norm_of(module.input_layernorm), attention, norm_of(module.post_attention_layernorm), mlp)

@@ -94,6 +94,11 @@ class LoadedModel:
         return int(2 * self._size("num_hidden_layers", 32) * per_layer * self.model.dtype.itemsize)
 
     @property
+    def heads_per_kv_head(self) -> float:
+        heads = self._size("num_attention_heads", 1)
+        return heads / self._size("num_key_value_heads", heads)
+
+    @property
     def prefill_bytes_per_token(self) -> int:
         widest = self._size("intermediate_size", 4 * self._hidden_size)
         return int((8 * self._hidden_size + 4 * widest) * self.model.dtype.itemsize)

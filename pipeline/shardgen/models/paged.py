@@ -62,7 +62,7 @@ class PagedDecoder:
         windows = sorted({kv.window for kv in layers}, key=lambda window: window or torch.inf)
         page_bytes = [sum(kv.page_bytes(self._like.dtype) for kv in layers if kv.window == one) for one in windows]
         if vision and page_bytes:  # a running sequence keeps its pictures' embeddings, in case it is prefilled again
-            page_bytes[-1] += PAGE_SIZE * self._like[0].nbytes
+            page_bytes[-1] += PAGE_SIZE * self._like[0].nbytes * vision.levels
         slot_bytes = sum(layer.slot_bytes for layer in text_model.delta_layers)
         self.spec = CacheSpec(PAGE_SIZE, tuple(windows), tuple(page_bytes), slot_bytes, LOOKBACK * bool(self.assistant))
         self.text_model.logits(self._like[:1])  # readies the head now, so that its memory is counted
@@ -118,7 +118,7 @@ class PagedDecoder:
         sample(self.forward(step).logits)
         for request in samples:
             if self.vision and request.media:
-                pictures = self.vision.budget // self.vision.patches(request.media)
+                pictures = self.vision.budget // self.vision.patches(request)
                 self.embed_media([request] * max(1, pictures))
 
     @torch.inference_mode()
@@ -133,7 +133,7 @@ class PagedDecoder:
 
     def media_work(self, request: PreparedRequest) -> int:
         assert self.vision
-        return self.vision.patches(request.media) * self.vision.weights // self.text_model.weights
+        return self.vision.patches(request) * self.vision.weights // self.text_model.weights
 
     def forget_media(self) -> None:
         if self.vision:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch, Prompts, Queries
 from shardgen.kernels.layers import DeltaLayer, Rotation
-from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, Backend, GatedMLP, experts_of, norm_of, require
+from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, Backend, mlp_of, norm_of, require
 from shardgen.models.llama import Layer, PreNormModel
 
 # The norms store their weights less one, all but the delta layers' own.
@@ -54,20 +54,6 @@ class DeltaMixer:
         return kernels.delta_runs(convolved, a, b, layer, decodes)
 
 
-class SparseMLP:
-    """The routed experts, and a shared one with a gate of its own."""
-
-    def __init__(self, module: Any, activation: str, backend: Backend) -> None:
-        self._kernels, self._router, self._shared_gate = backend.kernels, module.gate, module.shared_expert_gate
-        self._experts = experts_of(module.experts, activation)
-        self._shared = GatedMLP(module.shared_expert, activation, backend)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        _, weights, chosen = self._router(x)
-        routed = self._kernels.mix_experts(x, self._experts, chosen, weights)
-        return routed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid())
-
-
 class Qwen35Model(PreNormModel):
     def __init__(self, backbone: Any, head: nn.Linear, backend: Backend) -> None:
         config = backbone.config
@@ -86,11 +72,8 @@ class Qwen35Model(PreNormModel):
             else:
                 mixer = Attention(module.self_attn, None, backend, NORM_OFFSET)
                 self.kv_layers.append(mixer.kv)
-            mlp = (SparseMLP if hasattr(module.mlp, "experts") else GatedMLP)(module.mlp, config.hidden_act, backend)
+            mlp = mlp_of(module.mlp, config.hidden_act, backend)
             before, after = (
                 norm_of(norm, NORM_OFFSET) for norm in (module.input_layernorm, module.post_attention_layernorm)
             )
             self.layers.append(Layer(before, mixer, after, mlp))
-
-    def positions(self, batch: Batch) -> Tensor:
-        return batch.positions[:, None]

@@ -25,6 +25,7 @@ from shardgen.prepare.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.parts import TIMES
 from shardgen.prepare.splicing import spliced
+from shardgen.prepare.template_options import check_template_options
 from shardgen.prepare.tokens import encode_text
 from shardgen.prepare.visuals import VisualLoader, Visuals
 from shardgen.records import (
@@ -129,6 +130,8 @@ class Preparer:
 
     def _use(self, settings: GeneratorSettings) -> None:
         self._settings = settings
+        if settings.template_option:
+            check_template_options(settings.template_option, self._template)
         self.asks = {name: self.with_settings(own) for name, own in settings.asks.items()}
         self.choices = self._choices(settings.choice) if settings.choice and not self.asks else None
 
@@ -284,6 +287,7 @@ class Preparer:
             conversation.messages(as_parts=self._multimodal),
             add_generation_prompt=True,
             tokenize=False,
+            **self._settings.template_option,
             # transformers warns about a variable that the template does not use.
             **({"enable_thinking": self._settings.thinking} if "enable_thinking" in self._template else {}),
         )

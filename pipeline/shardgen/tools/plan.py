@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.files import RowReader
 from shardgen.inputs.readers.base import Batches
-from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
@@ -26,14 +25,15 @@ from shardgen.outputs.run_records import latest_speed
 from shardgen.outputs.schema import input_columns
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.prepare.media import RowMedia
-from shardgen.records import Emit, Item, Prepared, PreparedAsks, PreparedRequest, Request
+from shardgen.records import Emit, Item, Prepared, PreparedAsks, PreparedRequest, Request, row_and_answer
 from shardgen.settings import JobSpec
+from shardgen.tools.cost import Cost, Gpu, Scale, gpu_named, simulated, trial_device, trial_mean
 from shardgen.tools.first_request import FirstRequest, describe_request
 from shardgen.tools.prompt_stats import BadRows, Bin, Groups, Lengths, PromptStats
 
 if TYPE_CHECKING:
     from shardgen.engine.forecast import Forecast
-GPU_GIB = {"H200": 139.8, "H100": 79.2, "B200": 178.4, "A100": 79.2, "A100-40": 39.5, "L40S": 44.4, "L4": 22.0}
+    from shardgen.engine.roofline import Workload
 # A sample is this many stretches of rows at most, since reaching a row may mean reading its row group.
 STRETCHES = 64
 WINDOW_BYTES, DECODE_BYTES = 64 << 20, 1 << 30
@@ -81,21 +81,29 @@ class Plan:
     histogram: list[Bin]
     groups: Groups
     memory: Memory
-    estimate: Estimate | None
+    cost: Cost | None  # None if no row could be made, or the model does not fit
+    estimate: Estimate | Cost | None  # `cost` where it is scaled, and else as in the first release
     warnings: list[str]
     first_request: FirstRequest | None  # of those that could be made
     columns_used: list[str]
     columns_carried: list[str]
 
 
-def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) -> Plan:
+class Examined(NamedTuple):
+    expected: "Forecast"
+    max_rows: int  # in flight, if they are short
+    workload: "Workload"
+    first: FirstRequest | None
+
+
+def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, scale: Scale | None = None) -> Plan:
     """`sample` is the most rows to read, or None for all."""
     warnings: list[str] = []
 
     def emit(event: str, level: str = "info", **fields: Any) -> None:
         warnings.extend([fields["message"]] if "message" in fields else [])
 
-    gpu, gpu_bytes = _gpu(gpu)
+    gpu_bytes = int((card := gpu_named(gpu)).gib * 2**30)
     run = RunContext(spec, WorkerConfig(new_run_id()), emit, Cancellation())
     output = OutputFolder(run.stores.at(spec.output))
     timed = OutputFolder(run.stores.at(earlier)) if earlier else output
@@ -107,7 +115,7 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
     stats, repeats = PromptStats(), RepeatedIds()
     dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype
     with warnings_as_events(emit):
-        expected, first = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats, emit))
+        examined = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats, emit))
     if repeated := repeats.find():
         warnings.append(repeated.message)
     planned, estimate = sum(task.rows for task in work.tasks), None
@@ -118,6 +126,16 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
         hours = rows_left / speed.rows_per_second / 3600
         estimate = Estimate(str(timed.location), round(speed.rows_per_second, 3), float(f"{hours:.4g}"))
         warnings += _differences(timed, work, stats)
+    expected, memory, cost = examined.expected, _memory(card.name, gpu_bytes, examined.expected, stats, rows_left), None
+    rows = scale.rows if scale and scale.rows else rows_left
+    if speed and (device := trial_device(timed)):
+        basis = f"the {speed.rows_per_second:.4g} rows a second that {timed.location} had on one {device}"
+        cost = Cost.of(rows, (1 / speed.rows_per_second,) * 2, scale or Scale(), basis)
+    elif examined.workload.loads and expected.cache_bytes:
+        row_seconds, basis = _simulate(examined, card, stats, trial_mean(timed, "completion_tokens") if speed else None)
+        cost = Cost.of(rows, row_seconds, scale or Scale(), basis)
+    if scale and not scale.rows and 0 < len(work.tasks) < (scale.gpus or 1):
+        warnings.append(f"only {len(work.tasks)} of the {scale.gpus} GPUs would get a shard; lower --shard-rows")
     shards = [task.shard for task in work.tasks] + [state.shard for state in work.skipped]
     return Plan(
         model=spec.model,
@@ -138,28 +156,38 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None) 
         prompt_tokens=stats.lengths(),
         histogram=stats.histogram(),
         groups=stats.groups(),
-        memory=_memory(gpu, gpu_bytes, expected, stats, rows_left),
-        estimate=estimate,
+        memory=memory,
+        cost=cost,
+        estimate=cost if scale else estimate,
         warnings=list(dict.fromkeys(warnings)),
-        first_request=first,
+        first_request=examined.first,
         **column_uses(work),
     )
 
 
-def _gpu(text: str) -> tuple[str, int]:
-    if text.upper() in GPU_GIB:
-        return text.upper(), int(GPU_GIB[text.upper()] * 2**30)
-    with suppress(ValueError):
-        if 0 < (gib := float(text)) < 10**5:
-            return f"{gib:g} GiB GPU", int(gib * 2**30)
-    raise BadJobError(f"--gpu must be one of {', '.join(GPU_GIB)}, or the GPU's memory in GiB, not {text!r}")
+def _simulate(
+    examined: Examined, gpu: Gpu, stats: PromptStats, trial_tokens: float | None
+) -> tuple[tuple[float, float], str]:
+    from shardgen.engine.roofline import Speed
+
+    expected, max_rows, workload, _ = examined
+    speed, limits = (
+        Speed(gpu.terabytes_a_second * 1e12, gpu.teraflops * 1e12),
+        [one.limit for one in workload.loads.elements()],
+    )
+    share = min(1, trial_tokens * len(limits) / sum(limits)) if trial_tokens and any(limits) else None
+    return simulated(
+        lambda output_share: workload.seconds(expected, max_rows, speed, output_share) / stats.rows,
+        *(gpu, stats.rows, share, expected.engine == "padded"),
+    )
 
 
 def _examine(
     run: RunContext, work: Work, dtype: str, gpu_bytes: int, stats: PromptStats, items: Iterator[Item]
-) -> tuple["Forecast", FirstRequest | None]:
+) -> Examined:
     """Prepares the rows as a run would. Only this needs torch, so a bad input is reported without the wait for it."""
     from shardgen.engine.forecast import forecast
+    from shardgen.engine.roofline import Workload
     from shardgen.job.startup import check_token_limit
     from shardgen.llm.config import engine_config, load
     from shardgen.llm.llm import window_rows
@@ -188,13 +216,14 @@ def _examine(
         run.emit("engine_fallback", message=expected.fallback)
     visual = {getattr(meta_model.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
     stats.begin(expected.limits, window_rows(expected.limits.batch_size), expected.engine == "continuous", visual)
+    workload, asks = Workload(meta_model, expected.engine == "continuous"), list(samplings.asks.values())
     firsts: dict[int, FirstRequest] = {}  # by key. Rows finish in any order
 
     def prepare(key: int, request: Request | InvalidRowError, row: RowMedia) -> Prepared:
         request, own = samplings.checked(request)
         prepared = preparer.outcome(key, request, row)
         if own and isinstance(prepared, PreparedRequest):
-            prepared = replace(prepared, remarks=[*prepared.remarks, *own.remarks])
+            prepared = replace(prepared, params=own.params, remarks=[*prepared.remarks, *own.remarks])
         outcomes = list(prepared.outcomes.values()) if isinstance(prepared, PreparedAsks) else [prepared]
         if (
             isinstance(request, Request)
@@ -210,11 +239,17 @@ def _examine(
         while True:
             if window := prefetcher.take(POLL_S):
                 stats.add(window.requests, window.refused)
+                for request in window.requests:
+                    params = (
+                        request.params or (asks[row_and_answer(request.key)[1]] if asks else samplings.default).params
+                    )
+                    workload.add(request, params, expected.pictures_of(request))
                 remarks.note(window.requests)
                 if window.error:
                     raise window.error
                 if window.last:
-                    return sized_for(list(stats.at_limit.elements())), firsts[min(firsts)] if firsts else None
+                    sized, first = sized_for(list(stats.at_limit.elements())), firsts[min(firsts)] if firsts else None
+                    return Examined(sized, expected.limits.batch_size, workload, first)
 
 
 def _items(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedIds, emit: Emit) -> Iterator[Item]:
@@ -277,12 +312,6 @@ def _differences(earlier: OutputFolder, work: Work, stats: PromptStats) -> Itera
         work.record.model_files or work.record.model
     ):
         yield f"the estimate is from a run of another model, {job.model}"
-    with suppress(BadJobError):
-        files = earlier.results()[:STRETCHES]
-        lengths = [
-            n for file in files for _, rows in read_batches(*file, ["prompt_tokens"]) for n in rows[0].to_pylist() if n
-        ]
-        if lengths and (planned := stats.lengths()):
-            mean = sum(lengths) / len(lengths)
-            if not 1 / SIMILAR_RATIO < planned.mean / mean < SIMILAR_RATIO:
-                yield f"the estimate is from prompts of {mean:.0f} tokens on average, and these have {planned.mean:.0f}"
+    mean, planned = trial_mean(earlier, "prompt_tokens"), stats.lengths()
+    if mean and planned and not 1 / SIMILAR_RATIO < planned.mean / mean < SIMILAR_RATIO:
+        yield f"the estimate is from prompts of {mean:.0f} tokens on average, and these have {planned.mean:.0f}"

@@ -1,7 +1,7 @@
 """What all vision encoders share: passes of bounded size over many requests' media, and reuse of their features."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from shardgen.kernels.batch import Pictures
 from shardgen.kernels.device import upload
 from shardgen.models.blocks import Backend
 from shardgen.models.decoder import Digest
+from shardgen.models.positions import PositionRule
 from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
 # Patches in one pass of a tower; a larger input goes alone. A CPU gains nothing from more, and loses its caches.
@@ -26,18 +27,22 @@ ENCODED_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 class VisionInput(NamedTuple):
     """The smallest input of a vision encoder: a picture, a tile, or a frame or two."""
 
-    token: int  # the placeholder whose embeddings it supplies
+    token: int | tuple[int, ...]  # the placeholder whose embeddings it supplies, or any of several
     patches: int
     pixels: Tensor  # on the host, as is the next
     layout: Tensor  # where its patches lie, in the form that the family's processor gives
+    tokens: int = 0  # how many placeholders it fills, where they may run on into the next input's
+    request: PreparedRequest | None = None  # where it is all of a request's media
 
 
 class Vision(ABC):
-    """A model family's vision encoder. `PagedDecoder` calls `embed` when a request is admitted."""
+    """A model's vision encoder. `PagedDecoder` calls `embed` when a request is admitted."""
 
-    names: frozenset[str]  # the processor's tensors that it understands
+    names: frozenset[str] | None  # the processor's tensors that it understands; None for any
+    levels = 1  # embeddings for each token, side by side. Those after the first go to the text layers' outputs
 
-    def __init__(self, model: Any, backend: Backend) -> None:
+    def __init__(self, model: Any, backend: Backend, position_rule: PositionRule | None) -> None:
+        self._position_rule = position_rule
         self._model, self._config, self._device, self._kernels = model, model.config, model.device, backend.kernels
         self.budget = PATCHES_AT_ONCE.get(model.device.type, PATCHES_AT_ONCE["cpu"])
         self.encoded: Cache[Tensor] = Cache(ENCODED_BYTES.get(model.device.type, 0))  # by a placeholder's digest
@@ -46,23 +51,22 @@ class Vision(ABC):
         self.weights: int = sum(weight.numel() for weight in self.tower.parameters())
 
     @abstractmethod
-    def split(self, media: Mapping[str, Tensor]) -> list[VisionInput]: ...
+    def split(self, request: PreparedRequest) -> list[VisionInput]: ...
 
     @abstractmethod
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
-        """[tokens, hidden] for each input, in one pass that does not wait for the device."""
+        """[tokens, levels * hidden] for each input, in one pass that does not wait for the device."""
 
     def complete(self, request: PreparedRequest, media: EmbeddedMedia) -> EmbeddedMedia:
-        """Adds what else the family's decoder needs to know of a request's pictures."""
-        return media
+        return self._position_rule(self._model, request, media) if self._position_rule else media
 
-    def patches(self, media: Mapping[str, Tensor]) -> int:
-        return sum(item.patches for item in self.split(media))
+    def patches(self, request: PreparedRequest) -> int:
+        return sum(item.patches for item in self.split(request))
 
     def embed(self, requests: Sequence[PreparedRequest]) -> list[EmbeddedMedia]:
-        if unknown := {name for request in requests for name in request.media} - self.names:
+        if self.names and (unknown := {name for request in requests for name in request.media} - self.names):
             raise ValueError(f"the decoder takes no {', '.join(sorted(unknown))}")
-        keyed = [_keyed(request, self.split(request.media)) for request in requests]
+        keyed = [_keyed(request, self.split(request)) for request in requests]
         features: dict[Hashable, Tensor] = {}
         new: dict[Hashable, VisionInput] = {}
         reused = [0] * len(requests)
@@ -87,15 +91,19 @@ class Vision(ABC):
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         """One for each input, in their order. None where the inputs do not each have a run of tokens."""
-        if request.media.keys() - self.names:
+        if request.media.keys() - (self.names or ()):
             return []
-        tokens, inputs, placeholders = np.asarray(request.token_array), self.split(request.media), []
+        inputs, placeholders = self.split(request), []
         for token in dict.fromkeys(item.token for item in inputs):
-            runs = np.flatnonzero(np.diff(tokens == token, prepend=False, append=False)).reshape(-1, 2).tolist()
-            digests = [digest((item.pixels, item.layout)) for item in inputs if item.token == token]
-            if len(runs) != len(digests):
+            runs, own = runs_of(request, token), [item for item in inputs if item.token == token]
+            for item in own:
+                if not runs or runs[0][0] + item.tokens > runs[0][1]:
+                    return []
+                start, stop = runs[0][0], runs[0][0] + item.tokens if item.tokens else runs[0][1]
+                placeholders.append(MediaPlaceholder(start, stop, digest((item.pixels, item.layout))))
+                runs[:1] = [[stop, runs[0][1]]] * (stop < runs[0][1])
+            if runs:
                 return []
-            placeholders += [MediaPlaceholder(start, stop, digests[index]) for index, (start, stop) in enumerate(runs)]
         return placeholders
 
     def _upload(self, array: Any) -> Tensor:
@@ -121,17 +129,24 @@ class Vision(ABC):
             yield batch
 
 
+def runs_of(request: PreparedRequest, token: int | tuple[int, ...]) -> list[list[int]]:
+    """The start and stop of each stretch of that placeholder."""
+    is_placeholder = np.isin(np.asarray(request.token_array), token)
+    runs: list[list[int]] = np.flatnonzero(np.diff(is_placeholder, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return runs
+
+
 def _keyed(request: PreparedRequest, inputs: list[VisionInput]) -> list[tuple[Hashable, VisionInput]]:
     """An input without a digest gets a key that matches nothing else."""
     keys: list[Hashable] = [placeholder.digest for placeholder in request.placeholders] or [object() for _ in inputs]
-    return list(zip(keys, inputs, strict=True))
+    return list(zip(keys[: 1 if inputs[0].request else None], inputs, strict=True))
 
 
-def _placed(request: PreparedRequest, features: list[tuple[int, Tensor]]) -> EmbeddedMedia:
+def _placed(request: PreparedRequest, features: list[tuple[Any, Tensor]]) -> EmbeddedMedia:
     """Each placeholder token takes its own kind's features in order, however images and videos alternate."""
     tokens, indices, embeddings = np.asarray(request.token_array), [], []
     for token in dict(features):
-        indices.append(np.flatnonzero(tokens == token))
+        indices.append(np.flatnonzero(np.isin(tokens, token)))
         of_kind = [feature for kind, feature in features if kind == token]
         if len(indices[-1]) != sum(map(len, of_kind)):
             raise ValueError(f"the prompt has {len(indices[-1])} media tokens for {sum(map(len, of_kind))} features")

@@ -1,6 +1,6 @@
 """Gemma 4's tower: Gemma's own layers with a rotation for each axis, and average pooling at the end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import Rotation
 from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
+from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
-from shardgen.records import EmbeddedMedia, PreparedRequest
+from shardgen.records import PreparedRequest
 
 
 class Layer:
@@ -42,14 +43,15 @@ class Gemma4Vision(Vision):
         {"pixel_values", "image_position_ids", "pixel_values_videos", "video_position_ids", "num_frames_per_video"}
     )
 
-    def __init__(self, model: Any, backend: Backend) -> None:
-        super().__init__(model, backend)
+    def __init__(self, model: Any, backend: Backend, position_rule: PositionRule | None) -> None:
+        super().__init__(model, backend, position_rule)
         config = self._config.vision_config
         require(config, (), {"the vision tower's hidden_activation": (config.hidden_activation, tuple(ACTIVATIONS))})
         self._layers = [Layer(module, backend) for module in self.tower.encoder.layers]
         self._pool_size: int = config.pooling_kernel_size
 
-    def split(self, media: Mapping[str, Tensor]) -> list[VisionInput]:
+    def split(self, request: PreparedRequest) -> list[VisionInput]:
+        media = request.media
         inputs = []
         for token, names in (
             (self._config.image_token_id, ("pixel_values", "image_position_ids")),
@@ -80,9 +82,6 @@ class Gemma4Vision(Vision):
             hidden = (hidden - tower.std_bias) * tower.std_scale
         tokens: Tensor = self._model.model.embed_vision(hidden.to(x.dtype))
         return list(tokens.split([length // pooled for length in lengths]))
-
-    def complete(self, request: PreparedRequest, media: EmbeddedMedia) -> EmbeddedMedia:
-        return media._replace(two_way=self._config.text_config.use_bidirectional_attention == "vision")
 
     def _pooling_order(self, places: Any) -> Any:
         """A picture's patches without its padding, in an order that puts those of each pooled token side by side."""

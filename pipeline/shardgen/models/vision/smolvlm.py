@@ -1,21 +1,24 @@
 """SmolVLM's tower: square tiles through SigLIP, and then transformers' connector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
+from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
-from shardgen.models.vision.vit import VisionLayer, VisionTransformer
+from shardgen.models.vision.vit import VisionLayer, VisionTransformer, plain_mlp
+from shardgen.records import PreparedRequest
 
 
 class SmolVLMVision(Vision):
     names = frozenset({"pixel_values", "pixel_attention_mask"})
 
-    def __init__(self, model: Any, backend: Backend) -> None:
-        super().__init__(model, backend)
+    def __init__(self, model: Any, backend: Backend, position_rule: PositionRule | None) -> None:
+        super().__init__(model, backend, position_rule)
         config = self._config.vision_config
         require(config, (), {"the vision tower's hidden_act": (config.hidden_act, tuple(ACTIVATIONS))})
         layers = [
@@ -24,16 +27,16 @@ class SmolVLMVision(Vision):
                 backend.linear(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
                 backend.linear(layer.self_attn.out_proj),
                 norm_of(layer.layer_norm2),
-                backend.linear(layer.mlp.fc1),
-                backend.linear(layer.mlp.fc2),
+                plain_mlp(layer.mlp.fc1, layer.mlp.fc2, config.hidden_act, backend),
             )
             for layer in self.tower.encoder.layers
         ]
-        final_norm, activation = norm_of(self.tower.post_layernorm), ACTIVATIONS[config.hidden_act]
-        self._layers = VisionTransformer(backend.kernels, layers, final_norm, config.num_attention_heads, activation)
+        final_norm = norm_of(self.tower.post_layernorm)
+        self._layers = VisionTransformer(backend.kernels, layers, final_norm, config.num_attention_heads)
         self._patch_size: int = config.patch_size
 
-    def split(self, media: Mapping[str, Tensor]) -> list[VisionInput]:
+    def split(self, request: PreparedRequest) -> list[VisionInput]:
+        media = request.media
         pixels = media["pixel_values"][0]  # [tiles or frames, 3, height, width]
         mask = media["pixel_attention_mask"][0] if "pixel_attention_mask" in media else torch.ones_like(pixels[:, 0])
         tiles = zip(pixels.split(1), mask.bool().split(1), strict=True)
@@ -48,5 +51,5 @@ class SmolVLMVision(Vision):
             return list(self._model.get_image_features(pixels[:, None], masks[:, None], return_dict=True).pooler_output)
         grid = len(inputs), pixels.shape[2] // self._patch_size, pixels.shape[3] // self._patch_size
         x = self.tower.embeddings(pixel_values=pixels, patch_attention_mask=pixels.new_ones(grid, dtype=torch.bool))
-        hidden = self._layers(x.flatten(0, 1).contiguous(), self._pictures([x.shape[1]] * len(inputs)))
+        hidden = self._layers(x.flatten(0, 1).contiguous(), repeat(self._pictures([x.shape[1]] * len(inputs))))
         return list(self._model.model.connector(hidden.view(x.shape)))

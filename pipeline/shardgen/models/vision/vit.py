@@ -1,14 +1,14 @@
 """The layers of a plain vision transformer, over the packed patches of many pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardgen.kernels.batch import Pictures
-from shardgen.kernels.layers import Activation, Norm, Rotation
+from shardgen.kernels.layers import Norm, Rotation
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import Linear
+from shardgen.models.blocks import ACTIVATIONS, Backend, Linear
 
 
 class VisionLayer(NamedTuple):
@@ -16,8 +16,12 @@ class VisionLayer(NamedTuple):
     qkv: Linear
     out: Linear
     mlp_norm: Norm
-    up: Linear
-    down: Linear
+    mlp: Linear
+
+
+def plain_mlp(up: nn.Linear, down: nn.Linear, activation: str, backend: Backend) -> Linear:
+    first, second = backend.linear(up), backend.linear(down)
+    return lambda x: second(backend.kernels.gate(first(x), None, ACTIVATIONS[activation]))
 
 
 class VisionTransformer(NamedTuple):
@@ -25,17 +29,25 @@ class VisionTransformer(NamedTuple):
     layers: Sequence[VisionLayer]
     final_norm: Norm
     heads: int
-    activation: Activation
 
-    def __call__(self, x: Tensor, pictures: Pictures, rotation: Rotation | None = None) -> Tensor:
-        """x: [patches, hidden], which is overwritten."""
+    def __call__(
+        self,
+        x: Tensor,
+        pictures_by_layer: Iterable[Pictures],
+        rotation: Rotation | None = None,
+        after_layer: Callable[[int, Tensor], None] = lambda index, x: None,
+    ) -> Tensor:
+        """x: [patches, hidden], which is overwritten by each layer's output."""
         kernels, heads = self.kernels, self.heads
         normed = kernels.norm(x, self.layers[0].attention_norm)
         next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
-        for layer, next_norm in zip(self.layers, next_norms, strict=True):
+        for index, (layer, next_norm, pictures) in enumerate(
+            zip(self.layers, next_norms, pictures_by_layer, strict=False)
+        ):
             qk, v = layer.qkv(normed).view(len(x), 3 * heads, -1).split([2 * heads, heads], 1)
             q, k = (kernels.rotate(qk, None, rotation) if rotation else qk).split(heads, 1)
             mixed = kernels.attend_pictures(q, k, v, pictures, q.shape[-1] ** -0.5)
             normed = kernels.add_norm(x, layer.out(mixed.flatten(1)), layer.mlp_norm)
-            normed = kernels.add_norm(x, layer.down(kernels.gate(layer.up(normed), None, self.activation)), next_norm)
+            normed = kernels.add_norm(x, layer.mlp(normed), next_norm)
+            after_layer(index, x)
         return normed
