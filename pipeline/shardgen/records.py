@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, cast, get_args
 
 from shardgen.causes import Cause
 from shardgen.errors import InvalidRowError
@@ -153,6 +153,15 @@ class Result:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     token_ids: list[int] | None = None
+
+    # Fields only in a `DetailedResult`, so that `asdict` of a plain result keeps its released keys.
+    logprob = tokens = token_logprobs = top_logprobs = choice_probs = samples = cast(Any, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailedResult(Result):
+    """A result with choices, samples or log probabilities."""
+
     logprob: float | None = None
     tokens: list[str] | None = None
     token_logprobs: list[float] | None = None
@@ -162,7 +171,7 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowResult(Result):
+class RowResult(DetailedResult):
     """A result inside the package. `cause` is None if it is `ok`, or was saved by a release that had no codes."""
 
     cause: Cause | None = None

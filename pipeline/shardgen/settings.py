@@ -228,7 +228,7 @@ ASK_SETTINGS = (
 def merged(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """With the settings of one answer or request. A choice and what generates an answer replace each other."""
     replaced: dict[str, Any] = {}
-    if own.get("choice"):
+    if own.get("choice") is not None:
         replaced = {"json_schema": None, "n": 1, "thinking": False}
     elif own.get("json_schema") is not None:
         replaced = {"choice": None}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 from collections import Counter
 from contextlib import suppress
 
@@ -257,3 +258,25 @@ def test_tars_in_a_store(caption, root, tmp_path, monkeypatch):
     assert [sample["txt"].decode() for sample in read_back(tmp_path / "copy.tar")] == outcome.column("generated_text")[
         4:
     ]
+
+
+def test_an_export_refuses_other_pictures_in_a_tar_of_the_same_size(caption, tmp_path):
+    members = samples(2)
+    size = write_tar(tmp_path / "in/a.tar", members).stat().st_size
+    outcome = caption()
+    assert write_tar(tmp_path / "in/a.tar", members | {"00001.jpg": members["00000.jpg"]}).stat().st_size == size
+    done = export(outcome, tmp_path / "new")
+    assert done.exit_code == 2 and "has changed" in done.stderr and not (tmp_path / "new/a.tar").exists()
+
+
+def test_links_and_pictures_that_share_a_key_are_warned_of_and_a_late_value_costs_only_itself(caption, tmp_path):
+    members = {name: data for name, data in samples(66).items() if not name.startswith("00065.j")}
+    members |= {"00065.json": b'{"width": 1.5}'} | {f"00065.{n}.jpg": members["00000.jpg"] for n in "ab"}
+    with tarfile.open(write_tar(tmp_path / "in/a.tar", members), "a") as archive:
+        link = tarfile.TarInfo("same.jpg")
+        link.type, link.linkname = tarfile.LNKTYPE, "00000.jpg"
+        archive.addfile(link)
+    outcome = caption(max_new_tokens=1)
+    said = " ".join(event["message"] for event in outcome.events.named("input_remark"))
+    assert "skipped, such as same.jpg" in said and "one row, 00065" in said
+    assert outcome.column("input_width") == [*range(65), None]

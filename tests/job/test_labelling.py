@@ -94,12 +94,18 @@ def test_a_batch_file_is_obeyed_and_its_export_parses_with_openais_types(job, tm
         CHAT | {"response_format": form, "max_tokens": 20, "logprobs": True},
         CHAT | {"response_format": {"type": "json_object"}, "logit_bias": {"1": 5}, "top_p": 0.5},
         {"prompt": "Once", "logprobs": 1},
-        {"input": "hi", "text": {"format": {"type": "json_schema", "schema": schema}}, "max_output_tokens": 20},
+        {
+            "input": "hi",
+            "text": {"format": {"type": "json_schema", "schema": schema}, "verbosity": "low"},
+            "max_output_tokens": 20,
+        },
         CHAT | {"n": 2},
         CHAT | {"logprobs": False, "n": 1, "stop": None},
     )
     outcome = job(model=folder)
-    assert "not used: logit_bias" in remarks(outcome) and "a request's top_p has no effect" in remarks(outcome)
+    assert "not used: logit_bias, text.verbosity" in remarks(outcome) and "a request's top_p has no effect" in remarks(
+        outcome
+    )
     plan = json.loads(shardgen("plan", "--input", tmp_path / "in", "--model", folder, "--json").stdout)
     assert plan["bad_rows"] == 1 and any("top_p" in warning for warning in plan["warnings"])
     lines = list(map(json.loads, shardgen("export", outcome.output, "--format", "openai").stdout.splitlines()))
@@ -129,6 +135,14 @@ def test_a_batch_file_is_obeyed_and_its_export_parses_with_openais_types(job, tm
     assert logprobs.top_logprobs == [
         dict([pair]) for pair in zip(logprobs.tokens, logprobs.token_logprobs, strict=True)
     ]
+
+
+def test_an_export_of_several_answers_has_the_first_ones_own_status(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"], other=[None])
+    outcome = job(ask={"kind": ASKS["kind"], "more": "{other}"}, max_failed=1)
+    done = shardgen("export", outcome.output, "--format", "openai")
+    (choice,) = json.loads(done.stdout)["response"]["body"]["choices"]
+    assert outcome.column("status") == ["invalid"] and choice["finish_reason"] == "stop" and "not more" in done.stderr
 
 
 def test_a_flag_wins_over_a_lines_option_and_is_part_of_the_job(job, tmp_path):

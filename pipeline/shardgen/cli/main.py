@@ -185,10 +185,10 @@ def export(
     text_template: str | None,
     remove: tuple[str, ...],
 ) -> None:
-    """Write the results as JSONL, CSV, OpenAI batch output, sidecars or tars.
+    """Write the results as JSONL, CSV, sidecars or tars.
 
-    With txt, a text file goes beside each image or video. With webdataset, the input's tars are written again, with
-    each answer as a member.
+    With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each image or video. With
+    webdataset, the input's tars are written again, with each answer as a member.
     """
     from shardgen.cli.export import export_results
 

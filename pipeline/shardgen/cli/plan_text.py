@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from shardgen.causes import message_pattern
 from shardgen.errors import counted
 from shardgen.tools.plan import Plan
 
@@ -53,7 +54,11 @@ def _bad_rows(plan: Plan) -> Iterator[str]:
     yield f"Bad rows: {plan.bad_rows:,} ({share:.1%}){in_all}" if plan.bad_rows else "Bad rows: none"
     for cause in plan.bad_row_causes[:SHOWN_CAUSES]:
         yield f"{cause.rows:>9,} {cause.examples[0]['error']}"
-        yield f"{'':10}such as " + ", ".join(f"{example['source']} row {example['row']}" for example in cause.examples)
+        first = message_pattern(cause.examples[0]["error"])
+        for_first = [example for example in cause.examples if message_pattern(example["error"]) == first]
+        yield f"{'':10}such as " + ", ".join(f"{example['source']} row {example['row']}" for example in for_first)
+        for other in (example for example in cause.examples if example not in for_first):
+            yield f"{'':10}or {other['source']} row {other['row']}: {other['error']}"
 
 
 def _first_request(plan: Plan) -> Iterator[str]:

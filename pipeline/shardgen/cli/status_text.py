@@ -21,7 +21,11 @@ def status_lines(status: JobStatus, all_shards: bool) -> list[str]:
     if status.seconds_left:
         lines.append(f"Left:     {timedelta(seconds=round(status.seconds_left))} at that speed")
     if status.errors:
-        lines += ["", "Commonest errors:", *(f"{error['rows']:>9}  {error['example']}" for error in status.errors)]
+        lines += [
+            "",
+            "Commonest errors, with an example of each kind:",
+            *(f"{error['rows']:>9}  {error['example']}" for error in status.errors),
+        ]
 
     shards = status.shards
     if not all_shards and len(shards) > SHOWN_SHARDS:

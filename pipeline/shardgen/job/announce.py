@@ -4,10 +4,12 @@ import hashlib
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from shardgen.errors import and_others, counted, without_secrets
 from shardgen.inputs.discovery import logged_table_message
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import KEY, is_reserved
+from shardgen.inputs.readers.base import KEY, REMARK, is_reserved
 from shardgen.inputs.unused_columns import first_rows_of, warnings_of_unused
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
@@ -79,6 +81,13 @@ def emit_warnings(work: Work, emit: Emit) -> None:
         if file.rows and file.schema.names != [KEY] and not file.entry.is_folder and is_new_kind:
             schemas_seen.add(id(file.layout.schema))
             _warn_of_unused_columns(file, work, emit)
+
+
+def warn_of_remark(source: str, batch: pa.RecordBatch, given: set[str], emit: Emit) -> None:
+    """Of what only reading a tar shows. `given` holds the file's remarks so far."""
+    if REMARK in batch.schema.names and (remark := batch[REMARK][0].as_py()) and remark not in given:
+        given.add(remark)
+        emit("input_remark", "warning", source=source, message=f"{source} {remark}")
 
 
 def warn_of_uncastable(source: str, columns: list[str], emit: Emit) -> None:

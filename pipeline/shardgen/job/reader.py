@@ -14,7 +14,7 @@ from shardgen.inputs.readers.base import Batches, python_values
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
-from shardgen.job.announce import warn_of_new_columns, warn_of_uncastable
+from shardgen.job.announce import warn_of_new_columns, warn_of_remark, warn_of_uncastable
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import InputDamaged, ShardStarted
@@ -99,7 +99,7 @@ class TaskReader:
         run.emit("shard_start", shard=shard.number, source=shard.source, first_row=shard.start, rows=task.rows_left)
         opened, previous = OpenShard(task, file.entry.stamp), PreviousResults(task.state)
         row_hash, settings_in_use, warned, stop = RowHash(), set[str](), False, shard.start
-        input_rows = file.rows if file.is_counted else UNCOUNTED
+        input_rows, remarks = file.rows if file.is_counted else UNCOUNTED, set[str]()
         for first, batch in self._batches(file, task):
             rows = range(first, stop := first + batch.num_rows)
             row_hash.add(batch)
@@ -112,6 +112,7 @@ class TaskReader:
                 warned = True
             if not file.is_counted:
                 self._warn_of_new_columns(file, batch)
+                warn_of_remark(shard.source, batch, remarks, run.emit)
 
             earlier = previous.take(rows.start, rows.stop)
             kept = {row: old.result for row, old in earlier.items() if not work.round.redoes(old)}

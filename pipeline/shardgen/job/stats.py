@@ -68,7 +68,7 @@ class JobStats:
         if truncated > MANY_TRUNCATED_SHARE * rows:
             message = (
                 f"{truncated} of {rows} rows were cut off at their token limit. To redo them, run again with "
-                "--retry-failed and a higher --max-new-tokens"
+                "--retry-failed and a higher --max-new-tokens. That does not raise a limit that a row has of its own"
             )
             emit("many_truncated", level="warning", truncated=truncated, rows=rows, message=message)
         if self.damaged:

@@ -28,7 +28,7 @@ from shardgen.llm.tables import as_table, table_kind
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.results import result_columns
 from shardgen.outputs.schema import answer_fields
-from shardgen.records import Item, Request, Result, RowResult
+from shardgen.records import DetailedResult, Item, Request, Result, RowResult
 from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, merged, validate
 from shardgen.stores.location import Stores
 
@@ -166,9 +166,11 @@ def as_result(result: RowResult, id: Any) -> Result:
     def plain(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value.as_py() if isinstance(value, pa.Scalar) else value for name, value in values.items()}
 
-    values = plain({field.name: getattr(result, field.name) for field in fields(Result)})
-    values.update(id=id, samples=result.samples and list(map(plain, result.samples)))
-    return Result(**values)
+    kind = DetailedResult if result.tokens or result.choice_probs or result.samples else Result
+    values = plain({field.name: getattr(result, field.name) for field in fields(kind)}) | {"id": id}
+    if result.samples:
+        values["samples"] = list(map(plain, result.samples))
+    return kind(**values)
 
 
 def _as_request(value: Any) -> Request:

@@ -140,6 +140,8 @@ def input_columns(
                     input_values[field.name] = _cast(carried[name], field.type)
             except CAST_ERRORS:
                 unfit.append(name)
+                values = (_cast_or_null(carried[name].slice(row, 1), field.type) for row in range(batch.num_rows))
+                input_values[field.name] = pa.concat_arrays(list(values))
     return input_values, unfit
 
 
@@ -177,6 +179,13 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
             values = array.view(pa.binary()).to_pylist()
             return pa.array([None if value is None else value.decode(errors="replace") for value in values], kind)
     return array
+
+
+def _cast_or_null(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return _cast(array, kind)
+    except CAST_ERRORS:
+        return pa.nulls(len(array), kind)
 
 
 def _common(name: str, types: list[pa.DataType]) -> pa.DataType:

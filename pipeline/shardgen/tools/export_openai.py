@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardgen.answers import names_in
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.outputs.results import ENDPOINTS_KEY, read_by_row, read_causes
 from shardgen.outputs.schema import answer_fields_in
@@ -19,10 +20,13 @@ UNLIKELY = -9999.0  # OpenAI's stand-in for a probability of 0
 
 def batch_output(published: PublishedResults, statuses: Collection[str]) -> Iterator[Json]:
     names, created = ["id", "source", "row", *pa.schema(answer_fields_in(published.schema)).names], int(time.time())
+    # With several answers, `status` is the worst one's, and the text is the first one's.
+    status_column = next((f"status_{name}" for name in names_in(names)), "status")
     for saved in published.saved:
         causes, endpoints = read_causes(saved), read_by_row(saved, ENDPOINTS_KEY)
         rows = (row for _, batch in read_batches(*saved.file, names) for row in json_rows(batch))
         for index, row in enumerate(rows):
+            row["status"] = row[status_column]
             if row["status"] in statuses:
                 name = f"{saved.file.entry.name.removesuffix('.parquet')}-{index}"
                 head = {"id": name, "created": created, "model": published.job.model}
@@ -61,13 +65,17 @@ def _chat_completion(head: Json, answers: dict[int, Json], usage: Json) -> Json:
 
 def _text_completion(head: Json, answers: dict[int, Json], usage: Json) -> Json:
     def logprobs(entries: list[Json]) -> Json:
+        whole = "".join(entry["token"] for entry in entries)  # the text is stripped, and its tokens are not
+        starts = accumulate(
+            (_characters(one["bytes"]) for one in entries[:-1]), initial=len(whole.lstrip()) - len(whole)
+        )
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
                 {top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries
             ],
-            "text_offset": list(accumulate((_characters(entry["bytes"]) for entry in entries[:-1]), initial=0)),
+            "text_offset": [max(0, start) for start in starts],
         }
 
     choices = [

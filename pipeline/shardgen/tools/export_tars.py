@@ -14,9 +14,11 @@ from typing import Any
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, JobError, escaped
-from shardgen.inputs.readers.base import python_values
+from shardgen.inputs.hashing import RowHash
+from shardgen.inputs.readers.base import CONTENT, python_values
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.tar import DamagedTarError, Sample, codec_of, read_samples
+from shardgen.inputs.readers.webdataset import content_digest
 from shardgen.inputs.sources import locations_of
 from shardgen.outputs.results import SavedFile
 from shardgen.stores.location import Location
@@ -131,7 +133,7 @@ class TarExport:
             for _, batch in read_batches(*saved.file, names)
             for values in zip(*(python_values(batch[name]) for name in names), strict=True)
         )
-        is_partial = saved.metadata.rows != saved.metadata.input_rows
+        is_partial, row_hash = saved.metadata.rows != saved.metadata.input_rows, RowHash()
         with suppress(*[DamagedTarError] * is_partial):
             for sample in read_samples(source, size):
                 if self._is_stopped:
@@ -140,16 +142,17 @@ class TarExport:
                     yield sample, None
                     continue
                 if (row := next(rows, None)) is None and is_partial:
-                    return
+                    break
                 if row is None or (not settings["id_column"] and row["id"] != escaped(sample.key)):
                     raise _changed(source)
+                row_hash.add(pa.record_batch({CONTENT: pa.array([content_digest(sample.members)], pa.binary())}))
                 if row["status"] not in self._statuses:
                     left_out.add(BY_STATUS, f"{row['id']} in {source.name}")
                 elif (text := self._text.of(row)) is None or any(member.data is None for member in sample.members):
                     left_out.add(NO_TEXT, f"{row['id']} in {source.name}")
                 else:
                     yield sample, text
-        if next(rows, None) is not None:
+        if not row_hash.matches(saved.metadata.input_digest):  # before the new tar is published
             raise _changed(source)
 
 

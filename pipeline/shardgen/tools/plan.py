@@ -14,7 +14,7 @@ from shardgen.inputs.readers.base import Batches
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
-from shardgen.job.announce import column_uses, emit_warnings, warn_of_uncastable
+from shardgen.job.announce import column_uses, emit_warnings, warn_of_remark, warn_of_uncastable
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext, WorkerConfig, new_run_id
 from shardgen.job.tasks import Task, Work
@@ -258,6 +258,7 @@ def _items(work: Work, sample: int | None, stats: PromptStats, repeats: Repeated
         for first, batch in _up_to_damage(reader.read(task.file, start, stop), emit):
             input_values, uncastable = input_columns(batch, first, task.file, work.columns, work.schema)
             repeats.add(input_values)
+            warn_of_remark(task.file.source, batch, set(), emit)
             if uncastable:
                 warn_of_uncastable(task.file.source, uncastable, emit)
             places = zip(input_values["source"].to_pylist(), input_values["row"].to_pylist(), strict=True)

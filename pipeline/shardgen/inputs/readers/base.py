@@ -21,6 +21,7 @@ SIGNED_BYTES = 64 << 10
 
 # Columns that a reader may add to a batch. They are in no digest or result.
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
+REMARK = "shardgen:remark"  # about the file as far as it has been read, in words that follow its name
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
 OPTIONS = "shardgen:options"  # of an OpenAI request: those of a `Request`, as a JSON object
@@ -70,9 +71,18 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
 
 
 def is_reserved(name: str) -> bool:
-    return name in (PROBLEM, SOURCE, FOLDER, ENDPOINT, OPTIONS, KEY, IMAGES, VIDEOS, CONTENT) or name.startswith(
-        DIGESTED
-    )
+    return name in (
+        PROBLEM,
+        REMARK,
+        SOURCE,
+        FOLDER,
+        ENDPOINT,
+        OPTIONS,
+        KEY,
+        IMAGES,
+        VIDEOS,
+        CONTENT,
+    ) or name.startswith(DIGESTED)
 
 
 def python_values(array: pa.Array) -> list[Any]:

@@ -63,8 +63,9 @@ def _take_options(body: dict[str, Any]) -> dict[str, Any]:
     """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later."""
     if type(top := body.get("logprobs")) is int:  # as /v1/completions has it
         body |= {"logprobs": True, "top_logprobs": top}
-    if isinstance(text := body.get("text"), dict) and text.keys() == {"format"}:  # as /v1/responses has it
-        body["response_format"] = body.pop("text")["format"]
+    if isinstance(body.get("text"), dict):  # as /v1/responses has it
+        own = body.pop("text").items()
+        body |= {"response_format" if key == "format" else f"text.{key}": value for key, value in own}
     if type(seed := body.get("seed")) is int:
         body["seed"] = seed % 2**63
     if body.get("top_k") == -1:  # vLLM's way to keep all

@@ -49,7 +49,11 @@ def codec_of(name: str) -> str | None:
 
 
 def read_samples(
-    location: Location, size: int, wanted: Callable[[str], bool] = bool, piece_bytes: int = STORE_BUFFER_BYTES
+    location: Location,
+    size: int,
+    wanted: Callable[[str], bool] = bool,
+    piece_bytes: int = STORE_BUFFER_BYTES,
+    on_link: Callable[[str], object] = str,
 ) -> Generator[Sample, None, None]:
     """`wanted` says by its field whether to read a member. A sample is yielded only once it is known to be whole."""
     sample, held = Sample("", []), 0
@@ -60,6 +64,8 @@ def read_samples(
         stream = _Forward(file, codec_of(location.name))
         for header, read in _members(stream):
             name = MEMBER_NAME.fullmatch(header.name)
+            if name and (header.islnk() or header.issym()):
+                on_link(header.name)
             if not header.isreg() or not name or re.match("__.*__(/|$)", header.name):
                 continue
             if name["key"] != sample.key:

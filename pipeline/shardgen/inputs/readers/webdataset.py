@@ -16,6 +16,7 @@ from shardgen.inputs.readers.base import (
     IMAGES,
     KEY,
     PROBLEM,
+    REMARK,
     VIDEOS,
     Batches,
     Cursor,
@@ -79,8 +80,24 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
     def is_wanted(field: str) -> bool:
         return field == skipped or (columns != [] and number >= cursor())
 
+    def note_link(name: str) -> None:
+        remarks.setdefault(
+            "link",
+            f"has links, which are skipped, such as {escaped(name):.100}; pack it with tar -h --hard-dereference",
+        )
+
+    def batch() -> tuple[int, pa.RecordBatch]:
+        made = _batch(held, options, columns)
+        return number - len(held), made.append_column(REMARK, pa.repeat("; and ".join(remarks.values()), len(made)))
+
+    remarks: dict[str, str] = {}
     try:
-        for sample in read_samples(location, entry.size, is_wanted):
+        for sample in read_samples(location, entry.size, is_wanted, on_link=note_link):
+            if len(media := _media(sample, "image", options)) > 1 and "." in media[0].field:
+                remarks.setdefault(
+                    "dots",
+                    f"has pictures that are one row, {escaped(sample.key):.100}, as a key ends at a name's first dot",
+                )
             if sample.has_text(skipped):
                 continue
             number += 1
@@ -88,12 +105,12 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
                 held.append(sample)
                 nbytes += sum(len(member.data or b"") for member in sample.members)
             if len(held) == BATCH_ROWS or nbytes > BATCH_BYTES:
-                yield number - len(held), _batch(held, options, columns)
+                yield batch()
                 held, nbytes = [], 0
     except DamagedTarError:
-        yield from [(number - len(held), _batch(held, options, columns))] if held else ()
+        yield from [batch()] if held else ()
         raise
-    yield from [(number - len(held), _batch(held, options, columns))] if held else ()
+    yield from [batch()] if held else ()
 
 
 def _read_head(location: Location, entry: Entry, options: TarOptions) -> Head | None:
@@ -133,7 +150,7 @@ def _batch(samples: Sequence[Sample], options: TarOptions, columns: list[str] | 
         arrays[name] = array_of([row.get(name) for row in rows])
     for kind, name in MEDIA_COLUMNS.items():
         arrays[name] = pa.array([[one.data for one in _media(sample, kind, options)] for sample in samples], MEDIA_TYPE)
-    arrays[CONTENT] = pa.array([_digest(sample.members) for sample in samples], pa.binary())
+    arrays[CONTENT] = pa.array([content_digest(sample.members) for sample in samples], pa.binary())
     return pa.record_batch(arrays | {PROBLEM: pa.array(problems, pa.string())})
 
 
@@ -164,7 +181,7 @@ def _media(sample: Sample, kind: str, options: TarOptions) -> list[Member]:
     return [member for member in media if media_kind(f"a.{member.field}") == kind]
 
 
-def _digest(members: Iterable[Member]) -> bytes:
+def content_digest(members: Iterable[Member]) -> bytes:
     """Output folders store what comes of this, so it must stay as it is."""
     digest = xxhash.xxh3_128()
     for member in members:

@@ -105,13 +105,14 @@ def clipped(value: Any) -> str:
 
 
 def _mean_logprobs(batch: pa.RecordBatch) -> list[Any]:
-    """Of each row's first answer, or None. A choice has only its share of the choices' probability."""
-    if "choice_probs" in batch.schema.names:
-        return [shares and math.log(max(shares)) for shares in batch["choice_probs"].to_pylist()]
-    if "logprob" not in batch.schema.names:
-        return [None] * batch.num_rows
-    pairs = zip(batch["logprob"].to_pylist(), batch["completion_tokens"].to_pylist(), strict=True)
-    return [None if logprob is None else logprob / tokens for logprob, tokens in pairs]
+    """Of the first answer, or else of the first that is a choice, which has only its share among the choices."""
+    if "logprob" in batch.schema.names and "choice_probs" not in batch.schema.names:
+        pairs = zip(batch["logprob"].to_pylist(), batch["completion_tokens"].to_pylist(), strict=True)
+        return [None if logprob is None else logprob / tokens for logprob, tokens in pairs]
+    for name in batch.schema.names:
+        if name.startswith("choice_probs"):
+            return [shares and math.log(max(shares)) for shares in batch[name].to_pylist()]
+    return [None] * batch.num_rows
 
 
 def _suffixes(schema: pa.Schema) -> list[str]:
