@@ -32,6 +32,7 @@ def hub(tmp_path, monkeypatch):
             (datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets"),
             (datasets.config, "USE_PARQUET_EXPORT", False),  # that asks another host
             (location, "FIRST_PAUSE_S", 0.01),
+            (location, "LONGEST_PAUSE_S", 0.05),
             *(
                 (module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
                 for module in (_http, file_download)

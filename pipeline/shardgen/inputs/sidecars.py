@@ -40,7 +40,7 @@ def sidecar_columns(files: Mapping[str, bytes], named: Collection[str]) -> tuple
                     continue
             except (ValueError, RecursionError) as error:
                 json_problem = f"its {extension} is not JSON: {one_line(str(error))}"
-        values[extension] = text.replace("\r\n", "\n").strip()
+        values[extension] = text.replace("\r\n", "\n").replace("\r", "\n").strip()
     values = keys | values
     return values, problem or (json_problem if set(named) - values.keys() else None)
 

@@ -112,4 +112,6 @@ def warn_of_new_columns(source: str, new: list[str], emit: Emit) -> None:
 def _warn_of_unused_columns(file: InputFile, work: Work, emit: Emit) -> None:
     columns, first_rows = work.columns.for_file(file), partial(first_rows_of, file)
     for event, text, names in warnings_of_unused(file.source, file.schema, columns, first_rows):
+        if file.known and event == "media_column_unused":  # its layout says which the media is
+            continue
         emit(event, "warning", source=file.source, message=text, **({"columns": names} if names else {}))

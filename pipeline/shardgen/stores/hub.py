@@ -89,6 +89,8 @@ def _file_names(name: str, folder: Path) -> list[str]:
 
 
 def _download(name: str, folder: Path, files: list[str]) -> None:
+    if all((folder / file).is_file() for file in files):  # some versions would list the commit, even offline
+        return
     huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, files)))
     # That call returns whatever is cached if it cannot list the commit.
     if missing := [file for file in files if not (folder / file).is_file()]:
