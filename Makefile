@@ -10,13 +10,11 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The tests and the simulator call these packages' real Python code. They are kept out of the environment, where
-# transformers would bind them, and nothing of them is compiled.
+# The tests and the simulator call fla's real Python code. It is kept out of the environment, where transformers would
+# bind it.
 .venv/kernel-packages: .venv/installed
 	rm -rf $@ $@.new
-	CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet \
-		--no-deps --no-build-isolation --no-cache-dir --target $@.new --constraint docker/constraints.txt \
-		fla-core einops causal-conv1d
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.new --constraint docker/constraints.txt fla-core einops
 	mv $@.new $@
 
 # It writes the tests' input. Its pins conflict with ours, so it has an environment of its own.

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ NO_LAUNCH = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"
 # Of their first argument, these touch only as much as they gather or scatter.
 GATHERS, SCATTERS = {"embedding", "index", "index_select", "gather"}, {"index_put_", "index_copy_", "scatter_"}
 # Our kernels' arguments of which a step reads only a part, that depends on its rows' lengths.
-CACHES = {"keys", "values", "cached_keys", "cached_values", "tables", "states"}
+CACHES = {"keys", "values", "cached_keys", "cached_values", "tables", "states", "recent", "writes", "decays"}
 
 
 class HostWaitError(Exception):
@@ -81,8 +81,6 @@ class FakeCuda(TorchDispatchMode):
             nbytes = _bytes_of((args, [value for key, value in kwargs.items() if key != "out"], output))
             if name in GATHERS | SCATTERS:
                 nbytes = 2 * _bytes_of(output if name in GATHERS else args[1:])
-            if "causal_conv1d_update" in name:  # it touches only its rows' slots of the state
-                nbytes -= _bytes_of(args[1])
             count = flop_registry.get(op.overloadpacket, lambda *_, **__: 0)
             self.launches.append(Launch(name, False, nbytes, count(*args, **kwargs, out_val=output)))
         return output
@@ -145,5 +143,4 @@ def _import_kernel_packages() -> None:
         tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
 
     sys.path.append(str(KERNEL_PACKAGES))
-    sys.modules.setdefault("causal_conv1d_cuda", ModuleType("causal_conv1d_cuda"))  # its operator has a fake form
     triton.runtime.Autotuner.run = untuned

@@ -87,7 +87,7 @@ def cache_seconds(decoder: Any, batch: Batch) -> float:
             new, past = np.array(prompts.lengths), np.array(prompts.past_lengths)
             pairs = (new * np.minimum(past + new / 2, window or np.inf)).sum()
             seconds += roofline_seconds(np.minimum(past, window or np.inf).sum() * token_bytes, pairs * pair_operations)
-    return float(seconds + roofline_seconds(2 * decoder.spec.slot_bytes * len(decodes.slots) if decodes else 0, 0))
+    return float(seconds + roofline_seconds(decoder.spec.slot_traffic * len(decodes.slots) if decodes else 0, 0))
 
 
 class SimulatedKernels(Kernels):

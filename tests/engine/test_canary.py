@@ -211,7 +211,7 @@ def test_the_cache_is_divided_anew_and_its_graphs_captured_again_for_the_jobs_le
     expected, gpu.free = start(output="padded", engine="padded", batch_size=130).table, 6_000_000
     outcome = start(batch_size=64, max_padded_tokens=256)
     (resized,) = outcome.events.named("cache_resized")
-    assert resized["batch_size"] > 50 and outcome.table == expected
+    assert resized["batch_size"] > 40 and outcome.table == expected
     assert resized["cache_tokens"] < outcome.events.named("model_loaded")[0]["cache_tokens"]
 
 

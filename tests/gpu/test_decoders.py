@@ -59,7 +59,7 @@ def test_logits_match(family, monkeypatch):
 def test_logits_match_with_shared_prefixes_and_drafts(family):
     model, processor, decoder = fused_decoder(family)
     rows = sharing_rows(processor)
-    answers = run_engine(decoder, rows, 150, 6, lambda: decoder.capture_graphs(capture(), 4), Oracle())
+    answers = run_engine(decoder, rows, 150, 6, lambda: decoder.capture_graphs(capture()), Oracle())
     assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
 
 

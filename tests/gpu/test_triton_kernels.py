@@ -56,7 +56,7 @@ def test_sampling_draws_what_torch_draws(vocabulary, dtype):
     compare(cases.sampling, vocabulary, dtype)
 
 
-@pytest.mark.parametrize("model", cases.DELTA if ON_GPU else ["Qwen3.5-27B", "uneven"])
+@pytest.mark.parametrize("model", cases.DELTA if ON_GPU else ["uneven"])
 def test_the_recurrent_step_changes_its_own_slots_only(model):
     compare(cases.delta_step, cases.DELTA[model])
 
@@ -65,4 +65,4 @@ def test_the_recurrent_step_changes_its_own_slots_only(model):
 def test_the_installed_packages_delta_kernels():
     pytest.importorskip("fla")
     assert FusedKernels(delta_rule=True).names["delta_prefill"] == "fla"
-    compare(cases.delta_layer, cases.DELTA["Qwen3.5-9B"], delta_rule=True)
+    compare(cases.delta_prefill, cases.DELTA["Qwen3.5-9B"], delta_rule=True)

@@ -64,7 +64,7 @@ def test_every_kernel_compiles_for_hopper_without_spills_and_with_wgmma_for_larg
         assert report["wgmma"] or report["kernel"] not in ("_attend", "_attend_picture"), report
 
 
-@pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test-slow` fetches fla and causal-conv1d for this")
+@pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test-slow` fetches fla for this")
 def test_no_pass_of_a_true_size_model_waits_for_the_device_and_each_keeps_to_its_budget():
     refused, *counts = reports_of("support.run_on_fake_cuda", TESTS.parent / "benchmarks", TRITON_INTERPRET="0")
     assert refused == dict.fromkeys(refused, True) and len(refused) == 9
@@ -76,8 +76,7 @@ def test_no_pass_of_a_true_size_model_waits_for_the_device_and_each_keeps_to_its
         assert 0.8 * gigabytes <= count["gigabytes"] <= gigabytes, count
 
 
-@pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test-slow` fetches fla and causal-conv1d for this")
-def test_our_calls_suit_the_real_fla_and_causal_conv1d():
-    both, fla_alone = reports_of("support.call_kernel_packages", KERNEL_PACKAGES, TRITON_INTERPRET="1")
-    assert (both["delta_prefill"], both["convolution_step"]) == ("fla", "causal_conv1d")
-    assert (fla_alone["delta_prefill"], fla_alone["convolution_step"]) == ("fla", "fla")
+@pytest.mark.skipif(not KERNEL_PACKAGES.exists(), reason="`make test-slow` fetches fla for this")
+def test_our_calls_suit_the_real_fla():
+    (names,) = reports_of("support.call_kernel_packages", KERNEL_PACKAGES, TRITON_INTERPRET="1")
+    assert names["delta_prefill"] == "fla"

@@ -12,8 +12,10 @@ import torch
 from shardgen import Generator, Request
 from shardgen.engine import prefixes
 from shardgen.kernels import packer
+from shardgen.kernels.layers import BUFFERED_UPDATES, DeltaLayer
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
+from shardgen.models import paged
 from shardgen.models.blocks import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
@@ -161,12 +163,20 @@ def test_the_comparison_sees_pictures_that_are_taken_for_one(monkeypatch):
     assert largest_difference(model, rows, run_engine(build_decoder(model), rows, pages=150)) > 0.1
 
 
-def test_the_comparison_sees_state_that_is_not_rolled_back(monkeypatch):
-    real = Kernels.delta_runs
-    monkeypatch.setattr(
-        Kernels, "delta_runs", lambda *some: real(*some[:6], some[5].bounds.diff() if some[6:] else None)
-    )
-    assert 0.1 < difference("qwen3.5", drafter=Oracle()) < torch.inf
+def test_the_comparison_sees_a_buffered_update_that_is_lost(monkeypatch):
+    monkeypatch.setattr(paged, "BUFFERED_UPDATES", BUFFERED_UPDATES - 1)
+    assert 0.1 < difference("qwen3.5") < torch.inf
+
+
+def test_decoding_writes_the_state_once_in_twelve_steps_and_moves_under_three_fifths_of_the_bytes():
+    model, processor = FAMILIES["qwen3.5"]()
+    decoder, states = build_decoder(model), []
+    forward, layer = decoder.forward, decoder.text_model.delta_layers[0]
+    decoder.forward = lambda step: (forward(step), states.append(layer.state[0].clone()))[0]
+    run_engine(decoder, [(chat_inputs(processor, "a"), 40)], batch_size=1)
+    assert [step for step in range(1, 40) if not states[step].equal(states[step - 1])] == [13, 25, 37]
+    nine_b = DeltaLayer(16, 128, 32, 128, torch.empty(8192, 4).bfloat16(), torch.empty(32), torch.empty(32))
+    assert 0.5 < nine_b.decode_bytes / (2 * (32 * 128 * 128 * 4 + 8192 * 4 * 2)) < 0.6
 
 
 def test_a_step_that_fails_halfway_does_not_advance_recurrent_state_twice():
@@ -203,6 +213,7 @@ def test_the_comparison_sees_state_running_on_into_the_next_prompt(monkeypatch):
     def as_one(self, channels, a, b, layer, batch):
         separately(self, channels, a, b, layer, batch)
         joined = replace(batch, lengths=[len(channels)], slots=torch.tensor([-1]), pasts=batch.pasts[:1] * 0)
+        joined = replace(joined, bounds=batch.bounds[[0, -1]], memo={})
         return separately(self, channels, a, b, layer, joined)
 
     monkeypatch.setattr(Kernels, "delta_prompts", as_one)

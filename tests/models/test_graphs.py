@@ -64,6 +64,6 @@ def test_long_runs_through_buckets_match_transformers(family):
     model, processor = FAMILIES[family]()
     rows, decoder = mixed_rows(processor), build_decoder(model)
     answers = run_engine(
-        decoder, rows, batch_size=7, after_allocating=lambda: decoder.capture_graphs(call_again, 4), drafter=Oracle()
+        decoder, rows, batch_size=7, after_allocating=lambda: decoder.capture_graphs(call_again), drafter=Oracle()
     )
     assert largest_difference(model, rows, answers) < 1e-4

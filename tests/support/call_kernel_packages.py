@@ -1,31 +1,18 @@
-"""Runs our calls to fla and causal-conv1d through those packages' own Python code, with no GPU.
+"""Runs our calls to fla through its own Python code, with no GPU.
 
-fla's convolutions run as they are, under Triton's interpreter. Its chunk kernel cannot, so its arguments are
-checked against the real signature and handed to fla's recurrent kernel. causal-conv1d's compiled core is replaced
-by the package's own reference. Prints the kernels that were used.
+Its convolution runs as it is, under Triton's interpreter. Its chunk kernel cannot, so its arguments are checked
+against the real signature and handed to fla's recurrent kernel. Prints the kernels that were used.
 """
 
 import inspect
 import json
-import sys
-from types import SimpleNamespace
 
 import torch
 
 from support import kernel_cases as cases
 
 
-def compiled_update(x, state, weight, bias, out, silu, lengths, slots):
-    from causal_conv1d.causal_conv1d_interface import causal_conv1d_update_ref
-
-    assert state.dtype == x.dtype and slots.dtype == torch.int32 and slots.stride() == (1,)  # as its C++ demands
-    own = state[slots]
-    out.copy_(causal_conv1d_update_ref(x, own, weight, bias, "silu" if silu else None, lengths))
-    state[slots] = own
-
-
 def main():
-    sys.modules["causal_conv1d_cuda"] = SimpleNamespace(causal_conv1d_update=compiled_update)
     import fla.ops.gated_delta_rule as rule
     from fla.ops.utils import prepare_chunk_indices
     from triton.runtime.autotuner import Autotuner
@@ -43,12 +30,10 @@ def main():
 
     rule.chunk_gated_delta_rule = chunk
     Autotuner._bench = lambda *_, **__: [0.0] * 3  # timing needs a GPU
-    for hidden in ({}, {"causal_conv1d": None}):
-        sys.modules.update(hidden)
-        kernels, where = FusedKernels(delta_rule=True), (torch.device("cpu"), torch.float32)
-        outputs = (cases.delta_layer(each, (1, 16, 2, 16), *where) for each in (kernels, Kernels()))
-        cases.assert_same(*outputs, torch.float32)
-        print(json.dumps(kernels.names))
+    kernels, where = FusedKernels(delta_rule=True), (torch.device("cpu"), torch.float32)
+    outputs = (cases.delta_prefill(each, (1, 16, 2, 16), *where) for each in (kernels, Kernels()))
+    cases.assert_same(*outputs, torch.float32)
+    print(json.dumps(kernels.names))
 
 
 if __name__ == "__main__":

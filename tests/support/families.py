@@ -132,11 +132,13 @@ def run_engine(
     decoder, rows, pages=40, batch_size=3, after_allocating=lambda: None, drafter=None, budget=1000, **limits
 ):
     """Each row's tokens and logits. The tokens are drawn at random, as a random model would repeat itself."""
+    decoder.expect_drafts(4 if drafter else 0)
     decoder.allocate(size := CacheSize(batch_size, (pages,) * len(decoder.spec.windows)))
     for kv in decoder.text_model.kv_layers:
         kv.keys[:-1] = kv.values[:-1] = torch.nan
     for layer in decoder.text_model.delta_layers:
-        layer.recent[:-1] = layer.state[:-1] = torch.nan
+        for cache in layer.caches.values():
+            cache[:-1] = torch.nan
     after_allocating()
     logits = [{} for _ in rows]  # by place in the output; those after a wrong guess are replaced later
 

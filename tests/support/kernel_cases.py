@@ -1,7 +1,5 @@
 """A call of each kernel at the shapes of real models, on inputs that are slices, as a fused projection gives."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
@@ -147,45 +145,40 @@ def delta_setup(shape, device, dtype):
     key_heads, key_size, value_heads, value_size = shape
     random, channels = randoms(device, dtype), 2 * key_heads * key_size + value_heads * value_size
     rate, bias = -0.05 * random(value_heads).float().abs(), random(value_heads).float()
-    layer = DeltaLayer(*shape, random(channels, 4).contiguous(), rate, bias)
+    layer = DeltaLayer(*shape, random(channels, 4).contiguous(), rate, bias, draft_tokens=8)
     layer.allocate(4)
-    layer.recent.copy_(random(*layer.recent.shape)), layer.state.copy_(0.1 * random(*layer.state.shape))
+    for name, cache in layer.caches.items():
+        cache.copy_(-0.1 * random(*cache.shape).abs() if name == "decays" else 0.1 * random(*cache.shape))
 
-    def inputs(lengths, start, decoding=False):
+    def inputs(lengths, start, buffered=None):
+        """Decodes, if `buffered` is given."""
         packer, slots = Packer({}, 4, 4, 0, device), [3, 0, 2][: len(lengths)]
-        if decoding:
-            batch = packer.pack([], Decodes.of(slots, [start] * len(slots), [[0] * (n - 1) for n in lengths])).decodes
+        if buffered:
+            decodes = Decodes.of(slots, [start] * len(slots), [[0] * (n - 1) for n in lengths])
+            batch = packer.pack([], decodes._replace(buffered=np.array(buffered))).decodes
         else:
-            batch = packer.pack(
-                [Chunk([0] * n, start, slot) for n, slot in zip(lengths, slots, strict=True)], None
-            ).prompts
+            chunks = [Chunk([0] * n, start, slot) for n, slot in zip(lengths, slots, strict=True)]
+            batch = packer.pack(chunks, None).prompts
         a, b = (3 * random(sum(lengths), value_heads) for _ in range(2))
-        return SimpleNamespace(channels=random(sum(lengths), channels), a=a, b=b, batch=batch)
+        return random(sum(lengths), channels), a, b, layer, batch
 
     return layer, inputs
 
 
 def delta_step(kernels, shape, device, dtype):
+    """With empty, partly filled and full buffers. The last has more than one block of updates, and wraps round."""
     layer, inputs = delta_setup(shape, device, dtype)
-    step = inputs([1, 1], start=5, decoding=True)
-    yield kernels.delta_step(step.channels, step.a, step.b, layer, step.batch)
-    yield layer.state.clone()
-    drafts = inputs([3, 1], start=6, decoding=True)
-    for kept in (None, torch.tensor([2, 1], dtype=torch.int32, device=device)):
-        output = kernels.delta_runs(drafts.channels, drafts.a, drafts.b, layer, drafts.batch, kept)
-        yield output if kept is None else layer.state
+    for lengths, start, buffered in (([1, 1], 1, [0, 1]), ([1, 2], 27, [12, 11]), ([9, 1], 40, [20, 3])):
+        channels, a, b, _, decodes = inputs(lengths, start, buffered)
+        yield kernels.convolution_step(channels, layer, decodes)
+        yield kernels.delta_step(channels, a, b, layer, decodes)
+        yield from (cache.clone() for cache in layer.caches.values())
 
 
-def delta_layer(kernels, shape, device, dtype):
-    """A packed prefill and then a step, each with its convolution."""
+def delta_prefill(kernels, shape, device, dtype):
     layer, inputs = delta_setup(shape, device, dtype)
-    prefill, step = inputs([2, 70, 9], start=0), inputs([1, 1, 1], start=70, decoding=True)
-    yield kernels.delta_prompts(prefill.channels, prefill.a, prefill.b, layer, prefill.batch)
-    yield kernels.delta_step(
-        kernels.convolution_step(step.channels, layer, step.batch), step.a, step.b, layer, step.batch
-    )
-    chunks = inputs([5, 3], start=71)
-    yield kernels.delta_prompts(chunks.channels, chunks.a, chunks.b, layer, chunks.batch)
+    yield kernels.delta_prompts(*inputs([2, 70, 9], start=0))
+    yield kernels.delta_prompts(*inputs([5, 3], start=70))
     yield from (layer.recent, layer.state)
 
 

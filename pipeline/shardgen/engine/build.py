@@ -147,6 +147,7 @@ def _build_continuous(
     assert config.params
     decoder = build_decoder(model, assistant=None if config.drafter == "ngram" else config.drafter)
     drafter, draft_tokens = _drafter(loaded, decoder, config)
+    decoder.expect_drafts(draft_tokens)
     max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
     if on_gpu:
         budget, peak = _measure_budget(loaded, decoder, config, max_rows, samples)
@@ -177,7 +178,7 @@ def _build_continuous(
     if on_gpu:
         canary = Canary(decoder, model, samples, draft_tokens, budget)
         canary.check_operations()
-        cache.after_allocating = partial(_capture_graphs, decoder, draft_tokens, report_slow)
+        cache.after_allocating = partial(_capture_graphs, decoder, report_slow)
         cache.after_allocating()
         canary_error = round(canary.check_logits(), 5)
         if decoder.kernel_names.get("delta_prefill") == "torch":
@@ -254,12 +255,12 @@ def _largest_step(rows: int, budget: int, context_length: int) -> Step:
     return Step([Chunk([0] * length, 0, SCRATCH)] * chunks, decodes)
 
 
-def _capture_graphs(decoder: PagedDecoder, draft_tokens: int, report_slow: Callable[[str, str], None]) -> None:
+def _capture_graphs(decoder: PagedDecoder, report_slow: Callable[[str, str], None]) -> None:
     """Graphs only save time, so a model that cannot be captured runs without them."""
     reason = "they need a 16-bit dtype"
     if decoder.kernels.graph_safe:
         try:
-            return decoder.capture_graphs(cuda_capture(decoder.device), draft_tokens)
+            return decoder.capture_graphs(cuda_capture(decoder.device))
         except RuntimeError as error:
             reason = describe(error)
         recover(decoder.device)

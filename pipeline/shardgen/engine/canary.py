@@ -26,7 +26,7 @@ from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import CacheSizer
 from shardgen.kernels.checking import OperationCheck
 from shardgen.kernels.device import inputs_for, on_device
-from shardgen.kernels.layers import PAGE_SIZE
+from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE
 from shardgen.kernels.packer import MIN_SAVED_PAGES
 from shardgen.models.paged import PagedDecoder
 from shardgen.records import Failure, PreparedRequest
@@ -164,10 +164,11 @@ class Canary:
 
     def _fitting(self, requests: Sequence[PreparedRequest]) -> list[PreparedRequest]:
         decoder, context = self._decoder, self._model.config.get_text_config().max_position_embeddings
+        output = OUTPUT_TOKENS + BUFFERED_UPDATES * bool(decoder.spec.slot_bytes)  # until the state is written
         return [
-            replace(request, max_new_tokens=OUTPUT_TOKENS)
+            replace(request, max_new_tokens=output)
             for request in requests
-            if (length := request.length + OUTPUT_TOKENS) <= context and decoder.spec.holds(decoder.size, length)
+            if (length := request.length + output) <= context and decoder.spec.holds(decoder.size, length)
         ]
 
 

@@ -83,11 +83,11 @@ class Workload:
         rows = np.clip(expected.cache_bytes / row_bytes, 1, max_rows)
         weights = sum(one.nbytes for one in body.values()) + head.nbytes
         products = max(weights / rows / speed.bytes_a_second, 2 * (active + head.numel()) / speed.operations_a_second)
-        # Rows read a shared prefix together, and each reads and writes its recurrent state.
+        # Rows read a shared prefix together, and each reads its recurrent state.
         read = attended(
             own - outputs / 2 + shared / TILE + (length - shared) * (1 - 1 / samples) / np.minimum(samples, TILE)
         )
-        caches = np.dot(counts, samples * outputs * (read + 2 * spec.slot_bytes)) / speed.bytes_a_second
+        caches = np.dot(counts, samples * outputs * (read + spec.slot_traffic)) / speed.bytes_a_second
         return float(max(prefill + tokens * products + caches, tokens * HOST_SECONDS_A_TOKEN))
 
     def _tile_patches(self) -> int | None:

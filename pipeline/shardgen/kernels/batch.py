@@ -42,8 +42,7 @@ class Queries:
     places: Tensor  # [queries]: in its sequence
     shared: Tensor  # [queries]: how many of its first full-attention pages it reads together with others
     tiles: Tensor  # [queries // 2, TILE]: those that do so together, filled up with -1
-    # What moves recurrent state on, once it is known how many tokens of each draft are kept.
-    commits: list[Callable[[Tensor], None]] = field(default_factory=list)
+    buffered: Tensor | None = None  # [sequences] of decodes: the earlier tokens that are not in the recurrent state yet
     memo: dict[Any, Any] = field(default_factory=dict)
 
 

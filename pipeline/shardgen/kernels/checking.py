@@ -21,7 +21,7 @@ from shardgen.kernels.sampling import Filters
 
 OPERATIONS = (
     *("norm", "add_norm", "gate", "rotate", "store", "attend_pictures", "attend_prompts", "attend_pages"),
-    *("mix_experts", "delta_prompts", "convolution_step", "delta_step", "delta_runs"),
+    *("mix_experts", "delta_prompts", "convolution_step", "delta_step"),
 )
 # For the error of one token's output, as a share of its size. Rounding to bfloat16 once gives 0.002.
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.05}
@@ -61,12 +61,15 @@ class OperationCheck:
             return operation(*arguments)
         self._seen.add(signature)
         copies = _for_reference(arguments)
+        before = {
+            part: cache.clone() for one in copies if isinstance(one, DeltaLayer) for part, cache in one.caches.items()
+        }
         output = operation(*arguments)
         if name == "store":
             pairs = _stored(*arguments)
         else:
-            pairs = [(output, getattr(self._reference, name)(*copies)), *_changed_in_place(name, arguments, copies)]
-            pairs = pairs[name == "delta_runs" and len(arguments) > 5 :]  # advancing the state leaves no whole output
+            expected = getattr(self._reference, name)(*copies)
+            pairs = [(output, expected), *_changed_in_place(name, arguments, copies, before)]
         error = max(_error(ours, theirs) for ours, theirs in pairs)
         self.worst = max(self.worst, error)
         if error > TOLERANCE[self._dtype]:
@@ -92,18 +95,26 @@ def _for_reference(arguments: tuple[Any, ...]) -> list[Any]:
             copies[index] = replace(argument, memo={})
             if isinstance(layer := arguments[index - 1], DeltaLayer):
                 copies[index - 1] = small = replace(layer)
-                small.recent, small.state = layer.recent[argument.slots].float(), layer.state[argument.slots]
-                copies[index] = replace(argument, slots=torch.arange(len(small.state), device=small.state.device))
+                vars(small).update({name: cache[argument.slots].float() for name, cache in layer.caches.items()})
+                slots = torch.arange(len(small.state), device=small.state.device)
+                copies[index] = replace(argument, slots=slots, memo={})
     return copies
 
 
-def _changed_in_place(name: str, arguments: tuple[Any, ...], copies: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+def _changed_in_place(
+    name: str, arguments: tuple[Any, ...], copies: list[Any], before: dict[str, Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """`before` has a delta layer's slots as they were."""
     if name == "add_norm":
         yield arguments[0], copies[0]
     for index, layer in enumerate(arguments):
         if isinstance(layer, DeltaLayer):
-            slots = arguments[index + 1].slots
-            yield from ((layer.recent[slots], copies[index].recent), (layer.state[slots], copies[index].state))
+            for part, cache in layer.caches.items():
+                ours, theirs = cache[arguments[index + 1].slots].float(), copies[index].caches[part]
+                # Entries that neither side wrote hold whatever was in that memory.
+                is_stale = ours.view(torch.int32) == before[part].view(torch.int32)
+                is_stale &= theirs.view(torch.int32) == before[part].view(torch.int32)
+                yield ours.masked_fill(is_stale, 0), theirs.masked_fill(is_stale, 0)
 
 
 def _stored(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> list[tuple[Tensor, Tensor]]:

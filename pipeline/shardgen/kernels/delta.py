@@ -43,12 +43,20 @@ def delta_rule(
     return torch.cat(outputs, 1).transpose(0, 1), state
 
 
-def delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
-    """One token for each row, updating `state` in place. q, k, v: [rows, heads, size]."""
+def delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One token for each row, updating `state` in place: its outputs and its writes. q, k, v: [rows, heads, size]."""
     q, k = (tensor[..., None, :] for tensor in _unit_heads(q, k, v.shape[1]))
     state *= g.exp()[..., None, None]
-    state.addcmul_(k.mT, beta.float()[..., None, None] * (v.float()[..., None, :] - k @ state))
-    return (q @ state)[..., 0, :]
+    writes = beta.float()[..., None, None] * (v.float()[..., None, :] - k @ state)
+    return (q @ state.addcmul_(k.mT, writes))[..., 0, :], writes[..., 0, :]
+
+
+def replay(keys: Tensor, writes: Tensor, decays: Tensor, state: Tensor) -> None:
+    """Applies earlier steps' updates to `state`. keys, writes: [rows, updates, heads, size]."""
+    since = decays.flip(1).cumsum(1).flip(1)  # the log decay from each update's start to the end
+    faded = (writes * (since - decays).exp()[..., None]).transpose(1, 2)
+    state *= since[:, 0, :, None, None].exp()
+    state.flatten(0, 1).baddbmm_(_unit(keys, writes.shape[2]).permute(0, 2, 3, 1).flatten(0, 1), faded.flatten(0, 1))
 
 
 @torch.inference_mode(False)  # fla remembers what it derives from a tensor only if that is no inference tensor
@@ -63,12 +71,11 @@ def fla_borders(lengths: list[int], device: torch.device) -> dict[str, Tensor]:
 
 
 def _unit_heads(q: Tensor, k: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:
-    """Normalised, the queries scaled, and each head repeated for the value heads that it serves."""
+    return _unit(q, value_heads) * q.shape[-1] ** -0.5, _unit(k, value_heads)
 
-    def unit(x: Tensor) -> Tensor:
-        x = x.float()
-        return (x * (x.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()).repeat_interleave(
-            value_heads // x.shape[1], 1
-        )
 
-    return unit(q) * q.shape[-1] ** -0.5, unit(k)
+def _unit(x: Tensor, value_heads: int) -> Tensor:
+    """Normalised, and each head repeated for the value heads that it serves."""
+    x = x.float()
+    x = x * (x.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()
+    return x.repeat_interleave(value_heads // x.shape[-2], -2)

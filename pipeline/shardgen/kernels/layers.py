@@ -1,5 +1,6 @@
 """The per-layer tensors that kernels work on. Each cache has one place more than was asked for: the scratch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -7,7 +8,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from shardgen.kernels.batch import Prompts
+
 PAGE_SIZE = 32
+# Decoding writes a sequence's recurrent state once so many updates are buffered. Fewer would write it more often, and
+# more would make the buffer longer to read.
+BUFFERED_UPDATES = 12
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
@@ -70,7 +76,11 @@ class KVLayer:
 
 @dataclass(eq=False)
 class DeltaLayer:
-    """One gated delta-rule layer: its small weights, and a slot of state for each row."""
+    """One gated delta-rule layer: its small weights, and a slot of state for each row.
+
+    As in ReplaySSM, a decoded token's update goes to a short buffer, and is replayed onto the state as that is read.
+    The buffers are rings, indexed by a token's place. So a rejected draft is just overwritten.
+    """
 
     key_heads: int
     key_size: int
@@ -79,25 +89,68 @@ class DeltaLayer:
     conv_weight: Tensor  # [channels, width]; the channels are the queries, keys and values side by side
     decay_rate: Tensor  # [value heads], float32, negative
     decay_bias: Tensor  # [value heads], float32
-    recent: Tensor = field(init=False)  # [slots + 1, channels, width]: the convolution's latest inputs
+    draft_tokens: int = 0  # the most that a step may have for a sequence
+    recent: Tensor = field(init=False)  # [slots + 1, ring, channels]: the convolution's latest inputs
     state: Tensor = field(init=False)  # [slots + 1, value heads, key size, value size], float32
+    # A buffered update is: state = state * exp(decay) + outer(key / |key|, write).
+    keys: Tensor = field(init=False)  # [slots + 1, ring, key heads, key size]
+    writes: Tensor = field(init=False)  # [slots + 1, ring, value heads, value size], float32
+    decays: Tensor = field(init=False)  # [slots + 1, ring, value heads], float32
 
     @property
     def slot_bytes(self) -> int:
-        return self.conv_weight.nbytes + 4 * self.value_heads * self.key_size * self.value_size
+        return sum(math.prod(shape) * like.itemsize for like, shape in self._layout().values())
+
+    @property
+    def decode_bytes(self) -> float:
+        """What a row's decode step reads and writes of its slot, on average."""
+        sizes = {name: math.prod(shape[1:]) * like.itemsize for name, (like, shape) in self._layout().items()}
+        state, update = sizes["state"] * self.value_heads, sizes["keys"] + sizes["writes"] + sizes["decays"]
+        return state * (1 + 1 / BUFFERED_UPDATES) + update * (BUFFERED_UPDATES + 3) / 2 + self.conv_weight.nbytes
+
+    @property
+    def caches(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._layout()}
+
+    def _layout(self) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
+        """The rings are so long that a step writes no entry that it reads."""
+        channels, width = self.conv_weight.shape
+        ring = BUFFERED_UPDATES + 1 + 2 * self.draft_tokens
+        return {
+            "recent": (self.conv_weight, (width + self.draft_tokens, channels)),
+            "state": (self.decay_rate, (self.value_heads, self.key_size, self.value_size)),
+            "keys": (self.conv_weight, (ring, self.key_heads, self.key_size)),
+            "writes": (self.decay_rate, (ring, self.value_heads, self.value_size)),
+            "decays": (self.decay_rate, (ring, self.value_heads)),
+        }
 
     def allocate(self, slots: int) -> None:
-        self.recent = self.conv_weight.new_empty(slots + 1, *self.conv_weight.shape)
-        self.state = self.decay_rate.new_empty(slots + 1, self.value_heads, self.key_size, self.value_size)
-        self.recent[-1] = self.state[-1] = 0
+        for name, (like, shape) in self._layout().items():
+            setattr(self, name, cache := like.new_empty(slots + 1, *shape))
+            cache[-1] = 0
 
     def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
+        """Only a prefill's state is ever copied or prefilled further, and it has nothing buffered."""
         self.recent[targets], self.state[targets] = self.recent[sources], self.state[sources]
 
-    def at_start(self, slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """The slots' `recent` and `state`, or zeros for a sequence that has computed no token yet."""
-        is_new = (lengths == 0)[:, None, None]
-        return self.recent[slots].masked_fill_(is_new, 0), self.state[slots].masked_fill_(is_new[..., None], 0)
+    def inputs_before(self, slots: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The index in `recent` of the `width` inputs before each place."""
+        lags = torch.arange(-self.conv_weight.shape[1], 0, device=places.device)
+        return slots[:, None].long(), (places[:, None] + lags) % self.recent.shape[1]
+
+    def at_start(self, prompts: Prompts) -> tuple[Tensor, Tensor]:
+        """Each chunk's latest inputs, [chunks, channels, width], and its state. Zeros if it has no past."""
+        if "rings" not in prompts.memo:
+            places = prompts.pasts, prompts.pasts + prompts.bounds.diff()
+            prompts.memo["rings"] = [self.inputs_before(prompts.slots, one) for one in places], prompts.pasts == 0
+        (before, _), is_new = prompts.memo["rings"]
+        recent, state = self.recent[before].mT, self.state[prompts.slots]
+        return recent.masked_fill_(is_new[:, None, None], 0), state.masked_fill_(is_new[:, None, None, None], 0)
+
+    def at_end(self, prompts: Prompts, recent: Tensor, state: Tensor) -> None:
+        """Stores what `at_start` gave, as it is after the chunks."""
+        (_, after), _ = prompts.memo["rings"]
+        self.recent[after], self.state[prompts.slots] = recent.mT, state
 
     def split(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[..., channels] as queries, keys and values, each [..., heads, size]."""

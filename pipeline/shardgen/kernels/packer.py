@@ -62,7 +62,7 @@ class Packer:
 
     def static_buffer(self, tokens: int) -> Tensor:
         """Room for any decodes of up to so many tokens."""
-        size = tokens * (10 + TILE // 2 + len(self._pools)) + 16 * ALIGNMENT
+        size = tokens * (13 + TILE // 2 + len(self._pools)) + 20 * ALIGNMENT
         return torch.zeros(size, dtype=torch.int32, device=self._device)
 
     def write_tables(self, writes: Sequence[TableWrite]) -> None:
@@ -186,6 +186,8 @@ class Packer:
     def _decode_arrays(self, decodes: Decodes, shape: GraphShape | None) -> Arrays:
         count, columns = len(decodes.slots), np.stack(decodes[:4])
         bounds, slots, tokens = np.arange(count + 1), decodes.slots, np.zeros(count, np.int32)
+        buffered = np.zeros(shape.sequences if shape else count, int)
+        buffered[:count] = 0 if decodes.buffered is None else decodes.buffered
         if decodes.drafts:
             bounds, owners, offsets = TokenRuns.of([1 + len(draft) for draft in decodes.drafts])
             columns = columns[:, owners]
@@ -208,6 +210,7 @@ class Packer:
             "shared_pages": shared,
             "bounds": bounds,
             "slots": slots % (self._slots + 1),
+            "buffered": buffered,
         }
 
     def _query_arrays(self, slots: NDArray[Any], places: NDArray[Any], shared_pages: NDArray[Any]) -> Arrays:

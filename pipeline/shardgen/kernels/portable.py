@@ -11,7 +11,16 @@ from torch import Tensor
 
 from shardgen.kernels import attention, delta, sampling
 from shardgen.kernels.batch import Pictures, Prompts, Queries
-from shardgen.kernels.layers import PAGE_SIZE, Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
+from shardgen.kernels.layers import (
+    BUFFERED_UPDATES,
+    PAGE_SIZE,
+    Activation,
+    DeltaLayer,
+    Experts,
+    KVLayer,
+    Norm,
+    Rotation,
+)
 
 # oneDNN chooses a weight layout for a row count. This one serves a few rows and thousands alike.
 PACKED_FOR_ROWS = 64
@@ -105,60 +114,47 @@ class Kernels:
 
     def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, prompts: Prompts) -> Tensor:
         """Convolution and delta rule for each chunk, from the state in its slot, which it advances."""
-        outputs, width = [], layer.conv_weight.shape[1]
+        outputs, width, (recents, states) = [], layer.conv_weight.shape[1], layer.at_start(prompts)
         parts = (tensor.split(prompts.lengths) for tensor in (channels, *layer.gates(a, b)))
-        for slot, recent, state, inputs, g, beta in zip(
-            prompts.slots.split(1), *layer.at_start(prompts.slots, prompts.pasts), *parts, strict=True
-        ):
-            inputs = torch.cat([recent.T, inputs])
+        for chunk, (inputs, g, beta) in enumerate(zip(*parts, strict=True)):
+            inputs = torch.cat([recents[chunk].T, inputs])
             convolved = delta.convolve(inputs, layer.conv_weight)[width:]
-            output, layer.state[slot] = delta.delta_rule(*layer.split(convolved), g, beta, state)
-            layer.recent[slot] = inputs[-width:].T
+            output, states[chunk] = delta.delta_rule(*layer.split(convolved), g, beta, states[chunk])
+            recents[chunk] = inputs[-width:].T
             outputs.append(output)
+        layer.at_end(prompts, recents, states)
         return torch.cat(outputs).to(channels.dtype)
 
     def convolution_step(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
-        slots = decodes.slots.long()
-        layer.recent[slots] = recent = torch.cat([layer.recent[slots][..., 1:], channels[..., None]], -1)
-        return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype)
+        """For each decode, and each token of its draft."""
+        tokens = torch.arange(len(channels), device=channels.device)
+        owners = torch.bucketize(tokens, decodes.bounds[1:], right=True)
+        slots = F.pad(decodes.slots, (0, 1), value=-1)[owners]  # a graph's filler may belong to no sequence
+        layer.recent[slots, decodes.places % layer.recent.shape[1]] = channels
+        inputs = layer.recent[layer.inputs_before(slots, decodes.places + 1)]
+        return F.silu((inputs.float() * layer.conv_weight.T).sum(1)).to(channels.dtype)
 
     def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
-        slots = decodes.slots.long()
-        state = layer.state[slots]
-        output = delta.delta_step(*layer.split(convolved), *layer.gates(a, b), state)
-        layer.state[slots] = state
-        return output.to(convolved.dtype)
-
-    def convolution_runs(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> tuple[Tensor, Tensor]:
-        """Several tokens a row, leaving the slots alone. Also gives what `recent` would be after each token."""
-        width, places = layer.conv_weight.shape[1], torch.arange(len(channels), device=channels.device)
-        owner = torch.bucketize(places, decodes.bounds[1:], right=True)
-        offsets, slots = places - decodes.bounds[owner], decodes.slots[owner].long()
-        taps = [
-            torch.where(
-                (offsets >= lag)[:, None],
-                channels.roll(lag, 0),
-                layer.recent[slots, :, (width + offsets - lag).clamp(max=width - 1)],
-            )
-            for lag in reversed(range(width))
-        ]
-        recent = torch.stack(taps, -1)
-        return F.silu((recent.float() * layer.conv_weight).sum(-1)).to(channels.dtype), recent
-
-    def delta_runs(
-        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries, kept: Tensor | None = None
-    ) -> Tensor:
-        """Several tokens a row, leaving the slots alone. With `kept`, it advances each by so many instead."""
-        slots, starts = decodes.slots.long(), decodes.bounds[:-1].long()
-        counts = decodes.bounds.diff() if kept is None else kept
-        inputs, state = (*layer.split(convolved), *layer.gates(a, b)), layer.state[slots]
+        """Buffers those tokens' updates. The earlier ones go into the state if there are BUFFERED_UPDATES of them."""
+        assert decodes.buffered is not None
+        slots, firsts, ring = decodes.slots.long(), decodes.bounds[:-1].long(), layer.keys.shape[1]
+        state, counts = layer.state[slots], decodes.bounds.diff()
+        if most := int(decodes.buffered.max()):
+            lags = torch.arange(-most, 0, device=slots.device)
+            entries = slots[:, None], (decodes.places[firsts.clamp(max=len(convolved) - 1), None] + lags) % ring
+            updates = layer.keys[entries], layer.writes[entries], layer.decays[entries]
+            for update in updates:
+                update[lags < -decodes.buffered[:, None]] = 0
+            delta.replay(*updates, state)
+            full = decodes.buffered >= BUFFERED_UPDATES
+            layer.state[slots[full]] = state[full]
+        inputs = (*layer.split(convolved), *layer.gates(a, b))
         output = convolved.new_zeros(len(convolved), layer.value_heads, layer.value_size)
         for offset in range(int(counts.max())):
-            rows = (counts > offset).nonzero()[:, 0]
-            tokens, row_states = starts[rows] + offset, state[rows]
-            q, k, v, g, beta = (tensor[tokens] for tensor in inputs)
-            output[tokens] = delta.delta_step(q, k, v, g, beta, row_states).to(output.dtype)
-            state[rows] = row_states
-        if kept is not None:
-            layer.state[slots] = state
+            if not (going_on := counts > offset).all():
+                slots, firsts, counts, state = (tensor[going_on] for tensor in (slots, firsts, counts, state))
+            q, k, v, g, beta = (tensor[firsts + offset] for tensor in inputs)
+            entries = slots, decodes.places[firsts + offset] % ring
+            mixed, layer.writes[entries] = delta.delta_step(q, k, v, g, beta, state)
+            output[firsts + offset], layer.keys[entries], layer.decays[entries] = mixed.to(output.dtype), k, g
         return output

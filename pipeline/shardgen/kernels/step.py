@@ -33,6 +33,7 @@ class Decodes(NamedTuple):
     position_shifts: NDArray[Any]  # its rotary position less that place
     shared_pages: NDArray[Any]  # so many of its first full-attention pages may be other sequences' too
     drafts: Sequence[Sequence[int]] = ()  # one for each sequence, or none at all
+    buffered: NDArray[Any] | None = None  # as in `Queries`. The decoder counts them
 
     @classmethod
     def of(cls, slots: Sequence[int], starts: Sequence[int], drafts: Sequence[Sequence[int]] = ()) -> "Decodes":

@@ -31,6 +31,7 @@ class CacheSpec:
     page_bytes: tuple[int, ...]  # one per pool
     slot_bytes: int = 0  # a sequence's recurrent state
     lookback: int = 0  # tokens behind a window that are still read
+    slot_traffic: float = 0  # the bytes of its slot that a sequence's decode step reads and writes
 
     def prefix_slots(self, rows: int) -> int:
         """Beside those of so many rows: slots for the recurrent state at the end of shared prefixes."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.device import Download, on_device
-from shardgen.kernels.layers import PAGE_SIZE
+from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.step import SCRATCH, CacheUpdate, Chunk, Decodes, Step
 from shardgen.models.assistant import LOOKBACK, Assistant
@@ -34,7 +34,6 @@ class Forward(NamedTuple):
     logits: Tensor
     hidden: Tensor
     slots: Tensor  # one for each chunk and decode
-    commits: list[Callable[[Tensor], None]]
 
 
 class Accepted(NamedTuple):
@@ -58,14 +57,23 @@ class PagedDecoder:
         self.assistant = None if assistant is None else Assistant(assistant, text_model)
         self._like: Tensor = text_model.backbone.embed_tokens.weight.detach()
         self.device = self._like.device
+        self.text_model.logits(self._like[:1])  # readies the head now, so that its memory is counted
+        self.expect_drafts(0)
+
+    def expect_drafts(self, draft_tokens: int) -> None:
+        """Makes room for drafts of up to so many tokens in `spec`, and releases the caches."""
+        text_model, vision, self._draft_tokens = self.text_model, self.vision, draft_tokens
+        for layer in text_model.delta_layers:
+            layer.draft_tokens = draft_tokens
         layers = text_model.kv_layers
         windows = sorted({kv.window for kv in layers}, key=lambda window: window or torch.inf)
         page_bytes = [sum(kv.page_bytes(self._like.dtype) for kv in layers if kv.window == one) for one in windows]
         if vision and page_bytes:  # a running sequence keeps its pictures' embeddings, in case it is prefilled again
             page_bytes[-1] += PAGE_SIZE * self._like[0].nbytes * vision.levels
         slot_bytes = sum(layer.slot_bytes for layer in text_model.delta_layers)
-        self.spec = CacheSpec(PAGE_SIZE, tuple(windows), tuple(page_bytes), slot_bytes, LOOKBACK * bool(self.assistant))
-        self.text_model.logits(self._like[:1])  # readies the head now, so that its memory is counted
+        traffic = sum(layer.decode_bytes for layer in text_model.delta_layers)
+        lookback = LOOKBACK * bool(self.assistant)
+        self.spec = CacheSpec(PAGE_SIZE, tuple(windows), tuple(page_bytes), slot_bytes, lookback, traffic)
         self.release()
 
     @property
@@ -87,6 +95,7 @@ class PagedDecoder:
         # Without pages there is only filler, whose chunks may have any length.
         longest = max(FILLER_TOKENS, min(context, (pools.get(None) or context) * PAGE_SIZE))
         self.size, self.packer = size, Packer(pools, size.rows, slots, longest, self.device)
+        self._state_lengths = np.zeros(slots + 1, int)  # by slot: the tokens that are in its recurrent state
         self._graphs: list[DecodeGraphs] = []  # without drafts, and then with them
         self._assistant_graphs: DecodeGraphs | None = None
         for kv in self.text_model.kv_layers:
@@ -102,11 +111,11 @@ class PagedDecoder:
         torch.cuda.empty_cache()  # hands the blocks back to CUDA, as the next caches have other sizes
 
     @torch.inference_mode()
-    def capture_graphs(self, capture: Capture, draft_tokens: int = 0) -> None:
-        rows, hidden = self.size.rows, self.text_model.hidden
+    def capture_graphs(self, capture: Capture) -> None:
+        rows, hidden, draft_tokens = self.size.rows, self.text_model.hidden, self._draft_tokens
         with on_device(self.device):
             graphs = [DecodeGraphs(hidden, self.packer, capture, rows, rows)]
-            if draft_tokens and not self.text_model.delta_layers:  # recurrent state takes drafts in two passes
+            if draft_tokens:
                 tokens = min(rows * (1 + draft_tokens), MAX_CAPTURED_TOKENS)
                 graphs.append(DecodeGraphs(hidden, self.packer, capture, rows, tokens, 1 + draft_tokens))
             if self.assistant:
@@ -146,10 +155,8 @@ class PagedDecoder:
                 self._update_cache(step.cache_update)
             hidden, batch = self._hidden(step)
             count = len(step.chunks) + (len(step.decodes.slots) if step.decodes else 0)
-            logits, newest = self.text_model.logits(hidden), batch.newest
-            return Forward(
-                step, logits, hidden[:count] if step.chunks else hidden, newest.slots[:count], newest.commits
-            )
+            logits = self.text_model.logits(hidden)
+            return Forward(step, logits, hidden[:count] if step.chunks else hidden, batch.newest.slots[:count])
 
     @torch.inference_mode()
     def commit(self, forward: Forward, tokens: Tensor) -> SampledTokens:
@@ -160,10 +167,7 @@ class PagedDecoder:
                 chosen = [token for (token,) in sampled.wait()]
                 firsts = list(accumulate((1 + len(draft) for draft in decodes.drafts), initial=0))[:-1]
                 runs = [_accepted(draft, chosen, first) for draft, first in zip(decodes.drafts, firsts, strict=True)]
-                kept = np.array(list(map(len, runs)))
-                sent = self.packer.send({"kept": kept, "lasts": firsts + kept - 1})
-                while forward.commits:
-                    forward.commits.pop()(sent["kept"])
+                sent = self.packer.send({"lasts": firsts + np.array(list(map(len, runs))) - 1})
                 sampled, tokens, hidden = Accepted(runs), tokens[sent["lasts"]], hidden[sent["lasts"]]
             if self.assistant:
                 self.assistant.hidden[forward.slots] = hidden
@@ -183,7 +187,7 @@ class PagedDecoder:
             return Download(torch.stack([advance().clone() for _ in range(depth)], 1)).wait()
 
     def _hidden(self, step: Step) -> tuple[Tensor, Batch]:
-        chunks, decodes = step.chunks, step.decodes
+        chunks, decodes = step.chunks, self._with_buffered(step) if self.text_model.delta_layers else step.decodes
         if decodes and not chunks:
             lengths = [1 + len(draft) for draft in decodes.drafts] or [1]
             for graphs in self._graphs:
@@ -197,6 +201,18 @@ class PagedDecoder:
         batch = self.packer.pack([*chunks, *filler], decodes)
         hidden = self.text_model.hidden(batch)
         return torch.cat([hidden[: len(chunks)], hidden[len(chunks) + len(filler) :]]) if filler else hidden, batch
+
+    def _with_buffered(self, step: Step) -> Decodes | None:
+        """Follows what the kernels will write to each slot's recurrent state in this step."""
+        for chunk in step.chunks:
+            self._state_lengths[chunk.slot] = chunk.start + len(chunk.tokens)
+        if not (decodes := step.decodes):
+            return None
+        assert max(map(len, decodes.drafts), default=0) <= self._draft_tokens, "the buffers have no room for this draft"
+        self._state_lengths[SCRATCH] = 0
+        buffered = decodes.starts - self._state_lengths[decodes.slots]
+        self._state_lengths[decodes.slots] += buffered * (buffered >= BUFFERED_UPDATES)
+        return decodes._replace(buffered=buffered)
 
     def _update_cache(self, update: CacheUpdate) -> None:
         if update.tables:

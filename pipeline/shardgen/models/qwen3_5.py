@@ -41,17 +41,7 @@ class DeltaMixer:
 
     def _decode(self, decodes: Queries, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
         kernels, layer = self._kernels, self.layer
-        if decodes.max_per_sequence == 1:
-            return kernels.delta_step(kernels.convolution_step(channels, layer, decodes), a, b, layer, decodes)
-        # State cannot be moved back. So a draft leaves it as it is, and the kept tokens go through the rule again.
-        (convolved, recent), a, b = kernels.convolution_runs(channels, layer, decodes), a.clone(), b.clone()
-
-        def commit(kept: Tensor) -> None:
-            kernels.delta_runs(convolved, a, b, layer, decodes, kept)
-            layer.recent[decodes.slots] = recent[decodes.bounds[:-1] + kept - 1]
-
-        decodes.commits.append(commit)
-        return kernels.delta_runs(convolved, a, b, layer, decodes)
+        return kernels.delta_step(kernels.convolution_step(channels, layer, decodes), a, b, layer, decodes)
 
 
 class Qwen35Model(PreNormModel):

@@ -31,11 +31,9 @@ class FusedKernels(Kernels):
         super().__init__()
         self._fla_rule: Any = _optional("fla.ops.gated_delta_rule") if delta_rule else None
         self._fla_conv = _optional("fla.modules.causal_conv1d.ops") if self._fla_rule else None
-        self._conv1d = _optional("causal_conv1d") if delta_rule else None
         self.names = {
-            **dict.fromkeys(("attention", "sampling", "experts", "delta_step"), "triton"),
+            **dict.fromkeys(("attention", "sampling", "experts", "delta_step", "convolution_step"), "triton"),
             "delta_prefill": "fla" if self._fla_conv else "torch",
-            "convolution_step": "causal_conv1d" if self._conv1d else "fla" if self._fla_conv else "torch",
         }
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -71,12 +69,6 @@ class FusedKernels(Kernels):
     def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
         return recurrent.delta_step(convolved, a, b, layer, decodes)
 
-    def delta_runs(
-        self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries, kept: Tensor | None = None
-    ) -> Tensor:
-        counts = decodes.bounds.diff() if kept is None else kept
-        return recurrent.delta_step(convolved, a, b, layer, decodes, counts, write=kept is not None)
-
     def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, prompts: Prompts) -> Tensor:
         if not self._fla_conv:
             return super().delta_prompts(channels, a, b, layer, prompts)
@@ -84,11 +76,11 @@ class FusedKernels(Kernels):
             prompts.memo["borders"] = fla_borders(prompts.lengths, channels.device)
         borders = prompts.memo["borders"]
         # Also where no chunk has a past: without a state, fla would compile and tune its kernels a second time.
-        recent, state = layer.at_start(prompts.slots, prompts.pasts)
+        recent, state = layer.at_start(prompts)
         convolved, recent = self._fla_conv.causal_conv1d(
             channels[None],
             layer.conv_weight,
-            initial_state=recent,
+            initial_state=recent.contiguous(),
             activation="silu",
             output_final_state=True,
             **borders,
@@ -103,21 +95,9 @@ class FusedKernels(Kernels):
             use_qk_l2norm_in_kernel=True,
             **borders,
         )
-        layer.recent[prompts.slots], layer.state[prompts.slots] = recent, state
+        layer.at_end(prompts, recent, state)
         mixed: Tensor = output[0]
         return mixed
 
     def convolution_step(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
-        convolved: Tensor
-        if self._conv1d:
-            convolved = self._conv1d.causal_conv1d_update(
-                channels, layer.recent, layer.conv_weight, activation="silu", conv_state_indices=decodes.slots
-            )
-        elif self._fla_conv:
-            slots = decodes.slots
-            convolved, layer.recent[slots] = self._fla_conv.causal_conv1d_update(
-                channels, layer.recent[slots], weight=layer.conv_weight, activation="silu"
-            )
-        else:
-            convolved = super().convolution_step(channels, layer, decodes)
-        return convolved
+        return recurrent.convolution_step(channels, layer, decodes)
