@@ -25,6 +25,7 @@ NO_LAUNCH = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"
 GATHERS, SCATTERS = {"embedding", "index", "index_select", "gather"}, {"index_put_", "index_copy_", "scatter_"}
 # Our kernels' arguments of which a step reads only a part, that depends on its rows' lengths.
 CACHES = {"keys", "values", "cached_keys", "cached_values", "tables", "states", "recent", "writes", "decays"}
+FP8_SPEEDUP = 2  # of the tensor cores, by their maker's figures
 
 
 class HostWaitError(Exception):
@@ -35,7 +36,7 @@ class Launch(NamedTuple):
     name: str
     is_triton: bool
     nbytes: int  # read and written, apart from the caches
-    operations: int  # of matrix products, apart from attention's
+    operations: int  # of matrix products, apart from attention's. Those in FP8 count half
 
 
 def _bytes_of(values: Any) -> int:
@@ -82,7 +83,8 @@ class FakeCuda(TorchDispatchMode):
             if name in GATHERS | SCATTERS:
                 nbytes = 2 * _bytes_of(output if name in GATHERS else args[1:])
             count = flop_registry.get(op.overloadpacket, lambda *_, **__: 0)
-            self.launches.append(Launch(name, False, nbytes, count(*args, **kwargs, out_val=output)))
+            operations = count(*args, **kwargs, out_val=output) // (FP8_SPEEDUP if "scaled_mm" in name else 1)
+            self.launches.append(Launch(name, False, nbytes, operations))
         return output
 
     def _check_copy(self, on_host: list[torch.Tensor], args: Any, kwargs: Any) -> None:
@@ -96,8 +98,12 @@ class FakeCuda(TorchDispatchMode):
         if any(torch.is_tensor(value) and not isinstance(value, FakeTensor) for value in named.values()):
             raise HostWaitError(f"{kernel.fn.__name__} was given a host tensor")
         nbytes = _bytes_of([value for name, value in named.items() if name not in CACHES])
-        # The experts' kernel multiplies each row of its output by one expert's matrix.
-        operations = 2 * len(named["out"]) * named["experts"].shape[1:].numel() if "experts" in named else 0
+        # Each row of a product's output is multiplied by one matrix, which may be an expert's.
+        operations = 0
+        if (matrix := named.get("experts", named.get("matrix"))) is not None:
+            operations = (
+                2 * len(named["out"]) * matrix.shape[-2:].numel() // (FP8_SPEEDUP if matrix.itemsize == 1 else 1)
+            )
         self.launches.append(Launch(kernel.fn.__name__, True, nbytes, operations))
 
     @contextmanager

@@ -12,6 +12,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardgen.models import loading
+from shardgen.models.checkpoint import Fp8Scheme, fp8_scheme
+from shardgen.models.fp8_loading import quantize_model, without_quantization
 
 # Low enough that rounding errors do not grow from layer to layer, as they do not in a trained model.
 GAIN = 0.5
@@ -119,11 +121,20 @@ def gemma4_31b(tiny: bool) -> tuple[Any, Any]:
     )
 
 
+def in_fp8(config: Any, processor: Any, blocks: list[int] | None) -> tuple[Any, Any]:
+    """With Qwen's scales by block, or with one for each row, as `--quantize fp8` gives."""
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": blocks}
+    return config, processor
+
+
 MODELS: dict[str, Callable[[bool], tuple[Any, Any]]] = {
     "Qwen3.5-9B": qwen3_5,
     "Qwen3.5-35B-A3B": lambda tiny: qwen3_5(tiny, moe=True),
     "Qwen3-VL-8B": qwen3_vl_8b,
     "Gemma-4-31B": gemma4_31b,
+    "Qwen3.5-9B-FP8": lambda tiny: in_fp8(*qwen3_5(tiny), blocks=None),
+    "Qwen3.5-35B-A3B-FP8": lambda tiny: in_fp8(*qwen3_5(tiny, moe=True), blocks=[128, 128]),
+    "Qwen3-VL-8B-FP8": lambda tiny: in_fp8(*qwen3_vl_8b(tiny), blocks=[128, 128]),
 }
 
 
@@ -160,7 +171,13 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
 def install() -> None:
     """As a hook of `timed_run`: the job makes its weights on the device, and reads none."""
 
-    def load_model(name: loading.ModelName, devices: list[torch.device], dtype: torch.dtype) -> loading.LoadedModel:
-        return loading._load(name, lambda _, config, __: random_model(config, devices[0], dtype))
+    def load_model(name: Any, devices: list[torch.device], dtype: torch.dtype, quantize: bool, keep_fp8: bool) -> Any:
+        def make(_: Any, config: Any, __: Path) -> Any:
+            model = random_model(without_quantization(config), devices[0], dtype)
+            if (scheme := fp8_scheme(config)) or quantize:
+                quantize_model(model, scheme or Fp8Scheme(), keep_fp8)
+            return model
+
+        return loading._load(name, make)
 
     loading.load_model = load_model

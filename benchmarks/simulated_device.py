@@ -28,7 +28,7 @@ from shardgen.kernels.portable import Kernels
 from shardgen.kernels.step import CacheUpdate
 from shardgen.llm import config, llm, media_processes, prefetch
 from shardgen.models import families, loading, paged
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.vision.base import ENCODED_BYTES, PATCHES_AT_ONCE, VisionInput
 from shardgen.prepare.preparer import Preparer
 
@@ -156,8 +156,8 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
     """The weights and caches have only shapes. The peak of a step is `shardgen plan`'s estimate, and no canary runs."""
     models = []
 
-    def load_model(name: Any, *_: Any) -> Any:
-        models.append(loading.load_meta_model(name, torch.bfloat16))
+    def load_model(name: Any, devices: Any, dtype: Any, quantize: bool, keep_fp8: bool) -> Any:
+        models.append(loading.load_meta_model(name, torch.bfloat16, quantize))
         return models[0]
 
     def measure_budget(loaded: Any, decoder: Any, asked: Any, rows: int, _: Any) -> tuple[int, int]:
@@ -178,7 +178,7 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
     build.free_memory = lambda _: (
         MEMORY_BYTES - CUDA_CONTEXT_BYTES - sum(weight.nbytes for weight in models[0].model.parameters())
     )
-    paged.Packer = lambda *sizes: Packer(*sizes[:-1], torch.device("cpu"))
+    paged.Packer = lambda *sizes: Packer(*sizes[:4], torch.device("cpu"))
     paged.Download, paged.on_device = download, lambda _: on_device(torch.device("cpu"))
     llm.free_host_memory, prefetch.usable_cores = lambda: HOST_MEMORY_BYTES, lambda: CORES
 

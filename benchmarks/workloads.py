@@ -31,6 +31,9 @@ WORKLOADS = {
     "qwen-moe-captions": Workload("Qwen3.5-35B-A3B", 2560),
     "qwen-vl-captions": Workload("Qwen3-VL-8B", 2560),
     "gemma-captions": Workload("Gemma-4-31B", 640),
+    "qwen-fp8": Workload("Qwen3.5-9B-FP8", 2560),
+    "qwen-moe-fp8": Workload("Qwen3.5-35B-A3B-FP8", 2560),
+    "qwen-vl-fp8": Workload("Qwen3-VL-8B-FP8", 2560),
 }
 
 

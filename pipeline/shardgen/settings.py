@@ -89,6 +89,9 @@ class GeneratorSettings(DeviceSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "auto is bfloat16 on CUDA and float32 on a CPU."
     )
+    quantize: Literal["fp8"] | None = _setting(
+        None, "Quantize the text model's weights at load. An FP8 checkpoint needs no flag."
+    )
     processor_option: Options = _setting(
         {}, "Option for the model's image or video processor, with a JSON value. Repeatable."
     )
@@ -148,9 +151,9 @@ class GeneratorSettings(DeviceSettings):
     top_logprobs: Annotated[int, Range(int, 0, MAX_TOP_LOGPROBS)] = _setting(
         0, "Also give the K likeliest tokens at each place. It implies --logprobs."
     )
-    drafter: Location = _setting("none", "For speculative decoding: none, ngram, or a Gemma 4 assistant's name.")
+    drafter: Location = _setting("none", "For speculative decoding: none, ngram, mtp, or a Gemma 4 assistant's name.")
     draft_tokens: Annotated[int | None, Range(int, 1, 64)] = _setting(
-        None, "Maximum draft tokens per row and step. Default: the assistant's own, else 6; 8 for ngram."
+        None, "Maximum draft tokens per row and step. Default: the assistant's own, else 6; 8 for ngram, 3 for mtp."
     )
     require_fast_kernels: bool = _setting(False, "Exit 3 unless `shardgen check` passes and no slow path is taken.")
 

@@ -1,12 +1,15 @@
 """The canary's bfloat16 limits must lie between a real model's rounding noise and a faulty kernel's error."""
 
+from dataclasses import replace
+from functools import partialmethod
+
 import pytest
 import torch
 
 from shardgen.engine import canary
 from shardgen.kernels import checking
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_model
@@ -49,3 +52,27 @@ def test_a_fault_is_over_twice_each(real, monkeypatch, fault):
         monkeypatch.setitem(module.TOLERANCE, torch.bfloat16, 2 * module.TOLERANCE[torch.bfloat16])
         with pytest.raises(canary.CanaryError, match=message):
             check()
+
+
+def test_in_fp8_sound_kernels_pass_and_faults_do_not(monkeypatch):
+    name = ModelName("HuggingFaceTB/SmolLM2-135M-Instruct")
+    loaded = load_model(name, [torch.device("cpu")], torch.float32, quantize=True, keep_fp8=True)
+    request = PreparedRequest(0, loaded.tokenizer.encode(SAMPLE_TEXT), canary.OUTPUT_TOKENS)
+    decoder = build_decoder(loaded.model, Backend(StandIn(), pack=False))
+    decoder.allocate(CacheSize(2, (8,)))
+    check = canary.Canary(decoder, loaded.model, [request, replace(request, tokens=request.tokens[1:])], 0, 1000)
+    error, limit = check.check_logits(), canary.allowed_noise(loaded.model, request)
+    print("FP8", error, limit)
+    assert 0.01 < error < 0.75 * limit
+    for name, faulty in FAULTS.values():
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                StandIn,
+                name,
+                partialmethod(
+                    lambda kernels, faulty, sound, *rest: faulty(sound, kernels, *rest), faulty, getattr(Kernels, name)
+                ),
+            )
+            with pytest.raises(canary.CanaryError, match="logits") as e:
+                check.check_logits()
+            print(e.value)

@@ -10,10 +10,10 @@ from shardgen.engine import build, canary, scheduler
 from shardgen.errors import UnfitMachineError
 from shardgen.job import startup
 from shardgen.kernels.checking import OPERATIONS
-from shardgen.kernels.portable import Kernels
-from shardgen.llm import llm
+from shardgen.kernels.portable import REPLACEABLE, Kernels
+from shardgen.llm import config, llm
 from shardgen.models import families
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
 from shardgen.settings import GeneratorSettings
@@ -42,6 +42,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(families, "choose_backend", lambda model: Backend(StandIn(), pack=False))
     monkeypatch.setattr(build, "is_on_gpu", lambda loaded: True)
     monkeypatch.setattr(build, "measure_peak", measure_peak)
+    monkeypatch.setattr(config, "can_multiply_fp8", lambda *_: True)
     monkeypatch.setattr(build, "free_memory", lambda device: machine.free)
     write_shard(tmp_path / "in/a.parquet", prompt=["one", "two words"])
     return machine
@@ -78,6 +79,7 @@ def reason_of(outcome):
         ("qwen3.5 moe", {"dtype": "bfloat16"}),
         ("gemma4 26B", {"dtype": "bfloat16", "drafter": "ngram"}),
         ("gemma4 E4B", {"dtype": "bfloat16"}),
+        ("gemma4 26B", {"dtype": "bfloat16", "quantize": "fp8"}),
     ],
 )
 def test_a_sound_decoder_passes(start, family, settings):
@@ -87,7 +89,7 @@ def test_a_sound_decoder_passes(start, family, settings):
     assert loaded["canary_error"] < (0.3 if "dtype" in settings else 1e-4)
 
 
-@pytest.mark.parametrize("kernel", sorted({*OPERATIONS, "sample"} - {"store"}))
+@pytest.mark.parametrize("kernel", sorted({*OPERATIONS, "sample"} - {"store", *REPLACEABLE}))
 def test_a_wrong_kernel_is_named(start, monkeypatch, kernel):
     spoil(monkeypatch, kernel, lambda x: x.roll(1, -1))
     assert f"wrong: {kernel} " in reason_of(start("qwen3.5 moe", dtype="bfloat16", drafter="ngram"))
@@ -95,9 +97,9 @@ def test_a_wrong_kernel_is_named(start, monkeypatch, kernel):
 
 def test_after_a_failed_canary_the_padded_engine_gives_the_right_answers(start, monkeypatch):
     expected = start(output="padded", engine="padded", dtype="bfloat16").table
-    spoil(monkeypatch, "delta_step", lambda x: x * torch.nan)
+    spoil(monkeypatch, "delta_prompts", lambda x: x * torch.nan)
     outcome = start(dtype="bfloat16")
-    assert "delta_step" in reason_of(outcome) and outcome.table == expected
+    assert "delta_prompts" in reason_of(outcome) and outcome.table == expected
 
 
 def only_in_a_mixed_step(kernels, q, kv, queries, scale):
@@ -156,6 +158,31 @@ def test_where_the_fast_path_is_required_the_job_exits_3(start, monkeypatch, set
     spoil(monkeypatch, "attend_pages", change)
     outcome = start(**settings)
     assert outcome.code == 3 and cause in outcome.end["error"] and not outcome.events.named("shard_start")
+
+
+def rolled(x):
+    return x._replace(scales=2 * x.scales) if isinstance(x, tuple) else x.roll(1, -1)
+
+
+def test_plain_torch_takes_over_from_each_newer_kernel_that_fails_its_trial(start, monkeypatch):
+    def run(output, **settings):
+        return start("qwen3.5 moe", output, dtype="bfloat16", quantize="fp8", **settings)
+
+    sound = run("sound")
+    for kernel in set(REPLACEABLE) - {"quantize"}:  # which this model has no need of
+        spoil(monkeypatch, kernel, unbuilt if kernel.endswith("_step") else rolled)
+    outcome = run("spoiled")
+    warned = [event["kernel"] for event in outcome.events.named("slow_kernels") if "its trial" in event["message"]]
+    assert sorted(warned) == sorted(set(REPLACEABLE) - {"quantize"}) and outcome.table == sound.table
+    assert outcome.events.named("model_loaded")[0]["engine"] == "continuous"
+    monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
+    assert "failed its trial" in run("strict", require_fast_kernels=True).end["error"]
+
+
+def test_a_model_in_fp8_that_fails_the_canary_runs_in_the_padded_engine(start, monkeypatch):
+    spoil(monkeypatch, "rotate", torch.zeros_like)
+    outcome = start("qwen3 moe", dtype="bfloat16", quantize="fp8")
+    assert "rotate" in reason_of(outcome) and outcome.code == 0 and all(outcome.column("completion_tokens"))
 
 
 def test_a_kernel_that_does_not_build_sends_auto_to_padded(start, monkeypatch):

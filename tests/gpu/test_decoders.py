@@ -6,15 +6,20 @@ import torch
 
 pytest.importorskip("triton")
 
+from shardgen.engine import canary
 from shardgen.engine.canary import TOLERANCE, logit_errors
 from shardgen.kernels.gpu import paged
 from shardgen.kernels.gpu.fused import FusedKernels
 from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
+from shardgen.models.checkpoint import Fp8Scheme
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
-from support import tiny
+from shardgen.models.fp8_loading import quantize_model
+from shardgen.models.mtp import MtpHead
+from shardgen.records import PreparedRequest
+from support import mtp, tiny
 from support.families import (
     FAMILIES,
     Oracle,
@@ -24,7 +29,7 @@ from support.families import (
     run_engine,
     sharing_rows,
 )
-from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu
+from support.gpu import DEVICE, DTYPE, ON_GPU, capture, needs_gpu, round_to_fp8_as_a_gpu_does
 from support.oracle import logits_after
 
 pytestmark = pytest.mark.slow
@@ -61,6 +66,43 @@ def test_logits_match_with_shared_prefixes_and_drafts(family):
     rows = sharing_rows(processor)
     answers = run_engine(decoder, rows, 150, 6, lambda: decoder.capture_graphs(capture()), Oracle())
     assert max(logit_errors(*pair).median() for pair in pairs_with_oracle(model, rows, answers)) < TOLERANCE[DTYPE]
+
+
+@pytest.mark.parametrize(("family", "scaling"), [("qwen3.5 moe", "block"), ("qwen3_vl", "row"), ("gemma4 26B", "row")])
+def test_a_model_in_fp8_passes_the_canary(family, scaling, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(paged, "PROGRAMS", 1)
+        monkeypatch.setattr(canary, "OUTPUT_TOKENS", 2)
+        monkeypatch.setattr(canary, "BUFFERED_UPDATES", 0)
+        round_to_fp8_as_a_gpu_does(monkeypatch)
+    model, _ = FAMILIES[family](**({"hidden_size": 160, "initializer_range": 0.05} if scaling == "block" else {}))
+    quantize_model(model.to(DEVICE, DTYPE), Fp8Scheme(scaling), keep_fp8=True)
+    decoder = build_decoder(model, Backend(FusedKernels(delta_rule=False), pack=False))
+    decoder.allocate(CacheSize(1, (2,) * len(decoder.spec.windows)))
+    check = canary.Canary(decoder, model, [PreparedRequest(0, list(range(9)), 0)], 0, 100)
+    check.check_operations()
+    decoder.capture_graphs(capture())
+    assert check.check_logits() > 0.001
+
+
+def test_an_mtp_heads_drafts_are_made_and_verified_in_graphs(monkeypatch):
+    monkeypatch.setattr(paged, "PROGRAMS", paged.PROGRAMS if ON_GPU else 1)
+    model, _ = tiny.qwen3_5(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    (head := MtpHead(model.get_decoder())).load_state_dict(mtp.PlainHead(model).state_dict())
+    backend = Backend(FusedKernels(delta_rule=False), pack=False)
+    decoder, drafts = build_decoder(model.to(DEVICE, DTYPE), backend, head.to(DEVICE, DTYPE)), []
+
+    class Drafting(Oracle):
+        def propose(self, rows, decodes_of):
+            drafts.append(decoder.draft(decodes_of(rows), 2))
+            return super().propose(rows, decodes_of)
+
+    rows = [({"input_ids": torch.arange(5)[None]}, 17)]
+    for prepare in (lambda: None, lambda: decoder.capture_graphs(capture())):
+        answers = run_engine(decoder, rows, 2, 1, prepare, Drafting())
+        ((ours, theirs),) = pairs_with_oracle(model, rows, answers)
+        assert logit_errors(ours, theirs).max() < (TOLERANCE[DTYPE] if ON_GPU else 1e-4)
+    assert drafts[0] == drafts[len(drafts) // 2]
 
 
 def first_step(decoder):

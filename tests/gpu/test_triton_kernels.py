@@ -9,12 +9,15 @@ from shardgen.kernels.gpu import paged
 from shardgen.kernels.gpu.fused import FusedKernels
 from shardgen.kernels.portable import Kernels
 from support import kernel_cases as cases
-from support.gpu import DEVICE, DTYPE, ON_GPU, needs_gpu
+from support.gpu import DEVICE, DTYPE, ON_GPU, needs_gpu, round_to_fp8_as_a_gpu_does
+
+# A value that lies on the border between two FP8 numbers may go either way.
+REQUANTIZED = 0.06 if ON_GPU else 0.01
 
 
-def compare(case, shape, dtype=DTYPE, delta_rule=False):
+def compare(case, shape, dtype=DTYPE, delta_rule=False, tolerance=None):
     ours, reference = (case(kernels, shape, DEVICE, dtype) for kernels in (FusedKernels(delta_rule), Kernels()))
-    cases.assert_same(ours, reference, dtype)
+    cases.assert_same(ours, reference, dtype, tolerance)
 
 
 def with_fewer_heads(heads, kv_heads, *rest):
@@ -48,6 +51,33 @@ def test_a_vision_towers_rotation_and_attention(model):
 @pytest.mark.parametrize("model", cases.EXPERTS if ON_GPU else ["uneven"])
 def test_experts(model):
     compare(cases.experts, cases.EXPERTS[model])
+
+
+@pytest.mark.parametrize("width", [100, *cases.WIDTHS])
+def test_norms_and_gates_that_quantize(width, monkeypatch):
+    round_to_fp8_as_a_gpu_does(monkeypatch)
+    compare(cases.quantizing, width, tolerance=REQUANTIZED)
+
+
+@pytest.mark.parametrize("model", cases.FP8_PRODUCTS if ON_GPU else ["uneven"])
+def test_products_in_fp8(model):
+    compare(cases.products_in_fp8, cases.FP8_PRODUCTS[model])
+
+
+def test_scales_by_row_go_to_torchs_own_kernel(monkeypatch):
+    calls, real = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *some, **named: calls.append(some) or real(*some, **named))
+    outputs = (
+        cases.products_in_fp8(one, (64, 256, [5]), DEVICE, torch.bfloat16) for one in (FusedKernels(False), Kernels())
+    )
+    cases.assert_same(*([next(output)] for output in outputs), torch.bfloat16)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("model", cases.EXPERTS if ON_GPU else ["uneven"])
+def test_experts_in_fp8(model, monkeypatch):
+    round_to_fp8_as_a_gpu_does(monkeypatch)
+    compare(cases.experts_in_fp8, cases.EXPERTS[model], tolerance=REQUANTIZED)
 
 
 @pytest.mark.parametrize("vocabulary", [272, 248320 if ON_GPU else 4500])

@@ -60,7 +60,8 @@ def test_every_kernel_compiles_for_hopper_without_spills_and_with_wgmma_for_larg
     assert {report["size"] for report in reports if report["kernel"] == "_attend"} >= {64, 128, 256, 512}
     for report in reports:
         assert report["shared"] <= HOPPER_SHARED_MEMORY and report["spilled_bytes"] <= 32, report
-        assert report["wgmma"] == ((report["tile_rows"] or 0) >= 64), report
+        assert report["wgmma"] == ((report["tile_rows"] or 0) >= 64) or report["kernel"] == "_step", report
+        assert report["in_fp8"] == (report["wgmma"] and report["kernel"].endswith("_fp8")), report
         assert report["wgmma"] or report["kernel"] not in ("_attend", "_attend_picture"), report
 
 

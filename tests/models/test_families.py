@@ -16,7 +16,7 @@ from shardgen.kernels.layers import BUFFERED_UPDATES, DeltaLayer
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.models import paged
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
 from shardgen.models.vision.gemma4 import Gemma4Vision

@@ -14,6 +14,7 @@ from shardgen.kernels.gpu.fused import FusedKernels
 from support import kernel_cases as cases
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+POINTERS[torch.float8_e4m3fn] = "*fp8e4nv"
 seen = set()
 
 
@@ -45,17 +46,25 @@ def inspect(built):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    return {"registers": registers, "spilled_bytes": stack, "wgmma": "wgmma.mma_async" in built.asm["ptx"]}
+    return {
+        "registers": registers,
+        "spilled_bytes": stack,
+        "wgmma": bool(products := re.findall(r"wgmma.mma_async\S+", built.asm["ptx"])),
+    } | {"in_fp8": any("e4m3" in one for one in products)}
 
 
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead_of_running
+    torch._scaled_mm = lambda *_, **__: None  # torch's own, and slow on a CPU
     shapes = {
         cases.pointwise: cases.WIDTHS,
         cases.attention: cases.ATTENTION.values(),
         cases.delta_step: cases.DELTA.values(),
         cases.tower: cases.TOWERS.values(),
         cases.experts: [shape for name, shape in cases.EXPERTS.items() if name != "uneven"],
+        cases.quantizing: [*cases.WIDTHS, 21504],
+        cases.products_in_fp8: cases.FP8_PRODUCTS.values(),
+        cases.experts_in_fp8: [shape for name, shape in cases.EXPERTS.items() if name != "uneven"],
         cases.sampling: [248320],
     }
     for case, real_shapes in shapes.items():

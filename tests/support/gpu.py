@@ -25,3 +25,16 @@ def call_again(work):
 
 def capture():
     return cuda_capture(DEVICE) if ON_GPU else replay_on_cpu
+
+
+def round_to_fp8_as_a_gpu_does(monkeypatch):
+    """Triton's interpreter has a cast of its own, which is wrong where rounding carries into the exponent."""
+    from triton.runtime import interpreter
+
+    def convert(data, source, target, rounding):
+        if str(target) != "fp8e4nv":
+            return its_own(data, source, target, rounding)
+        return torch.from_numpy(data.copy()).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    its_own = interpreter._convert_float
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

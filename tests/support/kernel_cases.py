@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from shardgen.kernels import fp8
 from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, Experts, KVLayer, Norm, Rotation
 from shardgen.kernels.packer import Packer
@@ -31,7 +32,13 @@ TOWERS["Qwen2.5-VL"] = (16, 16, 80, 1)
 EXPERTS = {
     "Qwen3.5-35B": (256, 8, 2048, 512, "silu", [3, 512, 4096]),
     "Gemma 4 26B": (128, 8, 2816, 704, "gelu_tanh", [3, 512, 2048]),
-    "uneven": (6, 2, 200, 72, "gelu_tanh", [1, 70, 300]),
+    "uneven": (6, 2, 200, 136, "gelu_tanh", [1, 70, 300]),
+}
+# Outputs, inputs, token counts.
+FP8_PRODUCTS = {
+    "Qwen3-VL-8B down": (4096, 12288, [1, 200, 1100]),
+    "Gemma 4 31B gate and up": (43008, 5376, [3, 300]),
+    "uneven": (200, 328, [1, 70, 300]),
 }
 FILTERS = [
     Filters(1.0),
@@ -66,6 +73,38 @@ def pointwise(kernels, width, device, dtype):
     for activation in ("silu", "gelu_tanh"):
         yield kernels.gate(3 * random(3, width), random(3, width), activation)
     yield kernels.gate(random(3, 10, 256)[:, 1::2], random(3, 5, 256), "sigmoid")
+
+
+def quantizing(kernels, width, device, dtype):
+    """Blocks differ in size, so that one block's scale cannot do for another. One token is all zeros."""
+    random = randoms(device, dtype)
+    sizes = (1 + torch.arange(width, device=device) // 128 % 3 * 4).to(dtype)
+    for scaling in ("row", "block"):
+        x, norm = random(3, width).contiguous(), Norm(sizes.float(), 1e-6, fp8=scaling)
+        for quantized in (
+            kernels.quantize(random(3, width) * sizes * torch.arange(3, device=device)[:, None], scaling),
+            kernels.gate_fp8(3 * random(3, width), random(3, width) * sizes, "silu", scaling),
+            kernels.gate_fp8(random(3, 10, 256)[:, 1::2], random(3, 5, 256), "sigmoid", scaling),
+            kernels.norm_fp8(random(3, width), None, norm),
+            normed := kernels.norm_fp8(x, random(3, width), norm, 0.5),
+        ):
+            yield from (fp8.dequantize(quantized), quantized.scales)
+        yield from (x, normed.plain)
+
+
+def in_fp8(x, scaling):
+    quantized = fp8.quantize(x, scaling)
+    factors = 1 + torch.arange(quantized.scales.numel(), device=x.device).view_as(quantized.scales) % 7 / 4
+    return quantized._replace(scales=quantized.scales * factors)
+
+
+def products_in_fp8(kernels, shape, device, dtype):
+    (width, depth, token_counts), random = shape, randoms(device, dtype)
+    weight = random(8, depth).repeat(width // 8, 1) * random(width, 1)
+    for scaling, bias in (("row", random(width).contiguous()), ("block", None)):
+        quantized = in_fp8(weight, scaling)
+        for tokens in token_counts:
+            yield kernels.linear_fp8(in_fp8(random(tokens, depth), scaling), quantized, bias)
 
 
 def attention(kernels, shape, device, dtype):
@@ -130,6 +169,24 @@ def experts(kernels, shape, device, dtype):
         yield kernels.mix_experts(random(tokens, hidden), mixture, scores.topk(top_k).indices, random(tokens, top_k))
 
 
+def experts_in_fp8(kernels, shape, device, dtype):
+    count, top_k, hidden, width, activation, token_counts = shape
+    random = randoms(device, dtype)
+    for scaling in ("row", "block"):
+        matrices = []
+        for size in ((2 * width, hidden), (hidden, width)):
+            one = in_fp8(random(*size) * size[1] ** -0.5, scaling)
+            values, scales = (
+                torch.stack([x.roll(n, 0) for n in range(count)]) for x in (one[0].view(torch.uint8), one[1])
+            )
+            matrices.append(fp8.Fp8(values.view(fp8.E4M3), scales, dtype))
+        for tokens in token_counts:
+            scores = random(tokens, count, dtype=torch.float32)
+            scores[:, 0], scores[:, 2] = 9, -9
+            x, chosen = in_fp8(random(tokens, hidden), scaling), scores.topk(top_k).indices
+            yield kernels.mix_experts_fp8(x, Experts(*matrices, activation), chosen, random(tokens, top_k))
+
+
 def sampling(kernels, vocabulary, device, dtype):
     logits, rng = 3 * randoms(device, dtype)(8, vocabulary), np.random.default_rng(0)
     logits[1, 5:], logits[2] = -torch.inf, logits[2].round()  # as a grammar leaves them; many ties
@@ -182,9 +239,9 @@ def delta_prefill(kernels, shape, device, dtype):
     yield from (layer.recent, layer.state)
 
 
-def assert_same(ours, reference, dtype):
+def assert_same(ours, reference, dtype, tolerance=None):
     """Row by row, so that one wrong token cannot hide among right ones."""
-    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
+    tolerance = tolerance or {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     for number, (got, expected) in enumerate(zip(ours, reference, strict=True)):
         assert got.shape == expected.shape and got.dtype == expected.dtype, number
         assert got.is_floating_point() or torch.equal(got, expected), number

@@ -19,11 +19,13 @@ from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_meta_model
+from shardgen.models.mtp import MtpHead
 from support.families import prepared
 from support.media import picture
 from support.oracle import chat_inputs
 
 ROWS, PICTURES = 512, 4
+WITH_MTP = "Qwen3.5-9B-FP8"
 WAITS = {
     "item": lambda x: x[0].item(),
     "tolist": lambda x: x.tolist(),
@@ -68,13 +70,18 @@ def passes(decoder, request):
         update = CacheUpdate(tables, {pool: {3: 4} for pool in pools}, {ROWS + PICTURES: 0})
         step(Step([*chunks, Chunk([0] * 100, 2000, ROWS + PICTURES)], decodes, update), greedy)
 
+    def drafted():
+        if decoder.assistant:
+            decoder.assistant.advance(decoder.packer.pack([], decoder.assistant.looking_back(decodes, 0)))
+        decoder.forward(Step([], decodes._replace(drafts=[[1, 2, 3]] * ROWS)))
+
     return {
         "vision": lambda: media.extend(decoder.embed_media([request] * PICTURES)),
         "decode": lambda: step(Step([], decodes, CacheUpdate(tables)), greedy),
         "sampled": lambda: step(Step([], decodes), sampled),
         "mixed": mixed,
         "scored": lambda: step(Step([Chunk([0] * 3, 900, ROWS, None, 2)], decodes), replace(greedy, logprobs=5)),
-        "drafted": lambda: decoder.forward(Step([], decodes._replace(drafts=[[1, 2, 3]] * ROWS))),
+        "drafted": drafted,
     }
 
 
@@ -84,11 +91,14 @@ def main():
         models = {name: load_meta_model(ModelName(path), torch.bfloat16) for name, path in folders.items()}
     image = picture(0, (1024, 768))
     requests = {name: prepared(chat_inputs(loaded.processor, "Describe.", [image])) for name, loaded in models.items()}
+    with torch.device("meta"):
+        head = MtpHead(models[WITH_MTP].model.get_decoder()).bfloat16()
     with fake_cuda() as cuda:
         print(json.dumps({name: is_refused(cuda, wait) for name, wait in WAITS.items()}))
         for name, loaded in models.items():
-            decoder = build_decoder(to_fake(loaded.model))
+            decoder = build_decoder(to_fake(loaded.model), assistant=to_fake(head) if name == WITH_MTP else None)
             assert "torch" not in [kernel for part, kernel in decoder.kernel_names.items() if part != "linear"]
+            decoder.expect_drafts(3)
             decoder.allocate(CacheSize(2 * ROWS, (9999,) * len(decoder.spec.windows)))
             for stage, work in passes(decoder, requests[name]).items():
                 with cuda.counting() as launches:

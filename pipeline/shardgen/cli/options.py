@@ -29,7 +29,7 @@ GROUPS = {
     "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking template_option",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
     "Labels and samples": "choice n logprobs top_logprobs",
-    "Model and media": "revision adapter trust_remote_code device dtype processor_option fps max_frames",
+    "Model and media": "revision adapter trust_remote_code device dtype quantize processor_option fps max_frames",
     "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
     "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",
     "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite",

@@ -22,9 +22,10 @@ from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheMemory, CacheSizer
 from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
 from shardgen.kernels.device import free_memory, measure_peak, recover
+from shardgen.kernels.portable import REPLACEABLE
 from shardgen.kernels.step import SCRATCH, Chunk, Decodes, Step
-from shardgen.models import assistant
-from shardgen.models.decoder import UnsupportedModelError
+from shardgen.models import assistant, mtp
+from shardgen.models.decoder import CacheSize, UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.graphs import cuda_capture
 from shardgen.models.loading import LoadedModel
@@ -43,6 +44,7 @@ MAX_ROWS = {"cpu": 128, "cuda": 1024}
 MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
 # About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
 FIRST_BATCH_PRODUCTS_PER_CORE = 6 * 10**11
+TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class EngineConfig:
     limits: Limits
     require_fast_kernels: bool = False
     params: SamplingParams | None = None  # by default greedy, up to an end token
-    drafter: Any = None  # "ngram", or a loaded assistant
+    drafter: Any = None  # "ngram", or a loaded assistant or MTP head
     draft_tokens: int | None = None
     workers_per_device: int = 1  # they share its memory
     early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
@@ -149,7 +151,16 @@ def _build_continuous(
     drafter, draft_tokens = _drafter(loaded, decoder, config)
     decoder.expect_drafts(draft_tokens)
     max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
+    slow_paths: list[str] = []
+
+    def report_slow(kernel: str, message: str) -> None:
+        if config.require_fast_kernels:
+            raise UnfitMachineError(f"the fast kernels are required, but {message}")
+        slow_paths.append(kernel)
+        emit("slow_kernels", level="warning", kernel=kernel, message=message)
+
     if on_gpu:
+        _try_replaceable_kernels(decoder, model, samples, draft_tokens, report_slow)
         budget, peak = _measure_budget(loaded, decoder, config, max_rows, samples)
         if decoder.vision:
             decoder.vision.encoded.max_bytes = min(decoder.vision.encoded.max_bytes, free_memory(model.device) // 32)
@@ -160,14 +171,6 @@ def _build_continuous(
         budget, memory = estimate_budget(loaded, config, free), int(free * CACHE_SHARE["cpu"])
     cache = CacheMemory(decoder, memory, min(max_rows, budget), loaded.context_length or 2**24)
     size = cache.allocate(np.array([TYPICAL_ROW_TOKENS]), 0)
-
-    slow_paths: list[str] = []
-
-    def report_slow(kernel: str, message: str) -> None:
-        if config.require_fast_kernels:
-            raise UnfitMachineError(f"the fast kernels are required, but {message}")
-        slow_paths.append(kernel)
-        emit("slow_kernels", level="warning", kernel=kernel, message=message)
 
     if isinstance(decoder.vision, GeneralVision):
         try:
@@ -198,6 +201,27 @@ def _build_continuous(
     return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens}, slow_paths)
 
 
+def _try_replaceable_kernels(
+    decoder: PagedDecoder,
+    model: Any,
+    samples: Sequence[PreparedRequest],
+    draft_tokens: int,
+    report_slow: Callable[[str, str], None],
+) -> None:
+    """Before memory is measured, as their plain forms need more of it."""
+    while set(decoder.kernel_names) & set(REPLACEABLE):
+        pages = sum(sample.length // decoder.spec.page_size + 2 for sample in samples)
+        decoder.allocate(CacheSize(len(samples), (pages,) * len(decoder.spec.windows)))
+        try:
+            Canary(decoder, model, samples, draft_tokens, TRIAL_TOKENS).check_operations()
+            return decoder.release()
+        except CanaryError as error:
+            if not decoder.kernels.fall_back(error.operation):
+                raise
+            report_slow(str(error.operation), f"plain torch takes over from a kernel that failed its trial; {error}")
+    return None
+
+
 def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -> tuple[Drafter | None, int]:
     """With the most tokens that it drafts."""
     cost = StepCost(FREE_TOKENS["cuda" if is_on_gpu(loaded) else "cpu"])
@@ -206,7 +230,10 @@ def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -
     if config.drafter == "ngram":
         most = config.draft_tokens or ngram.DEFAULT_TOKENS
         return ngram.NgramDrafter(most, cost), most
-    most = config.draft_tokens or config.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
+    if isinstance(config.drafter, mtp.MtpHead):
+        most = config.draft_tokens or mtp.DEFAULT_TOKENS
+    else:
+        most = config.draft_tokens or config.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
     return AssistantDrafter(decoder.draft, most, cost), most
 
 
@@ -257,7 +284,7 @@ def _largest_step(rows: int, budget: int, context_length: int) -> Step:
 
 def _capture_graphs(decoder: PagedDecoder, report_slow: Callable[[str, str], None]) -> None:
     """Graphs only save time, so a model that cannot be captured runs without them."""
-    reason = "they need a 16-bit dtype"
+    reason = "they need a 16-bit dtype, and no kernel in plain torch"
     if decoder.kernels.graph_safe:
         try:
             return decoder.capture_graphs(cuda_capture(decoder.device))

@@ -6,7 +6,7 @@ against the model's own forward pass.
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -24,11 +24,13 @@ from shardgen.engine.planner import Limits
 from shardgen.engine.sampling import logprobs
 from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import CacheSizer
+from shardgen.kernels import fp8
 from shardgen.kernels.checking import OperationCheck
 from shardgen.kernels.device import inputs_for, on_device
 from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE
 from shardgen.kernels.packer import MIN_SAVED_PAGES
 from shardgen.models.paged import PagedDecoder
+from shardgen.models.quantized import Fp8Experts, Fp8Linear, has_fp8
 from shardgen.records import Failure, PreparedRequest
 
 OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 8, 16
@@ -41,10 +43,16 @@ MAX_WINDOW = 8192
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
 NOISE_FACTOR = 3
+# The model's own forward pass has the FP8 weights but plain activations. What quantizing those does is measured too.
+FP8_NOISE_FACTOR = 2
 
 
 class CanaryError(Exception):
     """The decoder does not compute the model."""
+
+    def __init__(self, message: str, operation: str | None = None) -> None:
+        super().__init__(message)
+        self.operation = operation  # the kernel at fault, if that is known
 
 
 class Canary:
@@ -75,10 +83,12 @@ class Canary:
 
         @contextmanager
         def checked_step() -> Iterator[None]:
-            with check.watching():
-                yield
-            if check.fault:
-                raise CanaryError(f"the first operation to go wrong: {check.fault}")
+            try:
+                with check.watching():
+                    yield
+            finally:  # a fault also explains a step that failed
+                if check.fault:
+                    raise CanaryError(f"the first operation to go wrong: {check.fault}", check.operation)
 
         with torch.inference_mode(), on_device(self._decoder.device):
             check.check_sampling(len(self._model.get_input_embeddings().weight), self._decoder.device)
@@ -114,7 +124,7 @@ class Canary:
         medians, limits = [statistics.median(by_place.values()) for by_place in errors], dict[int, float]()
         for request, error in zip(requests, medians, strict=True):
             if error > (limit := TOLERANCE[self._model.dtype]) and id(request) not in limits:
-                limits[id(request)] = max(limit, NOISE_FACTOR * rounding_noise(self._model, request))
+                limits[id(request)] = max(limit, allowed_noise(self._model, request))
             if error > (limit := limits.get(id(request), limit)):
                 raise CanaryError(
                     f"each operation is right alone, but the logits for {request.length} tokens"
@@ -158,9 +168,8 @@ class Canary:
             engine.add([replace(request, key=next(keys)) for request in (waves[0] if waves else ())])
             waves = waves[1:]
             with around_step():
-                failure = next((done.failure for done in engine.step() if done.failure), None)
-            if failure:
-                fail(failure)
+                if failure := next((done.failure for done in engine.step() if done.failure), None):
+                    fail(failure)
 
     def _fitting(self, requests: Sequence[PreparedRequest]) -> list[PreparedRequest]:
         decoder, context = self._decoder, self._model.config.get_text_config().max_position_embeddings
@@ -208,21 +217,26 @@ def reference_logits(model: Any, request: PreparedRequest, generated: Sequence[i
     return logits
 
 
-def rounding_noise(model: Any, request: PreparedRequest) -> float:
-    """How far the model's own logits move when each linear layer's output is rounded another way."""
+def allowed_noise(model: Any, request: PreparedRequest) -> float:
+    """From how far the model's own logits move when each linear layer's numbers are rounded another way."""
     generated, generator = _forced(request)[:-1], torch.Generator(model.device).manual_seed(0)
+    expected = reference_logits(model, request, generated)
 
     def jitter(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         noise = torch.empty_like(output, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         return (output * (1 + noise * torch.finfo(output.dtype).eps)).to(output.dtype)
 
-    hooks = [module.register_forward_hook(jitter) for module in model.modules() if isinstance(module, nn.Linear)]
-    try:
-        jittered = reference_logits(model, request, generated)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return float(logit_errors(jittered, reference_logits(model, request, generated)).median().nan_to_num(0, 0))
+    def quantize(module: nn.Module, inputs: Any) -> tuple[Any, ...]:
+        return fp8.dequantize(fp8.quantize(inputs[0], "row"), inputs[0].dtype), *inputs[1:]
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Linear | Fp8Linear):
+                hooks.enter_context(module.register_forward_hook(jitter))
+            if isinstance(module, Fp8Linear | Fp8Experts):
+                hooks.enter_context(module.register_forward_pre_hook(quantize))
+        noise = logit_errors(reference_logits(model, request, generated), expected)
+    return (FP8_NOISE_FACTOR if has_fp8(model) else NOISE_FACTOR) * float(noise.median().nan_to_num(0, 0))
 
 
 def _forced(request: PreparedRequest) -> list[int]:

@@ -1,4 +1,4 @@
-"""Speculative decoding: the drafter interface, and Gemma 4's assistant. A wrong draft costs only time."""
+"""Speculative decoding: the drafter interface, and drafts from a small model. A wrong draft costs only time."""
 
 import time
 from collections.abc import Callable

@@ -17,7 +17,7 @@ from shardgen.engine.planner import Limits
 from shardgen.engine.sizing import size_cache
 from shardgen.errors import BadJobError
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.decoder import CacheSpec, UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import LoadedModel

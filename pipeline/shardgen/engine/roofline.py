@@ -10,6 +10,7 @@ import numpy as np
 from shardgen.engine.forecast import Forecast
 from shardgen.engine.output import SamplingParams
 from shardgen.kernels.batch import TILE
+from shardgen.kernels.fp8 import E4M3
 from shardgen.models.loading import LoadedModel
 from shardgen.records import PreparedRequest, row_and_answer
 
@@ -65,7 +66,9 @@ class Workload:
         text, head = self.meta_model.text_config, model.get_input_embeddings().weight
         body = {name: one for name, one in model.get_decoder().named_parameters() if "embed_tokens" not in name}
         chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
-        active = sum(one.numel() * (chosen / len(one) if "experts." in name else 1) for name, one in body.items())
+        # A weight in FP8 counts as half, since it is multiplied at twice the speed.
+        counted = {name: one.numel() / (1 + (one.dtype == E4M3)) for name, one in body.items()}
+        active = sum(count * (chosen / len(body[name]) if "experts." in name else 1) for name, count in counted.items())
 
         def attended(tokens: Any) -> Any:
             """The bytes of keys and values that a token reads, after so many."""

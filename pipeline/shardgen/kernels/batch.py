@@ -46,6 +46,13 @@ class Queries:
     memo: dict[Any, Any] = field(default_factory=dict)
 
 
+class Previous(NamedTuple):
+    """For each of a batch's tokens, the one before it in its sequence."""
+
+    indices: Tensor  # among the batch's tokens. If it is not one of them: their count, plus the sequence's slot
+    cells: Tensor  # in the full-attention pool
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens of the prompts come first, and then those of the decodes."""
@@ -59,6 +66,7 @@ class Batch:
     newest_indices: Tensor | None = None  # where those are among the tokens, unless they are all of them
     media_indices: Tensor | None = None  # [media tokens]
     media: Sequence[Tensor] = ()  # their embeddings, in pieces
+    previous: Previous | None = None  # if the packer was asked for it
 
     def at_newest(self, per_token: Tensor) -> Tensor:
         return per_token if self.newest_indices is None else per_token.index_select(0, self.newest_indices)

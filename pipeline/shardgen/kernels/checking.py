@@ -14,17 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardgen.errors import describe, is_out_of_memory
 from shardgen.kernels.batch import Prompts, Queries
+from shardgen.kernels.fp8 import Fp8, dequantize
 from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, KVLayer
-from shardgen.kernels.portable import Kernels
+from shardgen.kernels.portable import FP8_OPERATIONS, Kernels
 from shardgen.kernels.sampling import Filters
 
 OPERATIONS = (
     *("norm", "add_norm", "gate", "rotate", "store", "attend_pictures", "attend_prompts", "attend_pages"),
-    *("mix_experts", "delta_prompts", "convolution_step", "delta_step"),
+    *("mix_experts", "delta_prompts", "convolution_step", "delta_step", *FP8_OPERATIONS),
 )
 # For the error of one token's output, as a share of its size. Rounding to bfloat16 once gives 0.002.
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.05}
+# Where an operation quantizes, the least difference can send a value to the next FP8 number, an eighth further.
+FP8_TOLERANCE = 0.1
 SAMPLED_LINES = 32
 
 
@@ -33,12 +37,14 @@ class OperationCheck:
         self._kernels, self._reference, self._dtype = kernels, Kernels(), dtype
         self._seen: set[Hashable] = set()
         self.fault: str | None = None  # the first, in words
+        self.operation: str | None = None  # that has it
         self.worst = 0.0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Within it, each operation is checked the first time that it meets each shape of layer."""
         self._seen.clear()
+        replaced = {name: vars(self._kernels)[name] for name in OPERATIONS if name in vars(self._kernels)}
         for name in OPERATIONS:
             setattr(self._kernels, name, partial(self._call, name, getattr(self._kernels, name)))
         try:
@@ -46,6 +52,7 @@ class OperationCheck:
         finally:
             for name in OPERATIONS:
                 delattr(self._kernels, name)
+            vars(self._kernels).update(replaced)
 
     def check_sampling(self, vocabulary: int, device: torch.device) -> None:
         logits = 3 * torch.randn(SAMPLED_LINES, vocabulary, generator=torch.Generator().manual_seed(0))
@@ -64,26 +71,39 @@ class OperationCheck:
         before = {
             part: cache.clone() for one in copies if isinstance(one, DeltaLayer) for part, cache in one.caches.items()
         }
-        output = operation(*arguments)
+        try:
+            output = operation(*arguments)
+        except Exception as raised:  # Triton has many ways to say that a kernel does not build
+            if not (self.fault or is_out_of_memory(raised)):
+                self.operation, self.fault = name, f"{name} does not run ({describe(raised)})"
+            raise
         if name == "store":
             pairs = _stored(*arguments)
         else:
             expected = getattr(self._reference, name)(*copies)
-            pairs = [(output, expected), *_changed_in_place(name, arguments, copies, before)]
+            pairs = [(_as_tensor(output), _as_tensor(expected)), *_changed_in_place(name, arguments, copies, before)]
         error = max(_error(ours, theirs) for ours, theirs in pairs)
         self.worst = max(self.worst, error)
-        if error > TOLERANCE[self._dtype]:
+        quantizes = name in FP8_OPERATIONS and name != "linear_fp8"
+        if error > (limit := FP8_TOLERANCE if quantizes else TOLERANCE[self._dtype]) and not self.fault:
+            self.operation, shape = name, list(_as_tensor(arguments[0]).shape)
             window = next((layer.window for layer in arguments if isinstance(layer, KVLayer)), None)
             self.fault = (
-                f"{name} on a tensor of shape {list(arguments[0].shape)}{f' with a window of {window}' * bool(window)} "
-                f"differs from torch's by {error:.2g}, where rounding explains {TOLERANCE[self._dtype]}"
+                f"{name} on a tensor of shape {shape}{f' with a window of {window}' * bool(window)} "
+                f"differs from torch's by {error:.2g}, where rounding explains {limit}"
             )
         return output
+
+
+def _as_tensor(x: Tensor | Fp8) -> Tensor:
+    return dequantize(x) if isinstance(x, Fp8) else x
 
 
 def _signature(argument: Any) -> Hashable:
     if isinstance(argument, KVLayer):
         return argument.reach, argument.heads
+    if isinstance(argument, Fp8):
+        return tuple(argument.values.shape), argument.scaling
     return tuple(argument.shape) if isinstance(argument, Tensor) else type(argument).__name__
 
 
@@ -105,7 +125,7 @@ def _changed_in_place(
     name: str, arguments: tuple[Any, ...], copies: list[Any], before: dict[str, Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """`before` has a delta layer's slots as they were."""
-    if name == "add_norm":
+    if name in ("add_norm", "norm_fp8"):
         yield arguments[0], copies[0]
     for index, layer in enumerate(arguments):
         if isinstance(layer, DeltaLayer):

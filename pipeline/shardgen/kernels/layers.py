@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardgen.kernels.batch import Prompts
+from shardgen.kernels.fp8 import Fp8, Scaling
 
 PAGE_SIZE = 32
 # Decoding writes a sequence's recurrent state once so many updates are buffered. Fewer would write it more often, and
@@ -16,6 +17,7 @@ PAGE_SIZE = 32
 BUFFERED_UPDATES = 12
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Matrix = TypeVar("Matrix", Tensor, Fp8)
 
 
 class Norm(NamedTuple):
@@ -24,6 +26,7 @@ class Norm(NamedTuple):
     weight: Tensor | None  # float32, as is the bias
     epsilon: float
     bias: Tensor | None = None
+    fp8: Scaling | None = None  # how the layer that reads its output wants that quantized
 
 
 class Rotation(NamedTuple):
@@ -37,11 +40,11 @@ class Rotation(NamedTuple):
         return Rotation(pick(self.cos), pick(self.sin), self.sections)
 
 
-class Experts(NamedTuple):
+class Experts(NamedTuple, Generic[Matrix]):
     """A layer's mixture of gated MLPs."""
 
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
     activation: Activation
 
 

@@ -18,17 +18,14 @@ def should_pack(model: nn.Module) -> bool:
     return has_room and is_float32_on_cpu(model) and bool(torch.backends.mkldnn.is_available())
 
 
-def joined(layers: Sequence[nn.Linear], as_views: bool) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias that give the outputs of `layers` side by side.
+def joined(layers: Sequence[nn.Module], name: str, as_views: bool) -> Tensor:
+    """The layers' parameters of this name, one below the other.
 
-    With `as_views` the layers become views of that weight: the model is held once, and its own forward still works.
+    With `as_views` the layers become views of it: the model is held once, and its own forward still works.
     """
-    weight = _joined([layer.weight.detach() for layer in layers])
+    parts = [getattr(layer, name) for layer in layers]
+    whole = parts[0].detach() if len(parts) == 1 else torch.cat([part.detach() for part in parts])
     if as_views:
-        for layer, part in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
-            layer.weight.data = part
-    return weight, None if layers[0].bias is None else _joined([layer.bias.detach() for layer in layers])
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+        for part, view in zip(parts, whole.split([len(part) for part in parts]), strict=True):
+            part.data = view
+    return whole

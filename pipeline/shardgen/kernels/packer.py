@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels.batch import TILE, Batch, Prompts, Queries
+from shardgen.kernels.batch import TILE, Batch, Previous, Prompts, Queries
 from shardgen.kernels.device import staged, upload
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.step import SCRATCH, Chunk, Decodes, TableWrite
@@ -48,10 +48,17 @@ class Packer:
     """The host has a copy of the block tables, to look up where tokens are stored. SCRATCH wraps to the last of all."""
 
     def __init__(
-        self, pools: Mapping[int | None, int], rows: int, slots: int, max_tokens: int, device: torch.device
+        self,
+        pools: Mapping[int | None, int],
+        rows: int,
+        slots: int,
+        max_tokens: int,
+        device: torch.device,
+        with_previous: bool = False,
     ) -> None:
         """`pools` gives the pages for each window. Of the `slots` of recurrent state, the first `rows` have tables."""
         self._pools, self._rows, self._slots, self._device = pools, rows, slots, device
+        self._with_previous = with_previous
         self._host_tables = np.zeros((len(pools), rows + 1, max_tokens // PAGE_SIZE + 1), np.int32)
         self._device_tables = torch.empty(self._host_tables.shape, dtype=torch.int32, device=device)
         for pool, pages in enumerate(pools.values()):
@@ -91,6 +98,11 @@ class Packer:
             arrays["cells", window] = (
                 self._host_tables[pool, slots, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
             )
+        if self._with_previous:
+            follows = np.r_[False, (np.diff(slots) == 0) & (np.diff(places) == 1)]
+            arrays["previous"] = np.where(follows, np.arange(len(slots)) - 1, len(slots) + slots % (self._slots + 1))
+            pages = self._host_tables[-1, np.where(places, slots, SCRATCH), (places - 1) // PAGE_SIZE]
+            arrays["previous_cells"] = pages * PAGE_SIZE + (places - 1) % PAGE_SIZE
         border = int(parts["prompts"]["bounds"][-1]) if chunks else 0
         if decodes:
             parts["decodes"] |= self._query_arrays(slots[border:], places[border:], shared[border:])
@@ -127,6 +139,7 @@ class Packer:
             *(sent["tokens"], sent["positions"], cells, prompts, decoding),
             *(decoding if decoding and not chunks else queries("newest", 1), sent.get("newest")),
             *(sent.get("media_indices"), media),
+            Previous(sent["previous"], sent["previous_cells"]) if self._with_previous else None,
         )
 
     def send(self, arrays: Arrays, buffer: Tensor | None = None) -> dict[Any, Tensor]:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.kernels import attention, delta, sampling
+from shardgen.kernels import attention, delta, fp8, sampling
 from shardgen.kernels.batch import Pictures, Prompts, Queries
+from shardgen.kernels.fp8 import Fp8, Scaling
 from shardgen.kernels.layers import (
     BUFFERED_UPDATES,
     PAGE_SIZE,
@@ -29,6 +30,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }
+FP8_OPERATIONS = ("quantize", "norm_fp8", "gate_fp8", "linear_fp8", "mix_experts_fp8")
+# The plain form of these takes over if a faster one fails its trial. For the others, the padded engine does.
+REPLACEABLE = ("delta_step", "convolution_step", *FP8_OPERATIONS)
 
 
 class Kernels:
@@ -42,8 +46,16 @@ class Kernels:
         self.names = {
             "attention": "in_place" if in_place_attention else "gathered",
             "linear": "onednn_packed",
-            **dict.fromkeys(("sampling", "experts", "delta_prefill", "delta_step", "convolution_step"), "torch"),
+            **dict.fromkeys(("sampling", "experts", "delta_prefill", *REPLACEABLE), "torch"),
         }
+
+    def fall_back(self, operation: str | None) -> bool:
+        """Returns whether the operation was replaced by its plain form, which may wait for the device."""
+        if operation not in REPLACEABLE or operation in vars(self):
+            return False
+        setattr(self, operation, partial(getattr(Kernels, operation), self))
+        self.names[operation], self.graph_safe = "torch", False
+        return True
 
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """A linear layer over a copy of its float32 weight, laid out for the CPU."""
@@ -94,15 +106,41 @@ class Kernels:
         output: Tensor = queries.memo[shape](q, kv, scale)
         return output
 
-    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor, experts: Experts[Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its chosen experts' outputs. chosen, weights: [tokens, top k]."""
-        output, order = torch.zeros_like(x, dtype=torch.float32), chosen.flatten().argsort()
-        for expert, pairs in enumerate(order.split(chosen.flatten().bincount().tolist())):
-            if len(tokens := pairs // chosen.shape[1]):
-                gate, up = F.linear(x[tokens], experts.gate_up[expert].to(x.dtype)).chunk(2, 1)
-                update = F.linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[expert].to(x.dtype))
-                output.index_add_(0, tokens, update.float() * weights.flatten()[pairs, None])
-        return output.to(x.dtype)
+
+        def expert(number: int, inputs: Tensor) -> Tensor:
+            gate, up = F.linear(inputs, experts.gate_up[number].to(x.dtype)).chunk(2, 1)
+            return F.linear(ACTIVATIONS[experts.activation](gate) * up, experts.down[number].to(x.dtype))
+
+        return mix(x, expert, chosen, weights)
+
+    def quantize(self, x: Tensor, scaling: Scaling) -> Fp8:
+        return fp8.quantize(x, scaling)
+
+    def norm_fp8(self, x: Tensor, update: Tensor | None, norm: Norm, scale: float = 1) -> Fp8:
+        """`norm`, or with an update `add_norm`, and then `quantize`."""
+        assert norm.fp8
+        normed = self.norm(x, norm) if update is None else self.add_norm(x, update, norm, scale)
+        return fp8.quantize(normed, norm.fp8)._replace(plain=normed)
+
+    def gate_fp8(self, gate: Tensor, x: Tensor, activation: Activation, scaling: Scaling) -> Fp8:
+        """`gate`, and then `quantize` over all of a token's heads."""
+        return fp8.quantize(self.gate(gate, x, activation).flatten(1), scaling)
+
+    def linear_fp8(self, x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
+        """Both have the same scaling."""
+        return F.linear(fp8.dequantize(x), fp8.dequantize(weight), None if bias is None else bias.float()).to(x.dtype)
+
+    def mix_experts_fp8(self, x: Fp8, experts: Experts[Fp8], chosen: Tensor, weights: Tensor) -> Tensor:
+        """What lies between an expert's two products is quantized by block."""
+
+        def expert(number: int, inputs: Tensor) -> Tensor:
+            gate, up = F.linear(inputs, fp8.dequantize(experts.gate_up.select(number))).chunk(2, 1)
+            inner = fp8.quantize(ACTIVATIONS[experts.activation](gate) * up, "block")
+            return F.linear(fp8.dequantize(inner), fp8.dequantize(experts.down.select(number)))
+
+        return mix(fp8.dequantize(x), expert, chosen, weights).to(x.dtype)
 
     def greedy(self, logits: Tensor) -> Tensor:
         """Each line's best token as int32, or NO_TOKEN where that logit is not finite."""
@@ -158,3 +196,12 @@ class Kernels:
             mixed, layer.writes[entries] = delta.delta_step(q, k, v, g, beta, state)
             output[firsts + offset], layer.keys[entries], layer.decays[entries] = mixed.to(output.dtype), k, g
         return output
+
+
+def mix(x: Tensor, expert: Callable[[int, Tensor], Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
+    """Calls `expert` with each one's number and tokens, and adds up the weighted outputs."""
+    output, order = torch.zeros_like(x, dtype=torch.float32), chosen.flatten().argsort()
+    for number, pairs in enumerate(order.split(chosen.flatten().bincount().tolist())):
+        if len(tokens := pairs // chosen.shape[1]):
+            output.index_add_(0, tokens, expert(number, x[tokens]).float() * weights.flatten()[pairs, None])
+    return output.to(x.dtype)

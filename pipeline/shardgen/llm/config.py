@@ -9,32 +9,52 @@ from shardgen.engine.build import EngineConfig
 from shardgen.engine.planner import Limits
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.assistant import check_assistant
+from shardgen.models.checkpoint import Fp8Scheme
+from shardgen.models.fp8_loading import quantize_model
 from shardgen.models.loading import (
     LoadedModel,
     ModelName,
+    check_quantizing,
     load_assistant,
     load_meta_model,
     load_model,
+    load_mtp,
     read_config,
     with_adapter,
 )
+from shardgen.models.mtp import check_mtp
+from shardgen.models.quantized import can_multiply_fp8
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
 
-def load(
-    model: str, settings: GeneratorSettings, stores: Stores, adapter_commit: str | None = None, weights: bool = True
-) -> LoadedModel:
-    """The one way in which jobs, plans and generators load a model. Without `weights`, the dtype must not be auto."""
-    name = ModelName(model, settings.revision, settings.trust_remote_code, stores)
-    devices = choose_devices(settings.device) if weights else []
-    check_drafter(settings, name, stores)
-    if not weights:
-        return load_meta_model(name, getattr(torch, settings.dtype))
-    loaded = load_model(name, devices, choose_dtype(settings.dtype, devices[0]))
+def load(model: str, settings: GeneratorSettings, stores: Stores, adapter_commit: str | None = None) -> LoadedModel:
+    """The one way in which jobs and generators load a model."""
+    devices, quantize = choose_devices(settings.device), bool(settings.quantize)
+    name, dtype = _checked(model, settings, stores, len(devices)), choose_dtype(settings.dtype, devices[0])
+    keep_fp8 = can_multiply_fp8(devices[0], dtype)
     if not settings.adapter:
-        return loaded
-    return with_adapter(loaded, ModelName(settings.adapter, adapter_commit, stores=stores))
+        return load_model(name, devices, dtype, quantize, keep_fp8)
+    # An adapter can only be merged into plain weights.
+    loaded = with_adapter(load_model(name, devices, dtype), ModelName(settings.adapter, adapter_commit, stores=stores))
+    if quantize:
+        quantize_model(loaded.model, Fp8Scheme(), keep_fp8)
+    return loaded
+
+
+def load_shapes(model: str, settings: GeneratorSettings, stores: Stores, gpu_has_fp8: bool) -> LoadedModel:
+    """As `load` would on such a GPU, but with no weights. The dtype must not be auto."""
+    keep_fp8 = gpu_has_fp8 and settings.dtype != "float32" and bool(settings.quantize or not settings.adapter)
+    name = _checked(model, settings, stores, 1)
+    return load_meta_model(name, getattr(torch, settings.dtype), bool(settings.quantize), keep_fp8)
+
+
+def _checked(model: str, settings: GeneratorSettings, stores: Stores, devices: int) -> ModelName:
+    name = ModelName(model, settings.revision, settings.trust_remote_code, stores)
+    check_drafter(settings, name, stores)
+    if settings.quantize:
+        check_quantizing(name, devices)
+    return name
 
 
 def engine_config(settings: GeneratorSettings, loaded: LoadedModel) -> EngineConfig:
@@ -47,16 +67,22 @@ def engine_config(settings: GeneratorSettings, loaded: LoadedModel) -> EngineCon
 
 
 def load_drafter(settings: GeneratorSettings, loaded: LoadedModel, stores: Stores) -> Any:
-    """Returns None, "ngram" or a loaded assistant."""
+    """Returns None, "ngram", or a loaded assistant or MTP head."""
     if settings.drafter == "none":
         return None
     if settings.drafter == "ngram":
         return "ngram"
+    if settings.drafter == "mtp":
+        return load_mtp(loaded.model)
     return load_assistant(ModelName(settings.drafter, stores=stores), loaded.model)
 
 
 def check_drafter(settings: GeneratorSettings, target: ModelName | LoadedModel, stores: Stores) -> None:
     """Needs no weights, so that a wrong drafter is known before they are fetched."""
-    if settings.drafter not in ("none", "ngram"):
-        config = read_config(target) if isinstance(target, ModelName) else target.model.config
+    if settings.drafter in ("none", "ngram"):
+        return
+    config = read_config(target) if isinstance(target, ModelName) else target.model.config
+    if settings.drafter == "mtp":
+        check_mtp(config)
+    else:
         check_assistant(settings.drafter, read_config(ModelName(settings.drafter, stores=stores), "drafter"), config)

@@ -49,7 +49,9 @@ class Generator:
         if by_name != (processor is None):
             raise BadJobError("give a model's name alone, or a loaded model together with its processor")
         if not by_name and (
-            fixed := sorted(settings.keys() & {"device", "dtype", "revision", "trust_remote_code", "adapter"})
+            fixed := sorted(
+                settings.keys() & {"device", "dtype", "revision", "trust_remote_code", "adapter", "quantize"}
+            )
         ):
             raise BadJobError(f"{', '.join(fixed)} cannot be set for a model that is already loaded")
         if valid.require_fast_kernels:

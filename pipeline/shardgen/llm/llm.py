@@ -23,6 +23,7 @@ from shardgen.llm.prefetch import Prefetcher, Stages, may_have_media
 from shardgen.llm.remarks import RowRemarks, warn_of_settings
 from shardgen.llm.sampling import Sampling, Samplings
 from shardgen.models.loading import LoadedModel
+from shardgen.models.quantized import has_fp8
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
@@ -81,6 +82,9 @@ class LLM:
         self._preparer = Preparer(loaded, settings, hooks.stores, hooks.retry_limit)
         self._samplings = Samplings(settings, loaded, self._preparer)
         warn_of_settings(settings, self._preparer.has_chat_template, emit, hooks.requests_sample)
+        if settings.quantize and not has_fp8(loaded.model):
+            message = "the weights are rounded to FP8 but not kept in it, which takes an Ada or Hopper GPU and 16 bits"
+            emit("slow_kernels", level="warning", kernel="linear_fp8", message=message)
         self._remarks = RowRemarks(emit)
         self._prefetcher: Prefetcher | None = None
 

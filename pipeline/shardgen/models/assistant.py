@@ -24,7 +24,7 @@ def check_assistant(name: str, config: Any, target_config: Any) -> None:
     """Raises if the assistant does not suit the model. It needs only their configs."""
     target = target_config.get_text_config()
     if config.model_type != MODEL_TYPE:
-        problem = f"it is a {config.model_type}, and a drafter is ngram or a {MODEL_TYPE}"
+        problem = f"it is a {config.model_type}, and a drafter is ngram, mtp or a {MODEL_TYPE}"
     elif target.model_type != "gemma4_text":
         problem = f"it drafts for Gemma 4, and the model is a {target_config.model_type}; ngram suits any"
     elif config.backbone_hidden_size != target.hidden_size:
@@ -69,16 +69,19 @@ class Assistant:
             donor: KVLayer = self._target.donors[kind]
             kv.keys, kv.values = donor.keys, donor.values
 
+    def remember(self, slots: Tensor, hidden: Tensor) -> None:
+        self.hidden[slots] = hidden
+
     @staticmethod
-    def looking_back(decodes: Decodes) -> Decodes:
-        """The newest token is not in the pages yet, so attention starts from the one before."""
+    def looking_back(decodes: Decodes, ahead: int) -> Decodes:
+        """The newest token is not in the pages yet, so all of a draft's tokens attend from the one before."""
         return decodes._replace(starts=decodes.starts - 1)
 
     def advance(self, batch: Batch) -> Tensor:
-        """Drafts one token per row. It is left in the batch, and its hidden state in the slot, for the next call."""
+        """Drafts one token per row. Its hidden state is left in the slot, for the next call."""
         scores, tokens = self.scores(batch)
         best = scores.argmax(-1, keepdim=True)
-        return batch.tokens.copy_((best if tokens is None else tokens.gather(1, best))[:, 0])
+        return (best if tokens is None else tokens.gather(1, best))[:, 0].int()
 
     def scores(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Logits, and the tokens that they are for unless those are all."""

@@ -1,44 +1,23 @@
 """The parts that the families' layer loops share. All read the weights that transformers loaded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch, Prompts, Queries
+from shardgen.kernels.fp8 import Scaling, plain
 from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
-from shardgen.kernels.linear import joined
-from shardgen.kernels.portable import Kernels
+from shardgen.models.backend import Backend, Input, Linear
 from shardgen.models.decoder import UnsupportedModelError
+from shardgen.models.quantized import EXPERT_MATRICES, Fp8Experts, Fp8Linear
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 # Other types choose their frequencies by the batch's longest row, so answers would depend on the batch.
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
-
-Linear = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Backend:
-    """The kernels that a model's layers run on."""
-
-    kernels: Kernels
-    pack: bool  # whether to keep a second copy of the weights, laid out for the CPU
-
-    def linear(self, *layers: nn.Linear) -> Linear:
-        """Several layers that read one input, as one matrix product."""
-        for layer in layers:
-            if type(layer) is not nn.Linear:  # an adapter or a quantized layer has a `weight` too, but is not just that
-                raise UnsupportedModelError(f"it has a {type(layer).__name__} in place of a plain linear layer")
-        return self.product(*joined(layers, as_views=not self.pack))
-
-    def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return self.kernels.packed(weight, bias) if self.pack else partial(F.linear, weight=weight, bias=bias)
 
 
 class TextModel(ABC):
@@ -75,45 +54,64 @@ class TextModel(ABC):
         return Rotation(cos[0], sin[0])
 
 
-def norm_of(module: Any, weight_offset: float = 0) -> Norm:
+def norm_of(module: Any, weight_offset: float = 0, fp8: Scaling | None = None) -> Norm:
     weight = module.weight.detach().float() + weight_offset if hasattr(module, "weight") else None
     bias = module.bias.detach().float() if isinstance(module, nn.LayerNorm) else None
-    return Norm(weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps, bias)
-
-
-def experts_of(module: Any, activation: str) -> Experts:
-    if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
-        raise UnsupportedModelError(f"its experts are a {type(module).__name__}, with other weights than plain ones")
-    return Experts(module.gate_up_proj.detach(), module.down_proj.detach(), ACTIVATIONS[activation])
+    return Norm(weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps, bias, fp8)
 
 
 class GatedMLP:
     def __init__(self, module: Any, activation: str, backend: Backend) -> None:
-        self._kernels, self._activation = backend.kernels, ACTIVATIONS[activation]
+        self._backend, self._activation = backend, ACTIVATIONS[activation]
         self._gate_up, self._down = backend.linear(module.gate_proj, module.up_proj), backend.linear(module.down_proj)
+        self.fp8 = self._gate_up.fp8
 
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self._gate_up(x).chunk(2, dim=1)
-        return self._down(self._kernels.gate(gate, up, self._activation))
+    def __call__(self, x: Input) -> Tensor:
+        gate, up = self._gate_up.apart(x)
+        return self._down(self._backend.gate(gate, up, self._activation, self._down))
+
+
+class RoutedExperts:
+    def __init__(self, module: Any, activation: str, backend: Backend) -> None:
+        self._backend, self.fp8 = backend, None
+        if isinstance(module, Fp8Experts):
+            matrices: list[Any] = [module.matrix(name) for name in EXPERT_MATRICES]
+            self.fp8 = matrices[0].scaling
+        elif {name for name, _ in module.named_parameters()} == set(EXPERT_MATRICES):
+            matrices = [getattr(module, name).detach() for name in EXPERT_MATRICES]
+        else:
+            raise UnsupportedModelError(
+                f"its experts are a {type(module).__name__}, with other weights than plain ones"
+            )
+        self._experts: Experts[Any] = Experts(matrices[0], matrices[1], ACTIVATIONS[activation])
+
+    def __call__(self, x: Input, chosen: Tensor, weights: Tensor) -> Tensor:
+        kernels = self._backend.kernels
+        if self.fp8:
+            return kernels.mix_experts_fp8(self._backend.quantized(x, self.fp8), self._experts, chosen, weights)
+        return kernels.mix_experts(plain(x), self._experts, chosen, weights)
 
 
 class SparseMLP:
     """The routed experts, and any shared one with a gate of its own."""
 
     def __init__(self, module: Any, activation: str, backend: Backend) -> None:
-        self._kernels, self._module, self._experts = backend.kernels, module, experts_of(module.experts, activation)
+        self._module, self._experts = module, RoutedExperts(module.experts, activation, backend)
         self._shared = GatedMLP(module.shared_expert, activation, backend) if hasattr(module, "shared_expert") else None
+        self.fp8 = self._experts.fp8
 
-    def __call__(self, x: Tensor) -> Tensor:
-        _, weights, chosen = self._module.gate(x)
-        routed = self._kernels.mix_experts(x, self._experts, chosen, weights)
-        return (
-            routed.addcmul_(self._shared(x), self._module.shared_expert_gate(x).sigmoid()) if self._shared else routed
-        )
+    def __call__(self, x: Input) -> Tensor:
+        _, weights, chosen = self._module.gate(plain(x))
+        routed = self._experts(x, chosen, weights)
+        if not self._shared:
+            return routed
+        return routed.addcmul_(self._shared(x), self._module.shared_expert_gate(plain(x)).sigmoid())
 
 
-def mlp_of(module: Any, activation: str, backend: Backend) -> Linear:
-    return (SparseMLP if hasattr(module, "experts") else GatedMLP)(module, activation, backend)
+def mlp_of(module: Any, activation: str, backend: Backend) -> GatedMLP | SparseMLP:
+    if hasattr(module, "experts"):
+        return SparseMLP(module, activation, backend)
+    return GatedMLP(module, activation, backend)
 
 
 class Attention:
@@ -124,10 +122,16 @@ class Attention:
     def __init__(
         self, module: Any, window: int | None, backend: Backend, norm_offset: float = 0, donor: KVLayer | None = None
     ) -> None:
-        self._kernels, self._size, self._scale = backend.kernels, module.head_dim, module.scaling
+        self._backend, self._kernels, self._size, self._scale = (
+            backend,
+            backend.kernels,
+            module.head_dim,
+            module.scaling,
+        )
         projections = [getattr(module, f"{name}_proj", None) for name in "qkv"]
         present = [projection for projection in projections if projection is not None]
         self._project, self._out = backend.linear(*present), backend.linear(module.o_proj)
+        self.fp8 = self._project.fp8
         self._heads_of_each = [projection.out_features // self._size for projection in present]
         self._gated = module.q_proj.out_features == 2 * module.o_proj.in_features
         self._q_norm, self._k_norm, self._v_norm = (
@@ -136,27 +140,33 @@ class Attention:
         )
         self.kv = donor or KVLayer(self._heads_of_each[1], self._size, window)
 
-    def __call__(self, x: Tensor, batch: Batch, rotation: Rotation, newest_only: bool) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, rotation: Rotation, newest_only: bool) -> Tensor:
         """With `newest_only`, keys and values are stored for all tokens, but only the batch's newest have an output.
 
         A layer with a donor always gets just those tokens.
         """
         kernels, gate = self._kernels, None
-        q, *new_kv = self._project(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads_of_each, 1)
-        if new_kv:
-            k = kernels.rotate(new_kv[0], self._k_norm, rotation)
-            v = kernels.norm(new_kv[-1], self._v_norm) if self._v_norm else new_kv[-1]
-            kernels.store(k, v, self.kv, batch.cells[self.kv.window])
-            if newest_only:
-                q, rotation = batch.at_newest(q), rotation.select(batch.at_newest)
+        q, *new_kv = self.project_and_store(x, batch.cells[self.kv.window], rotation)
+        if new_kv and newest_only:
+            q, rotation = batch.at_newest(q), rotation.select(batch.at_newest)
         if self._gated:
             q, gate = q[:, 0::2], q[:, 1::2]
         q = kernels.rotate(q, self._q_norm, rotation)
         if new_kv and not newest_only:
-            mixed = batch.by_part(self._prefill, self._decode, q, k, v)
+            mixed = batch.by_part(self._prefill, self._decode, q, *new_kv)
         else:
             mixed = kernels.attend_pages(q, self.kv, batch.newest, self._scale)
-        return self._out((mixed if gate is None else kernels.gate(gate, mixed, "sigmoid")).flatten(1))
+        return self._out(mixed.flatten(1) if gate is None else self._backend.gate(gate, mixed, "sigmoid", self._out))
+
+    def project_and_store(self, x: Input, cells: Tensor, rotation: Rotation) -> list[Tensor]:
+        """Returns the queries as projected, and any keys and values as stored."""
+        q, *new_kv = self._project(x).unflatten(1, (-1, self._size)).split_with_sizes(self._heads_of_each, 1)
+        if not new_kv:
+            return [q]
+        k = self._kernels.rotate(new_kv[0], self._k_norm, rotation)
+        v = self._kernels.norm(new_kv[-1], self._v_norm) if self._v_norm else new_kv[-1]
+        self._kernels.store(k, v, self.kv, cells)
+        return [q, k, v]
 
     def _prefill(self, prompts: Prompts, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self._kernels.attend_prompts(q, k, v, self.kv, prompts, self._scale)
@@ -178,9 +188,9 @@ def require(config: Any, layer_types: tuple[str, ...], settings: Mapping[str, tu
 
 
 def _require_plain_layers(backbone: Any, head: nn.Module) -> None:
-    """An adapter or a quantized layer has a `weight` too, but is not just that."""
+    """An adapter or another library's quantized layer has a `weight` too, but is not just that."""
     for name, module in [*backbone.named_modules(), ("lm_head", head)]:
         own_name = name.rpartition(".")[2]
         is_linear = "_proj" in own_name or own_name in ("lm_head", "per_layer_input_gate")
-        if is_linear and not own_name.endswith("norm") and type(module) is not nn.Linear:
+        if is_linear and not own_name.endswith("norm") and type(module) not in (nn.Linear, Fp8Linear):
             raise UnsupportedModelError(f"{name} is a {type(module).__name__}, not a plain linear layer")

@@ -9,7 +9,8 @@ import torch
 from shardgen.kernels.cpu.native import native_kernels
 from shardgen.kernels.linear import is_float32_on_cpu, should_pack
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import Backend, TextModel
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.gemma4 import Gemma4Model
 from shardgen.models.llama import LlamaModel
@@ -43,18 +44,22 @@ POSITION_RULES: dict[str, PositionRule] = dict.fromkeys((*QWEN_VL, *QWEN_3_5), t
 }
 
 
+def text_model_for(config: Any) -> Callable[[Any, Any, Backend], TextModel] | None:
+    return TEXT_MODELS.get(config.get_text_config().model_type.removesuffix("_text"))
+
+
 def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = None) -> PagedDecoder:
     """Raises UnsupportedModelError, with the reason, for a model that only `generate` can run."""
     name, kind = type(model).__name__, model.config.model_type
     if type(model).__module__.startswith("transformers_modules"):
         raise UnsupportedModelError("it runs code of its own")
-    text_model = TEXT_MODELS.get(model.config.get_text_config().model_type.removesuffix("_text"))
+    text_model = text_model_for(model.config)
     # A subclass or a wrapper may compute something else.
     is_plain = type(model).__module__.startswith("transformers.models.") and hasattr(model, "lm_head")
     if not (text_model and is_plain and name.endswith(("ForCausalLM", "ForConditionalGeneration"))):
         raise UnsupportedModelError(f"there is no decoder for {name} (model type {kind})")
     if getattr(model.config, "quantization_config", None):
-        raise UnsupportedModelError("its weights are quantized (quantization_config)")
+        raise UnsupportedModelError("its quantization_config is not one of the FP8 forms that the decoder has")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedModelError("its weights are spread over several devices")
     backend, backbone, vision = backend or choose_backend(model), model.get_decoder(), None

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch
+from shardgen.kernels.fp8 import plain
 from shardgen.kernels.layers import KVLayer
+from shardgen.models.backend import Backend
 from shardgen.models.blocks import (
     ACTIVATIONS,
     FIXED_ROPE_TYPES,
     Attention,
-    Backend,
     GatedMLP,
+    RoutedExperts,
     TextModel,
-    experts_of,
     norm_of,
     require,
 )
@@ -28,12 +29,18 @@ class Layer:
         self.shares_kv: bool = attention.is_kv_shared_layer
         donor = donors[self.type] if self.shares_kv else None
         self.attention = Attention(attention, attention.sliding_window, backend, donor=donor)
-        self.input_norm, self.scale = norm_of(module.input_layernorm), float(module.layer_scalar)
-        self._module, self._kernels = module, backend.kernels
+        self.input_norm, self.scale = (
+            norm_of(module.input_layernorm, fp8=self.attention.fp8),
+            float(module.layer_scalar),
+        )
+        self._module, self._backend, self._kernels = module, backend, backend.kernels
         self._norms = {name: norm_of(child) for name, child in module.named_children() if "norm" in name}
         self._mlp = GatedMLP(module.mlp, config.hidden_activation, backend)
         self._activation = ACTIVATIONS[config.hidden_activation]
-        self._experts = experts_of(module.experts, config.hidden_activation) if module.enable_moe_block else None
+        self._mlp_norm, self._experts = norm_of(module.pre_feedforward_layernorm, fp8=self._mlp.fp8), None
+        if module.enable_moe_block:
+            self._experts = RoutedExperts(module.experts, config.hidden_activation, backend)
+            self._experts_norm = norm_of(module.pre_feedforward_layernorm_2, fp8=self._experts.fp8)
         if config.hidden_size_per_layer_input:
             self._input_gate, self._input_out = (
                 backend.linear(module.per_layer_input_gate),
@@ -44,12 +51,10 @@ class Layer:
         """Adds all of the layer's updates to `x` but the last, which it returns."""
         kernels, norms = self._kernels, self._norms
         mixed = kernels.norm(mixed, norms["post_attention_layernorm"])
-        update = self._mlp(kernels.add_norm(x, mixed, norms["pre_feedforward_layernorm"]))
+        update = self._mlp(self._backend.norm(x, self._mlp_norm, mixed))
         if self._experts:
             _, weights, chosen = self._module.router(x)
-            sparse = kernels.mix_experts(
-                kernels.norm(x, norms["pre_feedforward_layernorm_2"]), self._experts, chosen, weights
-            )
+            sparse = self._experts(self._backend.norm(x, self._experts_norm), chosen, weights)
             update = kernels.norm(update, norms["post_feedforward_layernorm_1"])
             update += kernels.norm(sparse, norms["post_feedforward_layernorm_2"])
         update = kernels.norm(update, norms["post_feedforward_layernorm"])
@@ -101,9 +106,8 @@ class Gemma4Model(TextModel):
         return self.through_layers(x, layer_inputs, batch, batch.positions[:1])
 
     def through_layers(self, x: Tensor, layer_inputs: Tensor | None, batch: Batch, positions: Tensor) -> Tensor:
-        kernels = self.backend.kernels
         rotations = {name: self.rotation(x, positions, name) for name in set(self._config.layer_types)}
-        normed = kernels.norm(x, self._layers[0].input_norm)
+        normed = self.backend.norm(x, self._layers[0].input_norm)
         next_norms = [*(layer.input_norm for layer in self._layers[1:]), self._final_norm]
         for index, (layer, next_norm) in enumerate(zip(self._layers, next_norms, strict=True)):
             last_with_keys = layer is self._last_with_keys
@@ -112,8 +116,8 @@ class Gemma4Model(TextModel):
                 x, layer_inputs = batch.at_newest(x), None if layer_inputs is None else batch.at_newest(layer_inputs)
                 rotations = {name: rotation.select(batch.at_newest) for name, rotation in rotations.items()}
             update = layer.feed_forward(x, mixed, None if layer_inputs is None else layer_inputs[:, index])
-            normed = kernels.add_norm(x, update, next_norm, layer.scale)
-        return normed
+            normed = self.backend.norm(x, next_norm, update, layer.scale)
+        return plain(normed)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = super().logits(hidden), self._config.final_logit_softcapping

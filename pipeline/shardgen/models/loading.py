@@ -27,6 +27,10 @@ from shardgen.errors import (
 )
 from shardgen.kernels.device import free_memory
 from shardgen.models.adapter import merge_adapter
+from shardgen.models.checkpoint import Checkpoint, Fp8Scheme, fp8_scheme, quantization_of
+from shardgen.models.families import text_model_for
+from shardgen.models.fp8_loading import load_in_fp8, quantize_model, without_quantization
+from shardgen.models.mtp import read_mtp_head
 from shardgen.stores.hub import ADAPTER_WEIGHTS, WEIGHTS, Snapshot, fetch_snapshot
 from shardgen.stores.location import Stores
 
@@ -126,24 +130,56 @@ class ModelName(NamedTuple):
     stores: Stores | None = None  # says for how long to retry the hub
 
 
-def load_model(model_name: ModelName, devices: list[torch.device], dtype: torch.dtype) -> LoadedModel:
+def load_model(
+    model_name: ModelName,
+    devices: list[torch.device],
+    dtype: torch.dtype,
+    quantize: bool = False,
+    keep_fp8: bool = False,
+) -> LoadedModel:
+    """Without `keep_fp8`, weights that are or become FP8 are dequantized."""
     name = model_name.name
 
-    def with_weights(model_class: Any, _: Any, folder: Path) -> Any:
+    def with_weights(model_class: Any, config: Any, folder: Path) -> Any:
+        is_fp8 = quantize or fp8_scheme(config)
+        reads_fp8 = is_fp8 and len(devices) == 1 and _may_run_in_fp8(config, model_name) and Checkpoint(folder).names
         # Each weight goes straight to its device, so the host never holds the whole model.
         placing = _spread_over(devices) if len(devices) > 1 else {"device_map": devices[0]}
         # transformers would first reserve one block for all weights. Fusing them frees the originals, and CUDA cannot
         # take a part of a block back, so the KV cache would lose that memory.
         with patch.object(transformers.modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, create=True):
-            model, report = model_class.from_pretrained(
-                folder, dtype=dtype, output_loading_info=True, trust_remote_code=model_name.trust_remote_code, **placing
-            )
+            if reads_fp8:
+                like = torch.empty(0, dtype=dtype, device=devices[0])
+                model, report = load_in_fp8(model_class, config, folder, like, quantize, keep_fp8)
+            else:
+                options = {"dtype": dtype, "trust_remote_code": model_name.trust_remote_code, **placing}
+                model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+                if quantize:
+                    quantize_model(model, Fp8Scheme(), keep_fp8)
         if len(devices) > 1 and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise UnfitMachineError(f"model {name} does not fit in the memory of {len(devices)} GPUs")
         _require_all_weights(f"model {name}", report)
         return model
 
     return _load(model_name, with_weights, WEIGHTS)
+
+
+def check_quantizing(model_name: ModelName, devices: int) -> None:
+    """Needs no weights, so that they are not fetched in vain."""
+    config = read_config(model_name)
+    if devices > 1:
+        problem = "it needs the model on one device, and --device cuda:all spreads it"
+    elif quantization_of(config) and not fp8_scheme(config):
+        problem = f"it is already quantized, with {quantization_of(config).get('quant_method')}"
+    elif not _may_run_in_fp8(config, model_name):
+        problem = f"the continuous engine has no decoder for a {config.model_type}, or for a model's own code"
+    else:
+        return
+    raise BadJobError(f"--quantize fp8 cannot be used on model {model_name.name}: {problem}")
+
+
+def _may_run_in_fp8(config: Any, model_name: ModelName) -> bool:
+    return bool(text_model_for(config)) and not (model_name.trust_remote_code and getattr(config, "auto_map", None))
 
 
 def with_adapter(loaded: LoadedModel, adapter: ModelName) -> LoadedModel:
@@ -167,21 +203,36 @@ def load_assistant(drafter: ModelName, target: Any) -> Any:
         return model.to(target.device).eval()
 
 
+def load_mtp(model: Any) -> Any:
+    """From the files that the model was loaded from, as transformers leaves the head out."""
+    name = ModelName(model.name_or_path, getattr(model.config, "_commit_hash", None))
+    if not name.name:
+        raise BadJobError("drafter mtp is read from the model's checkpoint, and this model was not loaded from one")
+    with _explained(name, "the MTP head of"):
+        return read_mtp_head(Checkpoint(_snapshot(name, WEIGHTS).folder), model)
+
+
 def _require_all_weights(subject: str, report: dict[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise BadJobError(f"{subject} lacks {len(missing)} of its weights, such as {missing[0]}")
 
 
-def load_meta_model(model_name: ModelName, dtype: torch.dtype) -> LoadedModel:
+def load_meta_model(
+    model_name: ModelName, dtype: torch.dtype, quantize: bool = False, keep_fp8: bool = True
+) -> LoadedModel:
     """The real processor, and a model whose weights have only shapes. None is downloaded or read."""
 
     def without_weights(model_class: Any, config: Any, folder: Path) -> Any:
+        if scheme := fp8_scheme(config) if _may_run_in_fp8(config, model_name) else None:
+            config = without_quantization(config)
         with torch.device("meta"):
             model = model_class.from_config(config, dtype=dtype, trust_remote_code=model_name.trust_remote_code)
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 if buffer.numel() == 1:  # a decoder reads these as numbers
                     setattr(module, name, torch.ones_like(buffer, device="cpu"))
+        if (scheme or quantize) and keep_fp8:
+            quantize_model(model, scheme or Fp8Scheme(), keep_fp8)
         return model
 
     return _load(model_name, without_weights)

@@ -18,6 +18,8 @@ from shardgen.models.assistant import LOOKBACK, Assistant
 from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import CacheSize, CacheSpec, Digest, SampledTokens
 from shardgen.models.graphs import Capture, DecodeGraphs
+from shardgen.models.mtp import Mtp, MtpHead
+from shardgen.models.quantized import Fp8Experts, has_fp8
 from shardgen.models.vision.base import Vision
 from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
@@ -52,9 +54,10 @@ class PagedDecoder:
     """Runs the scheduler's steps: it owns the KV cache, packs each batch, and calls a `TextModel`."""
 
     def __init__(self, text_model: TextModel, vision: Vision | None, assistant: Any = None) -> None:
-        """`assistant` is a loaded Gemma 4 assistant."""
+        """`assistant` is a loaded Gemma 4 assistant, or an MTP head."""
         self.text_model, self.vision, self.kernels = text_model, vision, text_model.backend.kernels
-        self.assistant = None if assistant is None else Assistant(assistant, text_model)
+        self._mtp = Mtp(assistant, text_model) if isinstance(assistant, MtpHead) else None
+        self.assistant = self._mtp or (None if assistant is None else Assistant(assistant, text_model))
         self._like: Tensor = text_model.backbone.embed_tokens.weight.detach()
         self.device = self._like.device
         self.text_model.logits(self._like[:1])  # readies the head now, so that its memory is counted
@@ -71,8 +74,9 @@ class PagedDecoder:
         if vision and page_bytes:  # a running sequence keeps its pictures' embeddings, in case it is prefilled again
             page_bytes[-1] += PAGE_SIZE * self._like[0].nbytes * vision.levels
         slot_bytes = sum(layer.slot_bytes for layer in text_model.delta_layers)
+        slot_bytes += self._mtp.slot_bytes if self._mtp else 0
         traffic = sum(layer.decode_bytes for layer in text_model.delta_layers)
-        lookback = LOOKBACK * bool(self.assistant)
+        lookback = LOOKBACK * isinstance(self.assistant, Assistant)
         self.spec = CacheSpec(PAGE_SIZE, tuple(windows), tuple(page_bytes), slot_bytes, lookback, traffic)
         self.release()
 
@@ -81,7 +85,9 @@ class PagedDecoder:
         """By operation, for those that this model has."""
         model, used = self.text_model, ["attention", "sampling"]
         used += ["delta_prefill", "delta_step", "convolution_step"] * bool(model.delta_layers)
-        used += ["experts"] * any(name.endswith("experts") for name, _ in model.backbone.named_modules())
+        kinds = {type(module) for name, module in model.backbone.named_modules() if name.endswith("experts")}
+        used += ["experts"] * bool(kinds - {Fp8Experts}) + ["mix_experts_fp8"] * (Fp8Experts in kinds)
+        used += ["linear_fp8", "norm_fp8", "gate_fp8", "quantize"] * has_fp8(model.backbone)
         return {name: self.kernels.names[name] for name in used} | {
             "linear": self.kernels.names["linear"] if model.backend.pack else "torch",
             "decode": "graphs" if self._graphs else "eager",
@@ -94,7 +100,7 @@ class PagedDecoder:
         context = self.text_model.backbone.config.max_position_embeddings
         # Without pages there is only filler, whose chunks may have any length.
         longest = max(FILLER_TOKENS, min(context, (pools.get(None) or context) * PAGE_SIZE))
-        self.size, self.packer = size, Packer(pools, size.rows, slots, longest, self.device)
+        self.size, self.packer = size, Packer(pools, size.rows, slots, longest, self.device, bool(self._mtp))
         self._state_lengths = np.zeros(slots + 1, int)  # by slot: the tokens that are in its recurrent state
         self._graphs: list[DecodeGraphs] = []  # without drafts, and then with them
         self._assistant_graphs: DecodeGraphs | None = None
@@ -112,7 +118,7 @@ class PagedDecoder:
 
     @torch.inference_mode()
     def capture_graphs(self, capture: Capture) -> None:
-        rows, hidden, draft_tokens = self.size.rows, self.text_model.hidden, self._draft_tokens
+        rows, hidden, draft_tokens = self.size.rows, self._through_layers, self._draft_tokens
         with on_device(self.device):
             graphs = [DecodeGraphs(hidden, self.packer, capture, rows, rows)]
             if draft_tokens:
@@ -170,7 +176,7 @@ class PagedDecoder:
                 sent = self.packer.send({"lasts": firsts + np.array(list(map(len, runs))) - 1})
                 sampled, tokens, hidden = Accepted(runs), tokens[sent["lasts"]], hidden[sent["lasts"]]
             if self.assistant:
-                self.assistant.hidden[forward.slots] = hidden
+                self.assistant.remember(forward.slots, hidden)
             # A sequence whose logits were not finite has one more step, in which NO_TOKEN would be no valid index.
             self.packer.last_tokens[forward.slots] = tokens.clamp(min=0)
             return sampled
@@ -180,11 +186,20 @@ class PagedDecoder:
         """The assistant's guesses at what follows each sequence's last token."""
         assert self.assistant
         with on_device(self.device):
-            decodes, graphs = self.assistant.looking_back(decodes), self._assistant_graphs
-            advance = (
-                graphs.load(decodes)[0] if graphs else partial(self.assistant.advance, self.packer.pack([], decodes))
-            )
-            return Download(torch.stack([advance().clone() for _ in range(depth)], 1)).wait()
+            guesses: list[Tensor] = []
+            for ahead in range(depth):
+                inputs = self.assistant.looking_back(decodes, ahead)
+                if self._assistant_graphs:
+                    advance, batch = self._assistant_graphs.load(inputs)
+                else:
+                    advance = partial(self.assistant.advance, batch := self.packer.pack([], inputs))
+                if guesses:
+                    batch.tokens[: len(decodes.slots)] = guesses[-1]
+                guesses.append(advance().clone())
+            return Download(torch.stack(guesses, 1)).wait()
+
+    def _through_layers(self, batch: Batch) -> Tensor:
+        return (self._mtp or self.text_model).hidden(batch)
 
     def _hidden(self, step: Step) -> tuple[Tensor, Batch]:
         chunks, decodes = step.chunks, self._with_buffered(step) if self.text_model.delta_layers else step.decodes
@@ -199,7 +214,7 @@ class PagedDecoder:
             Chunk([0] * min(FILLER_TOKENS, missing - done), 0, SCRATCH) for done in range(0, missing, FILLER_TOKENS)
         ]
         batch = self.packer.pack([*chunks, *filler], decodes)
-        hidden = self.text_model.hidden(batch)
+        hidden = self._through_layers(batch)
         return torch.cat([hidden[: len(chunks)], hidden[len(chunks) + len(filler) :]]) if filler else hidden, batch
 
     def _with_buffered(self, step: Step) -> Decodes | None:
@@ -225,6 +240,8 @@ class PagedDecoder:
                     kv.copy_pages(*sent[pool])
             for layer in self.text_model.delta_layers if "state" in sent else ():
                 layer.copy_slots(*sent["state"])
+            if self._mtp and "state" in sent:
+                self._mtp.copy_slots(*sent["state"])
 
 
 def _accepted(draft: Sequence[int], chosen: list[int], first: int) -> list[int]:

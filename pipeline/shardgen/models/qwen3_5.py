@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch, Prompts, Queries
 from shardgen.kernels.layers import DeltaLayer, Rotation
-from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, Backend, mlp_of, norm_of, require
+from shardgen.models.backend import Backend, Input
+from shardgen.models.blocks import FIXED_ROPE_TYPES, Attention, norm_of, require
 from shardgen.models.llama import Layer, PreNormModel
 
 # The norms store their weights less one, all but the delta layers' own.
@@ -16,7 +17,8 @@ NORM_OFFSET = 1
 class DeltaMixer:
     def __init__(self, module: Any, backend: Backend) -> None:
         inputs = (module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b)
-        self._project, self._widths = backend.linear(*inputs), [layer.out_features for layer in inputs]
+        self._backend, self._project = backend, backend.linear(*inputs)
+        self.fp8 = self._project.fp8
         self._kernels, self._norm, self._out = backend.kernels, norm_of(module.norm), backend.linear(module.out_proj)
         self.layer = DeltaLayer(
             key_heads=module.num_k_heads,
@@ -28,13 +30,13 @@ class DeltaMixer:
             decay_bias=module.dt_bias.detach().float(),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, _: Rotation, newest_only: bool) -> Tensor:
-        kernels = self._kernels
-        channels, gate, a, b = self._project(x).split(self._widths, dim=1)
+    def __call__(self, x: Input, batch: Batch, _: Rotation, newest_only: bool) -> Tensor:
+        channels, gate, a, b = self._project.apart(x)
         mixed = batch.by_part(self._prefill, self._decode, channels, a, b)
         if newest_only:
             mixed, gate = batch.at_newest(mixed), batch.at_newest(gate)
-        return self._out(kernels.gate(gate.view(mixed.shape), kernels.norm(mixed, self._norm), "silu").flatten(1))
+        normed = self._kernels.norm(mixed, self._norm)
+        return self._out(self._backend.gate(gate.view(mixed.shape), normed, "silu", self._out))
 
     def _prefill(self, prompts: Prompts, channels: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return self._kernels.delta_prompts(channels, a, b, self.layer, prompts)
@@ -62,8 +64,4 @@ class Qwen35Model(PreNormModel):
             else:
                 mixer = Attention(module.self_attn, None, backend, NORM_OFFSET)
                 self.kv_layers.append(mixer.kv)
-            mlp = mlp_of(module.mlp, config.hidden_act, backend)
-            before, after = (
-                norm_of(norm, NORM_OFFSET) for norm in (module.input_layernorm, module.post_attention_layernorm)
-            )
-            self.layers.append(Layer(before, mixer, after, mlp))
+            self.layers.append(Layer.of(module, mixer, config.hidden_act, backend, NORM_OFFSET))

@@ -29,7 +29,7 @@ FOR_EVERY_ROW = (
     "trust_remote_code",
     *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
     *SAMPLING,
-    *("choice", "n", "logprobs", "top_logprobs", "template_option"),
+    *("choice", "n", "logprobs", "top_logprobs", "template_option", "quantize"),
 )
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")

@@ -26,7 +26,12 @@ class Gpu(NamedTuple):
     name: str
     gib: float
     terabytes_a_second: float = 4.3
-    teraflops: float = 680
+    teraflops: float = 680  # in bfloat16. In FP8 it is twice that
+    has_fp8: bool = True
+
+    @property
+    def bytes(self) -> int:
+        return int(self.gib * 2**30)
 
 
 GPUS = {
@@ -35,8 +40,8 @@ GPUS = {
         Gpu("H200", 139.8),
         Gpu("H100", 79.2, 3.0),
         Gpu("B200", 178.4, 6.9, 1550),
-        Gpu("A100", 79.2, 1.83, 215),
-        Gpu("A100-40", 39.5, 1.4, 215),
+        Gpu("A100", 79.2, 1.83, 215, has_fp8=False),
+        Gpu("A100-40", 39.5, 1.4, 215, has_fp8=False),
         Gpu("L40S", 44.4, 0.77, 250),
         Gpu("L4", 22.0, 0.27, 83),
     )

@@ -103,7 +103,7 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
     def emit(event: str, level: str = "info", **fields: Any) -> None:
         warnings.extend([fields["message"]] if "message" in fields else [])
 
-    gpu_bytes = int((card := gpu_named(gpu)).gib * 2**30)
+    card = gpu_named(gpu)
     run = RunContext(spec, WorkerConfig(new_run_id()), emit, Cancellation())
     output = OutputFolder(run.stores.at(spec.output))
     timed = OutputFolder(run.stores.at(earlier)) if earlier else output
@@ -115,7 +115,7 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
     stats, repeats = PromptStats(), RepeatedIds()
     dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype
     with warnings_as_events(emit):
-        examined = _examine(run, work, dtype, gpu_bytes, stats, _items(work, sample, stats, repeats, emit))
+        examined = _examine(run, work, dtype, card, stats, _items(work, sample, stats, repeats, emit))
     if repeated := repeats.find():
         warnings.append(repeated.message)
     planned, estimate = sum(task.rows for task in work.tasks), None
@@ -126,7 +126,11 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
         hours = rows_left / speed.rows_per_second / 3600
         estimate = Estimate(str(timed.location), round(speed.rows_per_second, 3), float(f"{hours:.4g}"))
         warnings += _differences(timed, work, stats)
-    expected, memory, cost = examined.expected, _memory(card.name, gpu_bytes, examined.expected, stats, rows_left), None
+    expected, memory, cost = (
+        examined.expected,
+        _memory(card.name, card.bytes, examined.expected, stats, rows_left),
+        None,
+    )
     rows = scale.rows if scale and scale.rows else rows_left
     if speed and (device := trial_device(timed)):
         basis = f"the {speed.rows_per_second:.4g} rows a second that {timed.location} had on one {device}"
@@ -182,14 +186,12 @@ def _simulate(
     )
 
 
-def _examine(
-    run: RunContext, work: Work, dtype: str, gpu_bytes: int, stats: PromptStats, items: Iterator[Item]
-) -> Examined:
+def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptStats, items: Iterator[Item]) -> Examined:
     """Prepares the rows as a run would. Only this needs torch, so a bad input is reported without the wait for it."""
     from shardgen.engine.forecast import forecast
     from shardgen.engine.roofline import Workload
     from shardgen.job.startup import check_token_limit
-    from shardgen.llm.config import engine_config, load
+    from shardgen.llm.config import engine_config, load_shapes
     from shardgen.llm.llm import window_rows
     from shardgen.llm.prefetch import Prefetcher, Stages
     from shardgen.llm.remarks import RowRemarks, warn_of_settings
@@ -201,7 +203,7 @@ def _examine(
     silence_progress_bars()
     spec = run.spec
     settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
-    meta_model = load(spec.model, settings, run.stores, weights=False)
+    meta_model = load_shapes(spec.model, settings, run.stores, card.has_fp8)
     check_token_limit(settings, meta_model.context_length, work)  # this and the next three raise as in a run
     preparer, remarks = Preparer(meta_model, spec, run.stores), RowRemarks(run.emit)
     samplings = Samplings(spec, meta_model, preparer)
@@ -209,8 +211,10 @@ def _examine(
     warn_of_settings(spec, preparer.has_chat_template, run.emit, work.requests_sample)
     if getattr(meta_model.model.config, "quantization_config", None):
         run.emit("quantized", message=f"the model is quantized, and its weights are counted as if they were {dtype}")
+    if spec.quantize and not card.has_fp8:
+        run.emit("quantized", message=f"the {card.name} cannot multiply in FP8, so --quantize would gain nothing")
     config = replace(engine_config(spec, meta_model), drafter=None if spec.drafter == "none" else spec.drafter)
-    sized_for = partial(forecast, meta_model, config, gpu_bytes)
+    sized_for = partial(forecast, meta_model, config, card.bytes)
     expected = sized_for()
     if expected.fallback:
         run.emit("engine_fallback", message=expected.fallback)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from shardgen.kernels.batch import Pictures, Prompts, Queries
 from shardgen.kernels.delta import fla_borders
-from shardgen.kernels.gpu import moe, paged, pointwise, prefill, recurrent, sampling, vision
+from shardgen.kernels.fp8 import Fp8, Scaling
+from shardgen.kernels.gpu import linear_fp8, moe, paged, pointwise, prefill, recurrent, sampling, vision
 from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
-from shardgen.kernels.portable import Kernels
+from shardgen.kernels.portable import REPLACEABLE, Kernels
 from shardgen.kernels.sampling import Filters
 
 
@@ -32,7 +33,8 @@ class FusedKernels(Kernels):
         self._fla_rule: Any = _optional("fla.ops.gated_delta_rule") if delta_rule else None
         self._fla_conv = _optional("fla.modules.causal_conv1d.ops") if self._fla_rule else None
         self.names = {
-            **dict.fromkeys(("attention", "sampling", "experts", "delta_step", "convolution_step"), "triton"),
+            **dict.fromkeys(("attention", "sampling", "experts", *REPLACEABLE), "triton"),
+            "linear_fp8": "tensor_cores",
             "delta_prefill": "fla" if self._fla_conv else "torch",
         }
 
@@ -60,8 +62,25 @@ class FusedKernels(Kernels):
     def attend_pages(self, q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
         return paged.attend_pages(q, kv, queries, scale)
 
-    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor, experts: Experts[Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
         return moe.mix_experts(x, experts, chosen, weights)
+
+    def quantize(self, x: Tensor, scaling: Scaling) -> Fp8:
+        return pointwise.gate_fp8(x, x, None, scaling)
+
+    def norm_fp8(self, x: Tensor, update: Tensor | None, norm: Norm, scale: float = 1) -> Fp8:
+        assert norm.fp8
+        out = pointwise.empty_fp8(x, len(x), x.shape[1], norm.fp8)
+        return out._replace(plain=pointwise.norm(x, norm, update, scale, out))
+
+    def gate_fp8(self, gate: Tensor, x: Tensor, activation: Activation, scaling: Scaling) -> Fp8:
+        return pointwise.gate_fp8(gate, x, activation, scaling)
+
+    def linear_fp8(self, x: Fp8, weight: Fp8, bias: Tensor | None) -> Tensor:
+        return linear_fp8.linear(x, weight, bias)
+
+    def mix_experts_fp8(self, x: Fp8, experts: Experts[Fp8], chosen: Tensor, weights: Tensor) -> Tensor:
+        return moe.mix_experts_fp8(x, experts, chosen, weights)
 
     def sample(self, logits: Tensor, filters: Filters, places: NDArray[Any]) -> Tensor:
         return sampling.sample(logits, filters, places)

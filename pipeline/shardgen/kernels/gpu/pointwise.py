@@ -1,13 +1,22 @@
-"""Fused norm, rotary embedding and gated activation. Each reads its input once and computes in float32."""
+"""Fused norm, rotary embedding and gated activation. Each computes in float32, and can give its output in FP8."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardgen.kernels import fp8
+from shardgen.kernels.fp8 import Fp8, Scaling
 from shardgen.kernels.layers import Activation, Norm, Rotation
 
 # About how many values one program handles.
 TILE = 2048
+BLOCK, LARGEST, SMALLEST = tl.constexpr(fp8.BLOCK), tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.SMALLEST)
+
+
+@triton.jit
+def scale_for(values, AXIS: tl.constexpr):
+    return tl.maximum(tl.max(tl.abs(values), AXIS, keep_dims=True), SMALLEST) / LARGEST
 
 
 @triton.jit
@@ -23,8 +32,9 @@ def _tile(
 
 
 @triton.jit
-def _norm(x, update, weight, bias, out, token_stride, head_stride, epsilon, scale,
-          HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
+def _norm(x, update, weight, bias, out, out_fp8, out_scales, token_stride, head_stride, epsilon, scale,
+          BLOCKS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+          BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
     source, dense, real = _tile(token_stride, head_stride, HEADS, SIZE, BLOCK_H, BLOCK_D)
     values = tl.load(x + source, real, other=0.0).to(tl.float32)
     if update is not None:
@@ -40,6 +50,12 @@ def _norm(x, update, weight, bias, out, token_stride, head_stride, epsilon, scal
     if bias is not None:
         values += tl.load(bias + column, column < SIZE, other=0.0)
     tl.store(out + dense, values.to(out.dtype.element_ty), real)
+    if out_fp8 is not None:  # a token has one head
+        LINES: tl.constexpr = 1 if BLOCKS == 1 else BLOCK_D // BLOCK
+        blocks, line = tl.reshape(values, [LINES, BLOCK_D // LINES]), tl.arange(0, LINES)[:, None]
+        scales = scale_for(blocks, 1)
+        tl.store(out_scales + tl.program_id(0) * BLOCKS + line, scales, line < BLOCKS)
+        tl.store(out_fp8 + dense, tl.reshape(blocks / scales, [1, BLOCK_D]).to(tl.float8e4nv), real)
 
 
 @triton.jit
@@ -73,15 +89,54 @@ def activated(g, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _gate(gate, x, out, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
-          ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+def _gated(gate, x, index, gate_head_stride, x_head_stride,
+           ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr):  # fmt: skip
+    """Of one token. With no ACTIVATION it is just x."""
     head, column, real = index // SIZE, index % SIZE, index < HEADS * SIZE
-    g = tl.load(gate + token * gate_token_stride + head * gate_head_stride + column, real, other=0.0).to(tl.float32)
-    g = activated(g, ACTIVATION)
-    g *= tl.load(x + token * x_token_stride + head * x_head_stride + column, real, other=0.0).to(tl.float32)
-    tl.store(out + token * (HEADS * SIZE) + index, g.to(out.dtype.element_ty), real)
+    values = tl.load(x + head * x_head_stride + column, real, other=0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        values *= activated(
+            tl.load(gate + head * gate_head_stride + column, real, other=0.0).to(tl.float32), ACTIVATION
+        )
+    return values
+
+
+@triton.jit
+def _gate(gate, x, out, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
+          ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
+    token, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate, x = gate + token * gate_token_stride, x + token * x_token_stride
+    values = _gated(gate, x, index, gate_head_stride, x_head_stride, ACTIVATION, HEADS, SIZE)
+    tl.store(out + token * (HEADS * SIZE) + index, values.to(out.dtype.element_ty), index < HEADS * SIZE)
+
+
+@triton.jit
+def _gate_fp8(gate, x, out, out_scales, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
+              ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr,
+              LINES: tl.constexpr):  # fmt: skip
+    """One token, LINES blocks at a time. A whole row does not fit in registers, so its scale takes a first pass."""
+    token, line = tl.program_id(0).to(tl.int64), tl.arange(0, LINES)[:, None]
+    gate, x, index = gate + token * gate_token_stride, x + token * x_token_stride, line * BLOCK + tl.arange(0, BLOCK)
+    scales = tl.zeros([LINES, 1], tl.float32)
+    if BLOCKS == 1:
+        largest = tl.zeros([LINES, BLOCK], tl.float32)
+        for start in range(0, HEADS * SIZE, LINES * BLOCK):
+            values = _gated(gate, x, start + index, gate_head_stride, x_head_stride, ACTIVATION, HEADS, SIZE)
+            largest = tl.maximum(largest, tl.abs(values))
+        scales += scale_for(largest, None)
+    for start in range(0, HEADS * SIZE, LINES * BLOCK):
+        values = _gated(gate, x, start + index, gate_head_stride, x_head_stride, ACTIVATION, HEADS, SIZE)
+        if BLOCKS > 1:
+            scales = scale_for(values, 1)
+        block = start // BLOCK + line
+        tl.store(out_scales + token * BLOCKS + block, scales, block < BLOCKS)
+        quantized = (values / scales).to(tl.float8e4nv)
+        tl.store(out + token * (HEADS * SIZE) + start + index, quantized, start + index < HEADS * SIZE)
+
+
+def empty_fp8(like: Tensor, rows: int, size: int, scaling: Scaling) -> Fp8:
+    scales = like.new_empty(rows, fp8.blocks_of(size, scaling), dtype=torch.float32)
+    return Fp8(like.new_empty(rows, size, dtype=fp8.E4M3), scales, like.dtype)
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -96,11 +151,16 @@ def _tiling(x: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
     return (tokens, triton.cdiv(heads, block_h)), sizes | {"num_warps": 8 if block_d > TILE else 4}
 
 
-def norm(x: Tensor, norm: Norm, update: Tensor | None = None, scale: float = 1) -> Tensor:
+def norm(x: Tensor, norm: Norm, update: Tensor | None = None, scale: float = 1, quantized: Fp8 | None = None) -> Tensor:
+    """Also fills `quantized`."""
     out, x = x.new_empty(x.shape), _by_head(x)
     grid, sizes = _tiling(x)
-    update = None if update is None else update.contiguous()
-    _norm[grid](x, update, norm.weight, norm.bias, out, *x.stride()[:2], float(norm.epsilon), float(scale), **sizes)
+    _norm[grid](
+        *(x, None if update is None else update.contiguous(), norm.weight, norm.bias, out),
+        *(quantized[:2] if quantized else (None, None)),
+        *(*x.stride()[:2], float(norm.epsilon), float(scale), quantized.scales.shape[1] if quantized else 0),
+        **sizes,
+    )
     return out
 
 
@@ -119,4 +179,16 @@ def gate(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
     tokens, heads, size = x.shape
     grid = (tokens, triton.cdiv(heads * size, TILE))
     _gate[grid](gate, x, out, *gate.stride()[:2], *x.stride()[:2], activation, heads, size, TILE)
+    return out
+
+
+def gate_fp8(gate: Tensor, x: Tensor, activation: Activation | None, scaling: Scaling) -> Fp8:
+    gate, x = _by_head(gate), _by_head(x)
+    tokens, heads, size = x.shape
+    out = empty_fp8(x, tokens, heads * size, scaling)
+    _gate_fp8[(tokens,)](
+        *(gate, x, out.values, out.scales, *gate.stride()[:2], *x.stride()[:2]),
+        *(activation, heads, size, out.scales.shape[1], 2 * TILE // fp8.BLOCK),
+        num_warps=8,
+    )
     return out

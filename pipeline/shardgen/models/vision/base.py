@@ -13,7 +13,7 @@ from torch import Tensor
 from shardgen.caches import Cache
 from shardgen.kernels.batch import Pictures
 from shardgen.kernels.device import upload
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.decoder import Digest
 from shardgen.models.positions import PositionRule
 from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest

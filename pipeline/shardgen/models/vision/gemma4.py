@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import Rotation
-from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import ACTIVATIONS, norm_of, require
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
 from shardgen.records import PreparedRequest

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardgen.kernels.device import inputs_for
-from shardgen.models.blocks import Backend
+from shardgen.models.backend import Backend
 from shardgen.models.decoder import Digest, UnsupportedModelError
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput, runs_of

@@ -1,6 +1,7 @@
 """What Qwen's towers share: pictures of any size, rotary positions, and patches that merge two by two at the end."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardgen.kernels.layers import Rotation
-from shardgen.models.blocks import ACTIVATIONS, Backend, Linear, norm_of, require
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import ACTIVATIONS, norm_of, require
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
 from shardgen.models.vision.vit import VisionLayer, VisionTransformer
@@ -48,7 +50,7 @@ class QwenVision(Vision):
         self._merge_size: int = config.spatial_merge_size
 
     @abstractmethod
-    def _mlp(self, module: Any, activation: str, backend: Backend) -> Linear: ...
+    def _mlp(self, module: Any, activation: str, backend: Backend) -> Callable[[Tensor], Tensor]: ...
 
     def split(self, request: PreparedRequest) -> list[VisionInput]:
         """A layout is a height and a width, and the microseconds to the next frames where positions follow time."""
@@ -76,7 +78,7 @@ class QwenVision(Vision):
         return list(tokens.split([item.patches // self._merge_size**2 for item in inputs]))
 
 
-def merger_of(module: Any, backend: Backend) -> Linear:
+def merger_of(module: Any, backend: Backend) -> Callable[[Tensor], Tensor]:
     """Its two linear layers, without its norm."""
     layers = [child for child in module.modules() if isinstance(child, nn.Linear)]
     (first, second), width = map(backend.linear, layers), layers[0].in_features

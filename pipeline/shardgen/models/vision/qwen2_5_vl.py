@@ -1,6 +1,6 @@
 """Qwen2.5-VL's tower, in which most layers attend only within small windows of a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.models.blocks import Backend, GatedMLP, Linear
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import GatedMLP
 from shardgen.models.vision.base import VisionInput
 from shardgen.models.vision.qwen import QwenVision, patch_places
 
 
 class Qwen25VLVision(QwenVision):
-    def _mlp(self, module: Any, activation: str, backend: Backend) -> Linear:
+    def _mlp(self, module: Any, activation: str, backend: Backend) -> Callable[[Tensor], Tensor]:
         return GatedMLP(module, activation, backend)
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:

@@ -1,6 +1,6 @@
 """Qwen3-VL's tower, which also has learned positions. Qwen3.5's is the same without DeepStack."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardgen.models.blocks import Backend, Linear, norm_of
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import norm_of
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import VisionInput
 from shardgen.models.vision.qwen import QwenVision, merger_of, patch_places
@@ -31,7 +32,7 @@ class Qwen3VLVision(QwenVision):
         }
         self.levels = 1 + len(self._deepstack)
 
-    def _mlp(self, module: Any, activation: str, backend: Backend) -> Linear:
+    def _mlp(self, module: Any, activation: str, backend: Backend) -> Callable[[Tensor], Tensor]:
         return plain_mlp(module.linear_fc1, module.linear_fc2, activation, backend)
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardgen.models.blocks import ACTIVATIONS, Backend, norm_of, require
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import ACTIVATIONS, norm_of, require
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
 from shardgen.models.vision.vit import VisionLayer, VisionTransformer, plain_mlp

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import Norm, Rotation
 from shardgen.kernels.portable import Kernels
-from shardgen.models.blocks import ACTIVATIONS, Backend, Linear
+from shardgen.models.backend import Backend, Linear
+from shardgen.models.blocks import ACTIVATIONS
 
 
 class VisionLayer(NamedTuple):
@@ -16,10 +17,10 @@ class VisionLayer(NamedTuple):
     qkv: Linear
     out: Linear
     mlp_norm: Norm
-    mlp: Linear
+    mlp: Callable[[Tensor], Tensor]
 
 
-def plain_mlp(up: nn.Linear, down: nn.Linear, activation: str, backend: Backend) -> Linear:
+def plain_mlp(up: nn.Linear, down: nn.Linear, activation: str, backend: Backend) -> Callable[[Tensor], Tensor]:
     first, second = backend.linear(up), backend.linear(down)
     return lambda x: second(backend.kernels.gate(first(x), None, ACTIVATIONS[activation]))
 
