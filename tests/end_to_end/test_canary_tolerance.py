@@ -1,7 +1,6 @@
 """The canary's bfloat16 limits must lie between a real model's rounding noise and a faulty kernel's error."""
 
 from dataclasses import replace
-from functools import partialmethod
 
 import pytest
 import torch
@@ -61,18 +60,8 @@ def test_in_fp8_sound_kernels_pass_and_faults_do_not(monkeypatch):
     decoder = build_decoder(loaded.model, Backend(StandIn(), pack=False))
     decoder.allocate(CacheSize(2, (8,)))
     check = canary.Canary(decoder, loaded.model, [request, replace(request, tokens=request.tokens[1:])], 0, 1000)
-    error, limit = check.check_logits(), canary.allowed_noise(loaded.model, request)
-    print("FP8", error, limit)
-    assert 0.01 < error < 0.75 * limit
+    assert 0.5 * canary.allowed_noise(loaded.model, request) < check.check_logits() < 0.8 * canary.FP8_TOLERANCE
     for name, faulty in FAULTS.values():
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                StandIn,
-                name,
-                partialmethod(
-                    lambda kernels, faulty, sound, *rest: faulty(sound, kernels, *rest), faulty, getattr(Kernels, name)
-                ),
-            )
-            with pytest.raises(canary.CanaryError, match="logits") as e:
-                check.check_logits()
-            print(e.value)
+        with monkeypatch.context() as patch, pytest.raises(canary.CanaryError, match="logits"):
+            patch.setattr(StandIn, name, lambda *some, name=name, faulty=faulty: faulty(getattr(Kernels, name), *some))
+            check.check_logits()

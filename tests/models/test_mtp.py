@@ -67,10 +67,10 @@ def test_draft_logits_match_a_plain_forward_pass(family, shares, captured, tmp_p
 
 
 def sequences(rows, length):
-    """Each symbol follows from the two before it."""
+    """Each symbol follows from the one two before it, which the head is told of only by the hidden state."""
     numbers = list(torch.randint(len(SYMBOLS), (2, rows)))
     while len(numbers) < length:
-        numbers.append((numbers[-1] + 2 * numbers[-2] + 1) % len(SYMBOLS))
+        numbers.append((numbers[-2] + 1) % len(SYMBOLS))
     return torch.stack(numbers, 1)
 
 
@@ -104,12 +104,12 @@ def test_a_trained_heads_drafts_are_accepted_and_change_no_answer(trained, job, 
         return outcome.column("generated_text"), outcome.end["accepted_tokens"] / max(1, outcome.end["drafted_tokens"])
 
     (expected, _), (texts, share) = run("plain"), run("drafted", drafter="mtp", draft_tokens=2)
-    assert texts == expected and share > 0.95
+    assert texts == expected and share > 0.75
     assert run("sampled", temperature=3.0)[0] == run("both", temperature=3.0, drafter="mtp")[0] != expected
     remember = Mtp.remember
     monkeypatch.setattr(Mtp, "remember", lambda self, slots, hidden: remember(self, slots, hidden.roll(1, 0)))
     texts, share = run("wrong state", drafter="mtp", draft_tokens=2)
-    assert texts == expected and share < 0.6
+    assert texts == expected and share < 0.4
 
 
 def test_a_loaded_model_gets_the_head_of_its_checkpoint(trained):

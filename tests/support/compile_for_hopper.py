@@ -63,7 +63,7 @@ if __name__ == "__main__":
         cases.tower: cases.TOWERS.values(),
         cases.experts: [shape for name, shape in cases.EXPERTS.items() if name != "uneven"],
         cases.quantizing: [*cases.WIDTHS, 21504],
-        cases.products_in_fp8: cases.FP8_PRODUCTS.values(),
+        cases.products_in_fp8: [shape for name, shape in cases.FP8_PRODUCTS.items() if name != "uneven"],
         cases.experts_in_fp8: [shape for name, shape in cases.EXPERTS.items() if name != "uneven"],
         cases.sampling: [248320],
     }

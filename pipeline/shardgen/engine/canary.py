@@ -44,7 +44,7 @@ TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
 NOISE_FACTOR = 3
 # The model's own forward pass has the FP8 weights but plain activations. What quantizing those does is measured too.
-FP8_NOISE_FACTOR = 2
+FP8_TOLERANCE, FP8_NOISE_FACTOR = 0.15, 2
 
 
 class CanaryError(Exception):
@@ -122,8 +122,9 @@ class Canary:
         self._answer(waves, budget, compare)
         # The median, as rounding now and then sends a token to other experts.
         medians, limits = [statistics.median(by_place.values()) for by_place in errors], dict[int, float]()
+        tolerance = FP8_TOLERANCE if has_fp8(self._model) else TOLERANCE[self._model.dtype]
         for request, error in zip(requests, medians, strict=True):
-            if error > (limit := TOLERANCE[self._model.dtype]) and id(request) not in limits:
+            if error > (limit := tolerance) and id(request) not in limits:
                 limits[id(request)] = max(limit, allowed_noise(self._model, request))
             if error > (limit := limits.get(id(request), limit)):
                 raise CanaryError(
