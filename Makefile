@@ -48,12 +48,12 @@ test-slow: install .venv/img2dataset/installed $(if $(filter Linux,$(shell uname
 # The main paths on the lowest version that pyproject.toml allows of each dependency.
 LOWEST_TESTS := tests/job/test_job.py tests/prepare tests/fetch tests/inputs tests/engine/test_control.py \
 	tests/engine/test_engines.py tests/models/test_families.py tests/stores/test_hub.py tests/tools/test_plan.py \
-	tests/llm/test_tables.py tests/llm/test_labels.py
+	tests/llm/test_tables.py tests/llm/test_labels.py tests/models/test_fp8.py tests/models/test_mtp.py
 .venv/lowest/installed: pyproject.toml | .venv/installed
 	$(PYTHON) -m venv --clear .venv/lowest
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv/lowest/constraints.txt
 	.venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/constraints.txt --editable '.[jxl,s3]' \
-		duckdb hypothesis polars pytest pytest-xdist webdataset
+		compressed-tensors duckdb hypothesis polars pytest pytest-xdist webdataset
 	.venv/lowest/bin/python -m pip install --quiet --no-deps trl
 	touch $@
 

@@ -157,7 +157,8 @@ def main(report: Path, minutes: float, only: tuple[str, ...], rows: int | None, 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(WORKLOADS)) as pool:
         check, by_model = Check(Path(folder), minutes, rows, tiny), dict[str, str]()
         for name, workload in WORKLOADS.items():
-            by_model.setdefault(workload.model, name)
+            if "FP8" not in workload.model:  # their runs begin with the canary too, and time is short
+                by_model.setdefault(workload.model, name)
         parts = {
             "machine": check.machine,
             "kernels": partial(check.tests, "test_triton_kernels.py"),

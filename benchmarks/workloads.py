@@ -26,14 +26,14 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "qwen-captions": Workload("Qwen3.5-9B", 2560),
+    "qwen-fp8": Workload("Qwen3.5-9B-FP8", 2560),
+    "qwen-vl-captions": Workload("Qwen3-VL-8B", 2560),
+    "qwen-vl-fp8": Workload("Qwen3-VL-8B-FP8", 2560),
     "qwen-captions-top-p": Workload("Qwen3.5-9B", 2560, sampling={"temperature": 0.7, "top_p": 0.9}),
     "qwen-prefix": Workload("Qwen3.5-9B", 6144, has_pictures=False),
     "qwen-moe-captions": Workload("Qwen3.5-35B-A3B", 2560),
-    "qwen-vl-captions": Workload("Qwen3-VL-8B", 2560),
-    "gemma-captions": Workload("Gemma-4-31B", 640),
-    "qwen-fp8": Workload("Qwen3.5-9B-FP8", 2560),
     "qwen-moe-fp8": Workload("Qwen3.5-35B-A3B-FP8", 2560),
-    "qwen-vl-fp8": Workload("Qwen3-VL-8B-FP8", 2560),
+    "gemma-captions": Workload("Gemma-4-31B", 640),
 }
 
 

@@ -17,6 +17,7 @@ JOBS = Path(__file__).parents[2] / "jobs"
     [
         ("qwen3.5-image-captions", tiny.qwen3_5, lambda: {"image": [encoded(picture(size=(1600, 1200)))]}, 950, 1150),
         ("qwen3-vl-image-captions", tiny.qwen_vl, lambda: {"image": [encoded(picture(size=(1600, 1200)))]}, 950, 1150),
+        ("qwen3-vl-fp8-image-captions", tiny.qwen_vl, lambda: {"image": [encoded(picture())]}, 64, 200),
         ("qwen3.5-video-captions", tiny.qwen3_5, lambda: {"video": [clip([picture(size=(320, 320))] * 20)]}, 200, 400),
         ("gemma4-text", tiny.gemma4, lambda: {"prompt": ["Hello"]}, 5, 30),
     ],
