@@ -51,7 +51,7 @@ def main() -> None:
             config.save_pretrained(model := folder / name)
             byte_tokenizer([], chat_template=chat_template("")).save_pretrained(model)
             # GPUs that split a model between them count as one larger GPU.
-            cost.GPUS["JOINED"] = cost.Gpu("JOINED", *(gpus * size for size in h100[1:]))
+            cost.GPUS["JOINED"] = cost.Gpu("JOINED", *(gpus * size for size in h100[1:4]))
             seconds = least_row_seconds(shard, "JOINED", model=model, max_new_tokens=OUTPUT_TOKENS, batch_size=rows)
             speed = OUTPUT_TOKENS / seconds / gpus
             figures = {"published": published, "roofline": round(speed), "slowdown": round(speed / published, 2)}

@@ -179,6 +179,12 @@ def test_plain_torch_takes_over_from_each_newer_kernel_that_fails_its_trial(star
     assert "failed its trial" in run("strict", require_fast_kernels=True).end["error"]
 
 
+def test_the_trial_reaches_the_tiles_of_a_large_step(start, monkeypatch):
+    spoil(monkeypatch, "linear_fp8", lambda x: x * (1 + (len(x) > 512)))
+    outcome = start("llama", dtype="bfloat16", quantize="fp8", max_padded_tokens=600)
+    assert outcome.events.named("model_loaded")[0]["kernels"]["linear_fp8"] == "torch"
+
+
 def test_a_model_in_fp8_that_fails_the_canary_runs_in_the_padded_engine(start, monkeypatch):
     spoil(monkeypatch, "rotate", torch.zeros_like)
     outcome = start("qwen3 moe", dtype="bfloat16", quantize="fp8")

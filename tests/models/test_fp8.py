@@ -13,9 +13,10 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from shardgen import Generator
 from shardgen.engine.canary import logit_errors
-from shardgen.errors import BadJobError
-from shardgen.kernels import fp8
+from shardgen.errors import BadJobError, UnfitMachineError
+from shardgen.kernels import fp8, gate
 from shardgen.kernels.portable import Kernels
+from shardgen.llm import llm
 from shardgen.models import fp8_loading
 from shardgen.models.backend import Backend
 from shardgen.models.checkpoint import fp8_scheme
@@ -134,6 +135,19 @@ def test_compressed_tensors_formats_load_as_that_package_dequantizes_them(preset
     assert 0 < error_of_engine(kept, tokenizer) < 0.15
 
 
+@pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
+def test_a_tensors_one_scale_may_have_no_dimensions(tmp_path, suffix):
+    model, tokenizer = tiny.text_model()
+    name = "model.layers.0.mlp.up_proj.weight"
+    stored = {name: (model.state_dict()[name] * 4).to(fp8.E4M3), name + suffix: torch.tensor(0.25)}
+    rewrite(
+        tiny.save(tmp_path, model, tokenizer),
+        lambda tensors: tensors | stored,
+        quantization_config={"quant_method": "fp8"},
+    )
+    assert load(tmp_path).state_dict()[name].equal(stored[name].float() / 4)
+
+
 def test_a_quantized_tower_and_head_are_dequantized(tmp_path):
     expected = save_with_compressed_tensors(tmp_path, *tiny.qwen_vl(), "FP8_DYNAMIC", ignore=[])
     torch.testing.assert_close(load(tmp_path).state_dict(), expected, atol=1e-7, rtol=0)
@@ -220,8 +234,16 @@ def test_quantizing_changes_answers_and_so_is_part_of_the_job(job, tmp_path):
     plain, quantized = job(output=tmp_path / "plain"), job(quantize="fp8")
     assert plain.column("generated_text") != quantized.column("generated_text") and quantized.code == 0
     assert "not kept in it" in quantized.events.named("slow_kernels")[0]["message"]
+    assert [one.events.named("progress")[-1]["slow_fallback"] for one in (plain, quantized)] == [False, True]
     for refused in (job(), job(output=tmp_path / "plain", quantize="fp8")):
         assert refused.code == 2 and "--quantize" in refused.end["error"]
+
+
+def test_on_a_gpu_a_dequantized_checkpoint_is_a_slow_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(llm, "is_on_gpu", lambda loaded: True)
+    monkeypatch.setattr(gate, "inspect_machine", lambda device: [])
+    with pytest.raises(UnfitMachineError, match="not kept in it"):
+        Generator(save_in_qwens_format(tmp_path, *tiny.text_model("qwen3", **WIDE)), require_fast_kernels=True)
 
 
 def test_an_adapter_is_merged_before_quantizing(tmp_path):

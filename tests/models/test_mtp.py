@@ -1,9 +1,13 @@
 """A broken head is still lossless. So its logits are held against a plain forward pass, and a trained one must hit."""
 
+import json
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 
 from shardgen import Generator
 from shardgen.engine.pacing import StepCost
@@ -119,6 +123,17 @@ def test_a_loaded_model_gets_the_head_of_its_checkpoint(trained):
     assert Generator(model, tokenizer, drafter="mtp", raw=True, max_new_tokens=4).generate(["abcd"])[0].generated_text
     with pytest.raises(BadJobError, match="was not loaded from one"):
         Generator(*tiny.qwen3_5(), drafter="mtp")
+
+
+def test_the_head_may_lie_in_a_file_of_its_own(trained, tmp_path):
+    tensors = load_file(f"{trained}/model.safetensors")
+    files = {name: "model_mtp.safetensors" if name.startswith("mtp.") else "model.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: tensors[name].clone() for name in files if files[name] == file}, tmp_path / file)
+    shutil.copytree(trained, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    head = load_mtp(load_model(ModelName(str(tmp_path)), [torch.device("cpu")], torch.float32).model)
+    assert head.fc.weight.equal(tensors["mtp.fc.weight"])
 
 
 @pytest.mark.parametrize(("family", "cause"), [("qwen3.5", "mtp.* tensors, and it has none"), ("llama", "is a llama")])

@@ -19,7 +19,7 @@ from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_meta_model
-from shardgen.models.mtp import MtpHead
+from shardgen.models.mtp import empty_head
 from support.families import prepared
 from support.media import picture
 from support.oracle import chat_inputs
@@ -91,8 +91,7 @@ def main():
         models = {name: load_meta_model(ModelName(path), torch.bfloat16) for name, path in folders.items()}
     image = picture(0, (1024, 768))
     requests = {name: prepared(chat_inputs(loaded.processor, "Describe.", [image])) for name, loaded in models.items()}
-    with torch.device("meta"):
-        head = MtpHead(models[WITH_MTP].model.get_decoder()).bfloat16()
+    head = empty_head(models[WITH_MTP].model)
     with fake_cuda() as cuda:
         print(json.dumps({name: is_refused(cuda, wait) for name, wait in WAITS.items()}))
         for name, loaded in models.items():

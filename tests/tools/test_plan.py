@@ -45,6 +45,15 @@ def test_it_foretells_the_run_without_the_weights(job, tmp_path, make):
     assert "continuous engine" in invoke(tmp_path, tmp_path / "bare").stdout
 
 
+def test_memory_counts_fp8_where_the_gpu_has_it_and_a_drafters_needs(tmp_path):
+    folder = tiny.save(tmp_path / "model", *tiny.qwen3_5())
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    flags = [], ["--quantize=fp8"], ["--quantize=fp8", "--gpu=A100"], ["--drafter=ngram"], ["--drafter=mtp"]
+    plain, fp8, older, ngram, mtp = (plan(tmp_path, folder, *own)["memory"] for own in flags)
+    assert fp8["weights_bytes"] < plain["weights_bytes"] == older["weights_bytes"] < mtp["weights_bytes"]
+    assert plain["largest_row_bytes"] < min(ngram["largest_row_bytes"], mtp["largest_row_bytes"])
+
+
 def test_a_sample_reaches_every_part_and_all_reads_everything(tmp_path, llama_folder):
     write_shard(tmp_path / "in/a.parquet", prompt=["a"] * 1500)
     write_shard(tmp_path / "in/b.parquet", prompt=[""] * 500)

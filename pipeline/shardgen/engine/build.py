@@ -10,7 +10,7 @@ import torch
 
 from shardgen.engine import ngram
 from shardgen.engine.base import Engine
-from shardgen.engine.canary import Canary, CanaryError
+from shardgen.engine.canary import LARGE_STEP_TOKENS, Canary, CanaryError
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.drafting import AssistantDrafter, Drafter
 from shardgen.engine.output import SamplingParams, SequenceOutput
@@ -44,7 +44,6 @@ MAX_ROWS = {"cpu": 128, "cuda": 1024}
 MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
 # About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
 FIRST_BATCH_PRODUCTS_PER_CORE = 6 * 10**11
-TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,16 @@ class EngineConfig:
     draft_tokens: int | None = None
     workers_per_device: int = 1  # they share its memory
     early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
+
+    @property
+    def most_draft_tokens(self) -> int:
+        if self.drafter is None:
+            return 0
+        if self.drafter == "ngram":
+            return self.draft_tokens or ngram.DEFAULT_TOKENS
+        if isinstance(self.drafter, mtp.MtpHead):
+            return self.draft_tokens or mtp.DEFAULT_TOKENS
+        return self.draft_tokens or self.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
 
     def max_rows(self, device_type: str) -> int:
         """For the continuous engine, where memory allows."""
@@ -148,7 +157,7 @@ def _build_continuous(
     model, on_gpu = loaded.model, is_on_gpu(loaded)
     assert config.params
     decoder = build_decoder(model, assistant=None if config.drafter == "ngram" else config.drafter)
-    drafter, draft_tokens = _drafter(loaded, decoder, config)
+    drafter, draft_tokens = _drafter(loaded, decoder, config), config.most_draft_tokens
     decoder.expect_drafts(draft_tokens)
     max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
     slow_paths: list[str] = []
@@ -210,10 +219,11 @@ def _try_replaceable_kernels(
 ) -> None:
     """Before memory is measured, as their plain forms need more of it."""
     while set(decoder.kernel_names) & set(REPLACEABLE):
-        pages = sum(sample.length // decoder.spec.page_size + 2 for sample in samples)
+        lengths = [LARGE_STEP_TOKENS, *(sample.length for sample in samples)]
+        pages = sum(length // decoder.spec.page_size + 2 for length in lengths)
         decoder.allocate(CacheSize(len(samples), (pages,) * len(decoder.spec.windows)))
         try:
-            Canary(decoder, model, samples, draft_tokens, TRIAL_TOKENS).check_operations()
+            Canary(decoder, model, samples, draft_tokens, LARGE_STEP_TOKENS).check_operations()
             return decoder.release()
         except CanaryError as error:
             if not decoder.kernels.fall_back(error.operation):
@@ -222,19 +232,11 @@ def _try_replaceable_kernels(
     return None
 
 
-def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -> tuple[Drafter | None, int]:
-    """With the most tokens that it drafts."""
-    cost = StepCost(FREE_TOKENS["cuda" if is_on_gpu(loaded) else "cpu"])
+def _drafter(loaded: LoadedModel, decoder: PagedDecoder, config: EngineConfig) -> Drafter | None:
+    cost, most = StepCost(FREE_TOKENS["cuda" if is_on_gpu(loaded) else "cpu"]), config.most_draft_tokens
     if config.drafter is None:
-        return None, 0
-    if config.drafter == "ngram":
-        most = config.draft_tokens or ngram.DEFAULT_TOKENS
-        return ngram.NgramDrafter(most, cost), most
-    if isinstance(config.drafter, mtp.MtpHead):
-        most = config.draft_tokens or mtp.DEFAULT_TOKENS
-    else:
-        most = config.draft_tokens or config.drafter.generation_config.num_assistant_tokens or assistant.DEFAULT_TOKENS
-    return AssistantDrafter(decoder.draft, most, cost), most
+        return None
+    return ngram.NgramDrafter(most, cost) if config.drafter == "ngram" else AssistantDrafter(decoder.draft, most, cost)
 
 
 def _facts(engine: str, limits: Limits, cache_tokens: int, kernels: dict[str, str]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ STEP_TOKENS = 256
 # The long request ends this far past the sliding window, unless that is wider than the next.
 TOKENS_PAST_WINDOW = 70
 MAX_WINDOW = 8192
+# A step of so many tokens takes the FP8 products' largest tiles, even with 512 experts.
+LARGE_STEP_TOKENS = 520
 # For the median of a request's `logit_errors`. docs/gpu.md compares it with rounding noise and with real faults.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
@@ -69,6 +71,8 @@ class Canary:
         # The long ones share all but their ends.
         self._short = self._fitting(samples)
         self._long = self._fitting([PreparedRequest(0, long + text[start : start + 3], 0) for start in range(3)])
+        large = self._fitting([PreparedRequest(0, long[:LARGE_STEP_TOKENS], 0)] * has_fp8(model))
+        self._large = [replace(request, max_new_tokens=1) for request in large]
         # A full batch can take several steps to prefill, and its first rows must still be decoding after that.
         steps = 2 + -(-decoder.size.rows // min(MAX_CHUNKS_WITH_STATE, max(1, (budget - decoder.size.rows) // 3)))
         self._tiny = [
@@ -93,6 +97,7 @@ class Canary:
         with torch.inference_mode(), on_device(self._decoder.device):
             check.check_sampling(len(self._model.get_input_embeddings().weight), self._decoder.device)
         self._answer([self._short, self._long], STEP_TOKENS, lambda *_: None, checked_step)
+        self._answer([self._large], self._budget, lambda *_: None, checked_step)
         return check.worst
 
     def check_logits(self) -> float:

@@ -21,6 +21,7 @@ from shardgen.models.backend import Backend
 from shardgen.models.decoder import CacheSpec, UnsupportedModelError
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import LoadedModel
+from shardgen.models.mtp import MtpHead, empty_head
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.vision.base import Vision
 from shardgen.models.vision.general import USUAL_PATCH_SIZE
@@ -59,7 +60,11 @@ def estimate_peak(model: LoadedModel, budget: int, rows: int) -> int:
 
 def forecast(meta_model: LoadedModel, config: EngineConfig, gpu_bytes: int, lengths: Sequence[int] = ()) -> Forecast:
     """Sized as in a run, for sequences of these `lengths`, but with an estimate where a run measures its peak."""
-    weights = sum(parameter.nbytes for parameter in meta_model.model.parameters())
+    head = empty_head(meta_model.model) if config.drafter == "mtp" else None
+    config = replace(config, drafter=head or config.drafter)
+    weights = sum(
+        parameter.nbytes for module in (meta_model.model, head) if module for parameter in module.parameters()
+    )
     free = max(0, gpu_bytes - CUDA_CONTEXT_BYTES - weights)
     budget = estimate_budget(meta_model, config, free or gpu_bytes)
     max_rows = min(config.max_rows("cuda"), budget)
@@ -84,7 +89,11 @@ def _decoder(meta_model: LoadedModel, config: EngineConfig) -> tuple[PagedDecode
     if config.engine == "padded":
         return None, None
     try:
-        return build_decoder(meta_model.model, Backend(Kernels(), pack=False)), None
+        head = config.drafter if isinstance(config.drafter, MtpHead) else None
+        decoder = build_decoder(meta_model.model, Backend(Kernels(), pack=False), head)
+        if decoder.spec.slot_bytes:  # only recurrent state needs room for drafts
+            decoder.expect_drafts(config.most_draft_tokens)
+        return decoder, None
     except UnsupportedModelError as error:
         if config.engine == "continuous":
             raise BadJobError(f"the continuous engine cannot run this model: {error}; use padded") from None

@@ -1,6 +1,6 @@
 """From a user's settings to a loaded model and an engine's config."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from shardgen.engine.build import EngineConfig
 from shardgen.engine.planner import Limits
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.assistant import check_assistant
-from shardgen.models.checkpoint import Fp8Scheme
+from shardgen.models.checkpoint import Fp8Scheme, fp8_scheme, quantization_of
 from shardgen.models.fp8_loading import quantize_model
 from shardgen.models.loading import (
     LoadedModel,
@@ -23,7 +23,7 @@ from shardgen.models.loading import (
     with_adapter,
 )
 from shardgen.models.mtp import check_mtp
-from shardgen.models.quantized import can_multiply_fp8
+from shardgen.models.quantized import can_multiply_fp8, has_fp8
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -33,13 +33,16 @@ def load(model: str, settings: GeneratorSettings, stores: Stores, adapter_commit
     devices, quantize = choose_devices(settings.device), bool(settings.quantize)
     name, dtype = _checked(model, settings, stores, len(devices)), choose_dtype(settings.dtype, devices[0])
     keep_fp8 = can_multiply_fp8(devices[0], dtype)
-    if not settings.adapter:
-        return load_model(name, devices, dtype, quantize, keep_fp8)
-    # An adapter can only be merged into plain weights.
-    loaded = with_adapter(load_model(name, devices, dtype), ModelName(settings.adapter, adapter_commit, stores=stores))
-    if quantize:
-        quantize_model(loaded.model, Fp8Scheme(), keep_fp8)
-    return loaded
+    if settings.adapter:  # it can only be merged into plain weights
+        adapter = ModelName(settings.adapter, adapter_commit, stores=stores)
+        loaded = with_adapter(load_model(name, devices, dtype), adapter)
+        if quantize:
+            quantize_model(loaded.model, Fp8Scheme(), keep_fp8)
+    else:
+        loaded = load_model(name, devices, dtype, quantize, keep_fp8)
+    was_fp8 = quantize or fp8_scheme(read_config(name._replace(revision=loaded.revision)))
+    is_plain = not (has_fp8(loaded.model) or quantization_of(loaded.model.config))
+    return replace(loaded, dequantized=bool(was_fp8 and is_plain))
 
 
 def load_shapes(model: str, settings: GeneratorSettings, stores: Stores, gpu_has_fp8: bool) -> LoadedModel:

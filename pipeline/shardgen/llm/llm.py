@@ -23,7 +23,6 @@ from shardgen.llm.prefetch import Prefetcher, Stages, may_have_media
 from shardgen.llm.remarks import RowRemarks, warn_of_settings
 from shardgen.llm.sampling import Sampling, Samplings
 from shardgen.models.loading import LoadedModel
-from shardgen.models.quantized import has_fp8
 from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
@@ -50,6 +49,10 @@ DUPLICATE_WINDOWS = 16
 MEMORY_SHARE = 1 / 16  # of the host's, for a window, and again for decoding media
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
 IDLE_WAIT_S = 0.05
+DEQUANTIZED = (
+    "the weights are rounded to FP8 but not kept in it, which takes an Ada or Hopper GPU, a 16-bit dtype, and with an "
+    "adapter --quantize fp8"
+)
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,11 @@ class LLM:
         self._preparer = Preparer(loaded, settings, hooks.stores, hooks.retry_limit)
         self._samplings = Samplings(settings, loaded, self._preparer)
         warn_of_settings(settings, self._preparer.has_chat_template, emit, hooks.requests_sample)
-        if settings.quantize and not has_fp8(loaded.model):
-            message = "the weights are rounded to FP8 but not kept in it, which takes an Ada or Hopper GPU and 16 bits"
-            emit("slow_kernels", level="warning", kernel="linear_fp8", message=message)
+        is_dequantized = loaded.dequantized and (is_on_gpu(loaded) or settings.quantize)  # a CPU has no other way
+        if is_dequantized and settings.require_fast_kernels:
+            raise UnfitMachineError(f"the fast kernels are required, but {DEQUANTIZED}")
+        if is_dequantized:
+            emit("slow_kernels", level="warning", kernel="linear_fp8", message=DEQUANTIZED)
         self._remarks = RowRemarks(emit)
         self._prefetcher: Prefetcher | None = None
 
@@ -103,6 +108,7 @@ class LLM:
             early_answers=hooks.early_answers,
         )
         self.built = build_engine(loaded, config, samples, self._emit_unless_warming_up)
+        self.built.slow_paths.extend(["linear_fp8"] * bool(is_dequantized))
         self._engine = self.built.engine
         self._decode_bytes = share = int(free_host_memory() * MEMORY_SHARE / hooks.workers_per_machine)
         self._window = (

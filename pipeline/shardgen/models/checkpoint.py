@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardgen.kernels.fp8 import BLOCK, E4M3, Fp8, Scaling, blocks_of, dequantize
 
+INDEX, WHOLE, MTP_PREFIX = "model.safetensors.index.json", "model.safetensors", "mtp."
 # After a weight's name: Qwen's, and compressed-tensors'. Both are multipliers.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 # Activations are always scaled at run time.
@@ -67,11 +68,11 @@ class Checkpoint:
     """A folder's safetensors files. They are mapped, so a tensor takes memory only once it is used."""
 
     def __init__(self, folder: Path) -> None:
-        index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
-        if index.is_file() and not (folder / "model.safetensors").is_file():
-            files = set(json.loads(index.read_bytes())["weight_map"].values())
-        elif not (folder / "model.safetensors").is_file():
-            files = set()
+        shards = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).is_file() else {}
+        files = set(shards.values())
+        if (folder / WHOLE).is_file():  # transformers prefers it, and an index beside it can add only an MTP head
+            heads = {file for name, file in shards.items() if name.startswith(MTP_PREFIX)}
+            files = {WHOLE, *(file for file in heads if (folder / file).is_file())}
         opened: list[Any] = [safe_open(folder / file, "pt") for file in sorted(files)]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
@@ -117,7 +118,7 @@ class Checkpoint:
             return values
         if not (stored := [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self._files]):
             raise ValueError(f"its weight {name} is in FP8, and has no scales")
-        scales, (*experts, rows, size) = get(stored[0]).float(), values.shape
+        scales, (*experts, rows, size) = torch.atleast_1d(get(stored[0]).float()), values.shape
         if (count := scales.numel() // values.shape[:-2].numel()) in (1, rows) and scales.shape[-1] in (
             1,
             rows,

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from shardgen.kernels.fp8 import Fp8
-from shardgen.models.checkpoint import Checkpoint, Fp8Scheme
+from shardgen.models.checkpoint import MTP_PREFIX, Checkpoint, Fp8Scheme
 from shardgen.models.quantized import large_layers, quantize_weight, replace_matrices
 
 EMBEDDINGS = "embed_tokens.weight"
@@ -35,7 +35,7 @@ def load_in_fp8(
     with torch.device("meta"):
         empty = model_class.from_config(config, dtype=like.dtype)
     names, text_model = checkpoint.names, empty.get_decoder()
-    prefixes = [name.removesuffix(EMBEDDINGS) for name in names if name.endswith(EMBEDDINGS) and "mtp." not in name]
+    prefixes = [name.removesuffix(EMBEDDINGS) for name in names if name.endswith(EMBEDDINGS) and MTP_PREFIX not in name]
     if len(prefixes) != 1:
         raise ValueError(f"it has {len(prefixes)} weights called {EMBEDDINGS}, and its text model should have one")
     (prefix,), large = prefixes, dict(large_layers(text_model))
@@ -46,7 +46,7 @@ def load_in_fp8(
     }
     experts = tuple(f"{prefix}{layer}." for layer, parts in large.items() if len(parts) > 1)
     for name in names:
-        if name not in tensors and not name.startswith((*experts, "mtp.")):
+        if name not in tensors and not name.startswith((*experts, MTP_PREFIX)):
             tensors[name] = checkpoint.plain(name, like.dtype)
     generation = transformers.GenerationConfig.from_model_config(config)
     if (folder / "generation_config.json").exists():

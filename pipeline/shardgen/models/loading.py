@@ -27,7 +27,7 @@ from shardgen.errors import (
 )
 from shardgen.kernels.device import free_memory
 from shardgen.models.adapter import merge_adapter
-from shardgen.models.checkpoint import Checkpoint, Fp8Scheme, fp8_scheme, quantization_of
+from shardgen.models.checkpoint import INDEX, WHOLE, Checkpoint, Fp8Scheme, fp8_scheme, quantization_of
 from shardgen.models.families import text_model_for
 from shardgen.models.fp8_loading import load_in_fp8, quantize_model, without_quantization
 from shardgen.models.mtp import read_mtp_head
@@ -48,6 +48,7 @@ class LoadedModel:
     processor: Any  # a multimodal processor, or a text model's tokenizer
     revision: str | None = None  # the hub commit
     adapter_commit: str | None = None
+    dequantized: bool = False  # its weights were stored in FP8 or rounded to it, and are held in a wider dtype
 
     @property
     def tokenizer(self) -> Any:
@@ -209,7 +210,7 @@ def load_mtp(model: Any) -> Any:
     if not name.name:
         raise BadJobError("drafter mtp is read from the model's checkpoint, and this model was not loaded from one")
     with _explained(name, "the MTP head of"):
-        return read_mtp_head(Checkpoint(_snapshot(name, WEIGHTS).folder), model)
+        return read_mtp_head(Checkpoint(_snapshot(name, (INDEX, WHOLE)).folder), model)
 
 
 def _require_all_weights(subject: str, report: dict[str, Any]) -> None:

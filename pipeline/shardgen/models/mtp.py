@@ -15,13 +15,12 @@ from shardgen.kernels.fp8 import plain
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.step import Decodes
 from shardgen.models.blocks import Attention, TextModel, norm_of
-from shardgen.models.checkpoint import Checkpoint
+from shardgen.models.checkpoint import MTP_PREFIX, Checkpoint
 from shardgen.models.llama import Layer
 from shardgen.models.quantized import has_fp8, large_layers, replace_matrices
 from shardgen.models.qwen3_5 import NORM_OFFSET, Qwen35Model
 
 DEFAULT_TOKENS = 3
-PREFIX = "mtp."
 
 
 class MtpHead(nn.Module):
@@ -37,6 +36,12 @@ class MtpHead(nn.Module):
         self.layers = nn.ModuleList([type(backbone.layers[0])(config, config.layer_types.index("full_attention"))])
 
 
+def empty_head(model: Any) -> MtpHead:
+    """Its weights have only shapes."""
+    with torch.device("meta"):
+        return MtpHead(model.get_decoder()).to(model.dtype)
+
+
 def check_mtp(config: Any) -> None:
     text = config.get_text_config()
     if not (text.model_type.startswith("qwen3_5") and "full_attention" in text.layer_types):
@@ -44,20 +49,18 @@ def check_mtp(config: Any) -> None:
 
 
 def read_mtp_head(checkpoint: Checkpoint, model: Any) -> MtpHead:
-    if not any(name.startswith(PREFIX) for name in checkpoint.names):
+    if not any(name.startswith(MTP_PREFIX) for name in checkpoint.names):
         raise BadJobError(
-            f"drafter mtp needs the checkpoint's {PREFIX}* tensors, and it has none. transformers leaves them out when "
-            "it saves a model, so most fine-tunes lack them; ngram suits any model"
+            f"drafter mtp needs the checkpoint's {MTP_PREFIX}* tensors, and it has none. transformers leaves them "
+            "out when it saves a model, so most fine-tunes lack them; ngram suits any model"
         )
-    with torch.device("meta"):
-        head = MtpHead(model.get_decoder())
-    head = head.to(model.dtype).to_empty(device=model.device).requires_grad_(False)
+    head = empty_head(model).to_empty(device=model.device).requires_grad_(False)
     large = {f"{layer}.{part}" for layer, parts in large_layers(head) for part in parts}
     head.load_state_dict(
-        {name: checkpoint.plain(PREFIX + name, model.dtype) for name in head.state_dict() if name not in large},
+        {name: checkpoint.plain(MTP_PREFIX + name, model.dtype) for name in head.state_dict() if name not in large},
         strict=False,
     )
-    replace_matrices(head, lambda name, like: checkpoint.weight(PREFIX + name, like), has_fp8(model))
+    replace_matrices(head, lambda name, like: checkpoint.weight(MTP_PREFIX + name, like), has_fp8(model))
     return head.eval()
 
 
