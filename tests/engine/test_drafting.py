@@ -92,6 +92,7 @@ def test_the_draft_length_is_the_assistants_own_or_six(own, expected, tmp_path):
     assert Generator(model, processor, drafter=tmp_path)._llm.built.facts["draft_tokens"] == expected
 
 
+@pytest.mark.usefixtures("accepted")  # or measured step times would decide whether anything is drafted
 def test_a_job_counts_its_drafts_and_may_change_its_drafter(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["same"] * 6)
     assert job(limit=1, temperature=0.01).end["drafted_tokens"] == 0

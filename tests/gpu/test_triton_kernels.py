@@ -30,6 +30,7 @@ def test_norms_and_gates(width):
     compare(cases.pointwise, width)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", cases.ATTENTION)
 def test_rotation_and_attention(model, monkeypatch):
     if not ON_GPU:
