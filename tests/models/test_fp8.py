@@ -196,7 +196,6 @@ def test_only_the_rounding_of_activations_parts_the_engine_from_the_models_own_p
     rows, decoder = mixed_rows(processor, 8), build_decoder(model, Backend(Kernels(), pack=False))
     assert largest_difference(rounded, rows, run_engine(decoder, rows)) > 0.01
     monkeypatch.setattr(fp8, "E4M3", torch.float32)  # activations are then scaled, and not rounded
-    monkeypatch.setattr(fp8.Fp8, "select", lambda self, n: fp8.Fp8(self.values[n], self.scales[n], self.dtype))
     assert largest_difference(rounded, rows, run_engine(decoder, rows)) < 2e-4
 
 

@@ -25,9 +25,8 @@ class Fp8(NamedTuple):
     def scaling(self) -> Scaling:
         return "row" if self.scales.shape[-1] == 1 else "block"
 
-    def select(self, index: int | Tensor) -> "Fp8":
-        """Along the first dimension."""
-        return Fp8(self.values.view(torch.uint8)[index].view(E4M3), self.scales[index], self.dtype)
+    def select(self, expert: int) -> "Fp8":
+        return Fp8(self.values[expert], self.scales[expert], self.dtype)
 
 
 def blocks_of(size: int, scaling: Scaling) -> int:

@@ -9,7 +9,7 @@ from shardgen.engine.build import EngineConfig
 from shardgen.engine.planner import Limits
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.models.assistant import check_assistant
-from shardgen.models.checkpoint import Fp8Scheme, fp8_scheme, quantization_of
+from shardgen.models.checkpoint import Fp8Scheme
 from shardgen.models.fp8_loading import quantize_model
 from shardgen.models.loading import (
     LoadedModel,
@@ -23,7 +23,7 @@ from shardgen.models.loading import (
     with_adapter,
 )
 from shardgen.models.mtp import check_mtp
-from shardgen.models.quantized import can_multiply_fp8, has_fp8
+from shardgen.models.quantized import can_multiply_fp8
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -40,9 +40,7 @@ def load(model: str, settings: GeneratorSettings, stores: Stores, adapter_commit
             quantize_model(loaded.model, Fp8Scheme(), keep_fp8)
     else:
         loaded = load_model(name, devices, dtype, quantize, keep_fp8)
-    was_fp8 = quantize or fp8_scheme(read_config(name._replace(revision=loaded.revision)))
-    is_plain = not (has_fp8(loaded.model) or quantization_of(loaded.model.config))
-    return replace(loaded, dequantized=bool(was_fp8 and is_plain))
+    return replace(loaded, rounded_to_fp8=True) if quantize else loaded
 
 
 def load_shapes(model: str, settings: GeneratorSettings, stores: Stores, gpu_has_fp8: bool) -> LoadedModel:

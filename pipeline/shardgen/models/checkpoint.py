@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,6 +69,7 @@ class Checkpoint:
     """A folder's safetensors files. They are mapped, so a tensor takes memory only once it is used."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         shards = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).is_file() else {}
         files = set(shards.values())
         if (folder / WHOLE).is_file():  # transformers prefers it, and an index beside it can add only an MTP head
@@ -76,7 +78,7 @@ class Checkpoint:
         opened: list[Any] = [safe_open(folder / file, "pt") for file in sorted(files)]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Apart from scales."""
         in_fp8 = [name for name, file in self._files.items() if file.get_slice(name).get_dtype() == "F8_E4M3"]

@@ -1,7 +1,6 @@
 """Loading a text model's large layers straight into FP8, so that they are never all held in 16 bits."""
 
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,14 +23,14 @@ def without_quantization(config: Any) -> Any:
 
 
 def load_in_fp8(
-    model_class: Any, config: Any, folder: Path, like: Tensor, quantize: bool, keep_fp8: bool
+    model_class: Any, config: Any, checkpoint: Checkpoint, like: Tensor, quantize: bool, keep_fp8: bool
 ) -> tuple[Any, dict[str, Any]]:
     """As `from_pretrained` with its loading info, onto the device and dtype of `like`.
 
     transformers loads the model with stand-ins for the large layers, which take no memory. Then we read those.
     Any other tensor that is stored in FP8, such as a vision tower's, is dequantized.
     """
-    checkpoint, config = Checkpoint(folder), without_quantization(config)
+    folder, config = checkpoint.folder, without_quantization(config)
     with torch.device("meta"):
         empty = model_class.from_config(config, dtype=like.dtype)
     names, text_model = checkpoint.names, empty.get_decoder()

@@ -31,6 +31,7 @@ from shardgen.models.checkpoint import INDEX, WHOLE, Checkpoint, Fp8Scheme, fp8_
 from shardgen.models.families import text_model_for
 from shardgen.models.fp8_loading import load_in_fp8, quantize_model, without_quantization
 from shardgen.models.mtp import read_mtp_head
+from shardgen.models.quantized import has_fp8
 from shardgen.stores.hub import ADAPTER_WEIGHTS, WEIGHTS, Snapshot, fetch_snapshot
 from shardgen.stores.location import Stores
 
@@ -48,7 +49,11 @@ class LoadedModel:
     processor: Any  # a multimodal processor, or a text model's tokenizer
     revision: str | None = None  # the hub commit
     adapter_commit: str | None = None
-    dequantized: bool = False  # its weights were stored in FP8 or rounded to it, and are held in a wider dtype
+    rounded_to_fp8: bool = False  # in its checkpoint, or at load
+
+    @property
+    def dequantized(self) -> bool:
+        return self.rounded_to_fp8 and not (has_fp8(self.model) or quantization_of(self.model.config))
 
     @property
     def tokenizer(self) -> Any:
@@ -143,15 +148,15 @@ def load_model(
 
     def with_weights(model_class: Any, config: Any, folder: Path) -> Any:
         is_fp8 = quantize or fp8_scheme(config)
-        reads_fp8 = is_fp8 and len(devices) == 1 and _may_run_in_fp8(config, model_name) and Checkpoint(folder).names
+        reads_fp8 = is_fp8 and len(devices) == 1 and _may_run_in_fp8(config, model_name)
         # Each weight goes straight to its device, so the host never holds the whole model.
         placing = _spread_over(devices) if len(devices) > 1 else {"device_map": devices[0]}
         # transformers would first reserve one block for all weights. Fusing them frees the originals, and CUDA cannot
         # take a part of a block back, so the KV cache would lose that memory.
         with patch.object(transformers.modeling_utils, "caching_allocator_warmup", lambda *_, **__: None, create=True):
-            if reads_fp8:
+            if reads_fp8 and (checkpoint := Checkpoint(folder)).names:
                 like = torch.empty(0, dtype=dtype, device=devices[0])
-                model, report = load_in_fp8(model_class, config, folder, like, quantize, keep_fp8)
+                model, report = load_in_fp8(model_class, config, checkpoint, like, quantize, keep_fp8)
             else:
                 options = {"dtype": dtype, "trust_remote_code": model_name.trust_remote_code, **placing}
                 model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
@@ -254,7 +259,8 @@ def _load(
             transformers.GenerationConfig.from_pretrained(folder)
         if weights:  # last, so that a model which cannot be used is refused before the long download
             _snapshot(model_name._replace(revision=commit), weights)
-        loaded = LoadedModel(make_model(model_class, config, folder).eval(), processor, commit)
+        is_fp8 = bool(fp8_scheme(config))
+        loaded = LoadedModel(make_model(model_class, config, folder).eval(), processor, commit, rounded_to_fp8=is_fp8)
     if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
         raise BadJobError(f"model {name} has no tokenizer files")
     return loaded
