@@ -59,7 +59,7 @@ def measure_ceiling(size: int = 2048) -> float:
     from shardgen.kernels.cpu.native import native_kernels
 
     matrix = torch.randn(size, size)
-    products = [matrix.matmul, *([native.packed(matrix, None)] if (native := native_kernels()) else [])]
+    products = [matrix.matmul, *([native.packed(matrix, None)] if (native := native_kernels(matrix.dtype)) else [])]
     seconds = min(min(timeit.repeat(partial(product, matrix), number=1, repeat=20)) for product in products)
     return 2 * size**3 / seconds
 

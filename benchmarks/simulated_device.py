@@ -169,7 +169,7 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
             is_ready=lambda: time.perf_counter() >= done, wait=lambda: device.wait(done) or tokens.tolist()
         )
 
-    config.load_model, startup.compile_ahead = load_model, lambda: None
+    config.load_model, startup.compile_ahead = load_model, lambda dtype: None
     build.build_decoder = lambda model, assistant: simulated_decoder(model, device, passes, steps)
     build._measure_budget = measure_budget
     build._capture_graphs = lambda decoder, *_: decoder.capture_graphs(lambda work: work)

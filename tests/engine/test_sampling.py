@@ -61,7 +61,7 @@ def test_frequencies_match_the_filtered_distribution(varied):
     if varied == "row":
         params = SamplingParams(frozenset(), **settings)
         outputs = [SequenceOutput(PreparedRequest(0, [1], 1, identity=str(number)), params) for number in range(count)]
-        tokens = choose(native_kernels() or Kernels(), outputs, (), logits.expand(count, -1))
+        tokens = choose(native_kernels(torch.float32) or Kernels(), outputs, (), logits.expand(count, -1))
     else:
         tokens = draw(
             filtered(logits, Filters(**settings)).expand(count, -1), np.array([[7] * count, range(count)], np.uint64)

@@ -21,7 +21,34 @@ WHERE = torch.device("cpu"), torch.float32
 def native(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", request.param)
-        return NativeKernels(library.compiled() or pytest.skip("needs a C compiler with OpenMP, for x86"))
+        return NativeKernels(library.compiled(torch.float32) or pytest.skip("needs a C compiler with OpenMP, for x86"))
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    return NativeKernels(library.compiled(torch.bfloat16) or pytest.skip("needs a processor with avx512_bf16"))
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        *((cases.attention, shape) for shape in cases.ATTENTION.values()),
+        *((cases.tower, shape) for shape in cases.TOWERS.values()),
+        *((cases.pointwise, width) for width in [*cases.WIDTHS, 20]),
+        (cases.sampling, 49155),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_in_bfloat16(narrow, case, shape):
+    cases.assert_same(*(case(own, shape, WHERE[0], torch.bfloat16) for own in (narrow, Kernels())), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 5, 3), (7, 576, 960), (193, 3200, 100), (0, 8, 8)])
+def test_a_product_in_bfloat16_is_rounded_only_once(narrow, rows, depth, width):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, 2 * depth), (width, depth), (width,)))
+    exact = x[:, :depth].double() @ weight.double().T + bias
+    torch.testing.assert_close(narrow.packed(weight, bias)(x[:, :depth]).double(), exact, atol=1e-3, rtol=2**-8)
 
 
 @pytest.mark.parametrize("shape", cases.ATTENTION.values(), ids=cases.ATTENTION)
@@ -102,10 +129,10 @@ def test_a_tensor_of_another_dtype_is_refused(native):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "cc '", "cc -E"])
 def test_without_a_compiler_torch_does_the_work(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
-    assert native_kernels() is None
+    assert native_kernels(torch.float32) is None
 
 
 def test_kernels_that_compute_something_else_are_not_used(monkeypatch):
-    assert native_kernels() or not library.compiled()
+    assert native_kernels(torch.float32) or not library.compiled(torch.float32)
     monkeypatch.setattr(NativeKernels, "rotate", lambda self, x, *_: x)
-    assert native_kernels() is None
+    assert native_kernels(torch.float32) is None

@@ -30,8 +30,8 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
     ready = all(finding.ok for finding in findings)
     device = choose_devices(spec.device)[0] if ready else None
     tune_process()
-    if device and device.type == "cpu" and spec.dtype in ("auto", "float32") and spec.engine != "padded":
-        compile_ahead()
+    if device and device.type == "cpu" and spec.engine != "padded":
+        compile_ahead(choose_dtype(spec.dtype, device))
     emit(
         "kernel_check",
         "info" if ready else "error",

@@ -82,7 +82,7 @@ class OperationCheck:
         else:
             expected = getattr(self._reference, name)(*copies)
             pairs = [(_as_tensor(output), _as_tensor(expected)), *_changed_in_place(name, arguments, copies, before)]
-        error = max(_error(ours, theirs) for ours, theirs in pairs)
+        error = max(relative_error(ours, theirs) for ours, theirs in pairs)
         self.worst = max(self.worst, error)
         quantizes = name in FP8_OPERATIONS and name != "linear_fp8"
         if error > (limit := FP8_TOLERANCE if quantizes else TOLERANCE[self._dtype]) and not self.fault:
@@ -144,7 +144,7 @@ def _stored(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> list[tuple[Tens
     return [(kv.keys[pages, :, offsets], k[kept]), (kv.values[pages, :, offsets], v[kept])]
 
 
-def _error(ours: Tensor, theirs: Tensor) -> float:
+def relative_error(ours: Tensor, theirs: Tensor) -> float:
     """The worst token's. A small output counts at the median's size, as cancellation leaves its rounding as large."""
     if not theirs.numel():
         return 0

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from shardgen.kernels.machine import free_host_memory
 
 
-def is_float32_on_cpu(model: nn.Module) -> bool:
-    return all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters())
+def cpu_dtype(model: nn.Module) -> torch.dtype | None:
+    """None unless all of its weights are on the CPU, in one dtype."""
+    dtypes = {weight.dtype if weight.is_cpu else None for weight in model.parameters()}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def should_pack(model: nn.Module) -> bool:
-    """Packed weights are a second copy, so they are made only where that leaves room for the cache."""
-    has_room = 2 * sum(weight.nbytes for weight in model.parameters()) < free_host_memory()
-    return has_room and is_float32_on_cpu(model) and bool(torch.backends.mkldnn.is_available())
+def has_room_to_copy(model: nn.Module, copies: int = 1) -> bool:
+    """Whether so many more copies of its weights would leave room for the cache."""
+    return (1 + copies) * sum(weight.nbytes for weight in model.parameters()) < free_host_memory()
 
 
 def joined(layers: Sequence[nn.Module], name: str, as_views: bool) -> Tensor:

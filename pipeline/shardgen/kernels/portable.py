@@ -33,6 +33,17 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 FP8_OPERATIONS = ("quantize", "norm_fp8", "gate_fp8", "linear_fp8", "mix_experts_fp8")
 # The plain form of these takes over if a faster one fails its trial. For the others, the padded engine does.
 REPLACEABLE = ("delta_step", "convolution_step", *FP8_OPERATIONS)
+# An operation's name in `model_loaded` is that of its method, but for these.
+METHODS = {
+    "linear": "packed",
+    "vision_attention": "attend_pictures",
+    "vision_stream": "launch_beside",
+    "experts": "mix_experts",
+    "router": "route",
+    "delta_prefill": "delta_prompts",
+}
+
+Candidates = dict[str, dict[str, Callable[..., Any]]]  # by operation, and then by name
 
 
 class Kernels:
@@ -58,7 +69,7 @@ class Kernels:
         return True
 
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """A linear layer over a copy of its float32 weight, laid out for the CPU."""
+        """A linear layer over a copy of its weight, laid out for the CPU."""
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardgen.kernels.cpu.native import native_kernels
-from shardgen.kernels.linear import is_float32_on_cpu, should_pack
+from shardgen.kernels.linear import cpu_dtype, has_room_to_copy
 from shardgen.kernels.portable import Kernels
 from shardgen.models.backend import Backend
 from shardgen.models.blocks import TextModel
@@ -80,6 +80,8 @@ def choose_backend(model: Any) -> Backend:
 
         layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
         return Backend(FusedKernels(delta_rule="linear_attention" in layer_types), pack=False)
-    if not is_float32_on_cpu(model):
-        return Backend(Kernels(), pack=False)
-    return Backend(native_kernels() or Kernels(in_place_attention=True), should_pack(model))
+    if (dtype := cpu_dtype(model)) and (native := native_kernels(dtype)):
+        return Backend(native, has_room_to_copy(model))
+    if dtype == torch.float32:
+        return Backend(Kernels(in_place_attention=True), has_room_to_copy(model) and torch.backends.mkldnn.is_available())
+    return Backend(Kernels(), pack=False)

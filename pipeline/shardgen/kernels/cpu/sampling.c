@@ -1,6 +1,5 @@
 // Choosing tokens, as kernels/sampling.py does, but with no sort, and with random numbers only where they can count.
 #include <stdlib.h>
-#include <string.h>
 
 #include "vectors.h"
 
@@ -18,14 +17,19 @@ static float best_of(const float *line, long size) {
     return largest(bests);
 }
 
-void greedy(const float *logits, long stride, long lines, long size, int32_t *tokens) {
+void greedy(const real *logits, long stride, long lines, long size, int32_t *tokens) {
 #pragma omp parallel for if (lines * size > 16384)
     for (long row = 0; row < lines; row++) {
-        const float *line = logits + row * stride;
-        float best = best_of(line, size);
-        long token = isfinite(best) ? 0 : NO_TOKEN;
-        while (token >= 0 && line[token] != best) token++;
-        tokens[row] = token;
+        float best = -INFINITY, block[BLOCK];
+        tokens[row] = NO_TOKEN;
+        for (long first = 0; first < size && !isnan(best); first += BLOCK) {
+            long count = least(BLOCK, size - first), index = 0;
+            for (long i = 0; i < count; i++) block[i] = wide(logits[row * stride + first + i]);
+            float top = best_of(block, count);
+            if (top <= best) continue;
+            while (block[index] < top) index++;
+            best = top, tokens[row] = isfinite(top) ? first + index : NO_TOKEN;
+        }
     }
 }
 
