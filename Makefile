@@ -17,6 +17,14 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.new --constraint docker/constraints.txt fla-core einops
 	mv $@.new $@
 
+# The tests compile FlashInfer's kernel for our call. This is only what that needs, and is still over a gigabyte.
+FLASHINFER := flashinfer-python apache-tvm-ffi cuda-core einops ninja nvidia-ml-py portalocker tabulate
+.venv/flashinfer: docker/constraints.txt | .venv/installed
+	rm -rf $@ $@.new
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.new --constraint $< $(FLASHINFER) nvidia-cutlass-dsl \
+		$(foreach part,base core cu13,nvidia-cutlass-dsl-libs-$(part)==$$(sed -n 's/^nvidia-cutlass-dsl==//p' $<))
+	mv $@.new $@
+
 # It writes the tests' input. Its pins conflict with ours, so it has an environment of its own.
 .venv/img2dataset/installed: | .venv/installed
 	$(PYTHON) -m venv --clear .venv/img2dataset
@@ -42,7 +50,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 test: install
 	$(PYTEST) -m "not slow"
 
-test-slow: install .venv/img2dataset/installed $(if $(filter Linux,$(shell uname)),.venv/kernel-packages)
+test-slow: install .venv/img2dataset/installed $(if $(filter Linux,$(shell uname)),.venv/kernel-packages .venv/flashinfer)
 	$(PYTEST) -m slow
 
 # The main paths on the lowest version that pyproject.toml allows of each dependency.
@@ -85,9 +93,5 @@ gpu-wheels:
 
 # Needs no network. It uses .venv if there is one, and else the machine's own Python with the gathered wheels.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/pipeline:$(CURDIR)/out/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	rm -rf out/gpu-packages
-	$(if $(wildcard $(WHEELS)/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps \
-		--target out/gpu-packages $(WHEELS)/*.whl)
 	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)

@@ -143,10 +143,11 @@ def to_fake(model: Any) -> Any:
 
 
 def _import_kernel_packages() -> None:
-    """Their own Python code runs. A tuned kernel takes its first configuration."""
+    """Their own Python code runs. A kernel that would have to be tuned raises."""
 
     def untuned(tuner: Any, *args: Any, **kwargs: Any) -> None:
-        tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+        (config,) = tuner.configs
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     sys.path.append(str(KERNEL_PACKAGES))
     triton.runtime.Autotuner.run = untuned

@@ -19,7 +19,7 @@ from random_models import MODELS, save_without_weights
 from workloads import jpegs
 
 from shardgen import Request
-from shardgen.kernels.tuning import tune_process
+from shardgen.kernels.process import tune_process
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
 from shardgen.models.loading import ModelName, load_meta_model

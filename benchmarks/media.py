@@ -1,4 +1,4 @@
-"""The cost of preparing media: JPEGs through Qwen3.5's processor, and frames from a short and a long clip.
+"""The cost of preparing media: small and large JPEGs for Qwen3.5, and frames from a short and a long clip.
 
 python benchmarks/media.py
 """
@@ -25,7 +25,7 @@ from shardgen.prepare.media import MediaPolicy
 from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 
-IMAGES = 1000
+IMAGES, LARGE_SIZE = 1000, (4032, 3024)
 RATE, KEY_FRAME_SECONDS, SIZE = 25, 2, (640, 480)
 
 
@@ -82,6 +82,53 @@ def prepare_images():
         print(json.dumps({"threads": threads, "images_per_second": round(speed), "a_core": round(speed / threads)}))
 
 
+def prepare_large_photos():
+    """Beside Pillow's decoding and the processor's own resizing, to the same size and on one thread.
+
+    Each is a mosaic of unscaled photos, so it has more fine detail than a phone's picture.
+    """
+    import torch
+
+    from shardgen import Request
+    from shardgen.kernels.device import normalised
+    from shardgen.kernels.process import tune_process
+    from shardgen.prepare.preparer import Preparer
+    from shardgen.settings import GeneratorSettings
+
+    tune_process()
+    torch.set_num_threads(1)
+    loaded, settings = qwen_outline(), GeneratorSettings(max_new_tokens=1)
+    from support.oracle import chat_inputs
+
+    loaded.model.config.text_config.max_position_embeddings = 4096
+    preparer, size = Preparer(loaded, settings, Stores()), {"shortest_edge": 65536, "longest_edge": 1280 * 32 * 32}
+    for name in ("astronaut", "chelsea", "coffee", "rocket"):
+        photo = getattr(data, name)()
+        mosaic = np.tile(photo, (11, 11, 1))[: LARGE_SIZE[1], : LARGE_SIZE[0]]
+        Image.fromarray(mosaic).save(file := io.BytesIO(), "JPEG", quality=90)
+        ours, theirs = [], []
+        for number in range(9):
+            started = time.perf_counter()
+            prepared = preparer.prepare(0, Request("Describe it.", image=file.getvalue() + b"%d" % number))
+            between = time.perf_counter()
+            expected = chat_inputs(loaded.processor, "Describe it.", [Image.open(file)], size=size)["pixel_values"]
+            ours.append(between - started), theirs.append(time.perf_counter() - between)
+        pixels = normalised(prepared.media["pixel_values"], prepared.normalisations["pixel_values"], torch.float32)
+        ms = [round(1000 * statistics.median(one)) for one in (ours, theirs)]
+        decibels = round(float(10 * torch.log10(2**2 / (pixels - expected).square().mean())), 1)
+        print(
+            json.dumps(
+                {
+                    "photo": name,
+                    "ms": ms[0],
+                    "processor_ms": ms[1],
+                    "speed": round(ms[1] / ms[0], 2),
+                    "psnr_db": decibels,
+                }
+            )
+        )
+
+
 def write_clip(path, minutes):
     stills = [np.asarray(photo) for photo in photos()]
     with av.open(str(path), "w") as container:
@@ -110,6 +157,7 @@ def main():
         sample_clip(sys.argv[1])
         return
     prepare_images()
+    prepare_large_photos()
     with tempfile.TemporaryDirectory() as folder:
         for minutes in (1, 10):
             write_clip(path := Path(folder, f"{minutes}-minutes.mp4"), minutes)

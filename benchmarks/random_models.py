@@ -3,6 +3,9 @@
 They have no end token, so each row's output is exactly as long as its limit. Their tokenizer has a token for each byte.
 """
 
+import json
+import struct
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,10 +14,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shardgen.kernels.fp8 import BLOCK, E4M3
 from shardgen.models import loading
-from shardgen.models.checkpoint import Fp8Scheme, fp8_scheme
-from shardgen.models.fp8_loading import quantize_model, without_quantization
+from shardgen.models.checkpoint import WHOLE
+from shardgen.models.quantized import Fp8Module, quantize_weight
 
+PROFILED_S = 3
 # Low enough that rounding errors do not grow from layer to layer, as they do not in a trained model.
 GAIN = 0.5
 # For trying the benchmarks on a CPU.
@@ -156,28 +161,93 @@ def save_one_layer_model(folder: Path, tokenizer: Any) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    for part in (config.text_config, config.vision_config):
+def add_empty_weights(folder: Path) -> None:
+    """A checkpoint of true size that is all zeros. It is a sparse file, which takes no room."""
+    model = loading.load_meta_model(loading.ModelName(str(folder)), torch.bfloat16).model
+    scales = {f"{name}.{part}_scale" for name, one in model.named_modules() for part in _matrices(one)}
+    header, size = {"__metadata__": {"format": "pt"}}, 0
+    for name, tensor in model.state_dict().items():
+        shape = list(tensor.shape)
+        if name in scales and shape[-1] > 1:
+            shape[-2] = -(-shape[-2] // BLOCK)
+        kind = {torch.bfloat16: "BF16", torch.float32: "F32", E4M3: "F8_E4M3"}[tensor.dtype]
+        start, size = size, size + torch.Size(shape).numel() * tensor.itemsize
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / WHOLE).open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + size)
+
+
+def _matrices(module: torch.nn.Module) -> list[str]:
+    return [name for name, one in module.named_parameters(recurse=False) if one.dtype == E4M3]
+
+
+@torch.no_grad()
+def randomise(model: Any) -> None:
+    for part in (model.config.text_config, model.config.vision_config):
         part.initializer_range = GAIN * part.hidden_size**-0.5
+    for loaded in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(loaded).pop("_is_hf_initialized", None)
     torch.manual_seed(0)
-    with device:
-        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
+    model.initialize_weights()
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.data *= module.head_dim**-0.5  # Gemma leaves attention's scale to this norm
-    return model
+        for matrix in map(module.matrix, _matrices(module)) if isinstance(module, Fp8Module) else ():
+            plain = torch.empty_like(matrix.values, dtype=model.dtype).normal_(
+                std=model.config.text_config.initializer_range
+            )
+            values, scales, *_ = quantize_weight(plain, matrix.scaling)
+            matrix.values.copy_(values), matrix.scales.copy_(scales)
 
 
-def install() -> None:
-    """As a hook of `timed_run`: the job makes its weights on the device, and reads none."""
+def install(profile: str) -> None:
+    """As a hook of `timed_run`. The real loader reads the zeros, and the weights then become random.
 
-    def load_model(name: Any, devices: list[torch.device], dtype: torch.dtype, quantize: bool, keep_fp8: bool) -> Any:
-        def make(_: Any, config: Any, __: Path) -> Any:
-            model = random_model(without_quantization(config), devices[0], dtype)
-            if (scheme := fp8_scheme(config)) or quantize:
-                quantize_model(model, scheme or Fp8Scheme(), keep_fp8)
-            return model
+    A few seconds of the steady state are profiled, and their kernels' times are written to `profile`.
+    """
+    from shardgen.engine.continuous import ContinuousEngine
+    from shardgen.job.worker import Worker
+    from shardgen.llm import config
 
-        return loading._load(name, make)
+    load_model, step, run, close = config.load_model, ContinuousEngine.step, Worker.run, Worker.close
+    activity = (
+        torch.profiler.ProfilerActivity.CUDA if torch.cuda.is_available() else torch.profiler.ProfilerActivity.CPU
+    )
+    profiler, times = torch.profiler.profile(activities=[activity]), dict[str, float]()
 
-    loading.load_model = load_model
+    def loaded_and_randomised(*arguments: Any) -> Any:
+        randomise((loaded := load_model(*arguments)).model)
+        return loaded
+
+    def stop() -> None:
+        if "start" in times and "stop" not in times:
+            times["stop"] = time.monotonic()
+            profiler.stop()
+
+    def profiled_step(engine: Any) -> Any:
+        finished = step(engine)
+        if "start" not in times and "run" in times and finished:  # from the first of the job's rows to end
+            profiler.start()
+            times["start"] = time.monotonic()
+        elif time.monotonic() > times.get("start", float("inf")) + PROFILED_S:
+            stop()
+        return finished
+
+    def running(worker: Any, work: Any) -> None:
+        times["run"] = time.monotonic()
+        run(worker, work)
+
+    def closed(worker: Any, error: Any) -> None:
+        stop()
+        if "start" in times:
+            table = profiler.key_averages().table(
+                sort_by="self_device_time_total", row_limit=60, max_name_column_width=70
+            )
+            Path(profile).write_text(f"{times['stop'] - times['start']:.1f} s of the job\n{table}")
+        close(worker, error)
+
+    config.load_model, ContinuousEngine.step = loaded_and_randomised, profiled_step
+    Worker.run, Worker.close = running, closed

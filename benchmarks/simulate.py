@@ -1,7 +1,8 @@
 """Runs the real command over a simulated H200, and reports how busy it keeps the device.
 
-Device time is the roofline's, from counted bytes and operations. Host time is real, on this machine. Preparing a
-picture takes its measured time, scaled to 16 cores. Other flags go to `shardgen run`.
+Device time is the roofline's, from counted bytes and operations, so rows a second are a ceiling: real kernels are
+slower. Host time is real, on this machine. Preparing a picture takes its measured time, scaled to 16 cores.
+Other flags go to `shardgen run`.
 """
 
 import json
@@ -24,7 +25,7 @@ TITLES = {
     "mixed_host_ms": "host ms, mixed",
     "rows_in_flight": "rows in flight",
     "most_tokens": "largest step",
-    "rows_a_second": "rows/s",
+    "rows_a_second": "rows/s at most",
 }
 
 

@@ -170,7 +170,8 @@ def simulate_machine(device: Device, passes: dict[str, Pass], steps: list[dict[s
         )
 
     config.load_model, startup.compile_ahead = load_model, lambda dtype: None
-    build.build_decoder = lambda model, assistant: simulated_decoder(model, device, passes, steps)
+    build.build_decoder = lambda model, backend, assistant: simulated_decoder(model, device, passes, steps)
+    build._tuned_backend = lambda *_: None
     build._measure_budget = measure_budget
     build._capture_graphs = lambda decoder, *_: decoder.capture_graphs(lambda work: work)
     build.Canary = lambda *_: SimpleNamespace(check_operations=float, check_logits=float)

@@ -1,65 +1,108 @@
-"""vLLM's offline engine on a shard, with the settings in the shard's `workload` metadata.
+"""vLLM's offline engine at its defaults on a shard, with the settings in the shard's `workload` metadata.
 
 Run it with the Python of an environment that has vLLM. The last line that it prints is JSON.
 """
 
 import argparse
+import asyncio
 import io
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import torch
 from PIL import Image
 
-# In one process, on loopback, on all of our cores, and reporting to nobody.
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
+CORES = sorted(os.sched_getaffinity(0))
+# On loopback, and reporting to nobody.
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+# On a CPU the model needs every core, and a second process would only take turns with it.
+ON_A_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "4",
-    "VLLM_CPU_OMP_THREADS_BIND": ",".join(str(core) for core in os.sched_getaffinity(0)),
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
 }
 
 
+def picture_of(row, shard):
+    image = row["image"]
+    return Image.open(io.BytesIO(image) if isinstance(image, bytes) else shard.parent / image).convert("RGB")
+
+
 def messages_of(row, shard):
-    if (image := row.get("image")) is None:
+    if row.get("image") is None:
         return [{"role": "user", "content": row["prompt"]}]
-    pixels = Image.open(io.BytesIO(image) if isinstance(image, bytes) else shard.parent / image).convert("RGB")
-    parts = [{"type": "image_pil", "image_pil": pixels}, {"type": "text", "text": row["prompt"]}]
+    parts = [{"type": "image_pil", "image_pil": picture_of(row, shard)}, {"type": "text", "text": row["prompt"]}]
     return [{"role": "user", "content": parts}]
 
 
-def measure(shard, dtype, max_model_len, random_weights):
-    os.environ.update(ENVIRONMENT)
+def offline(vllm, options, shard):
+    """As most people call it: one `LLM.chat` with all rows."""
+    llm = vllm.LLM(**options)
+    return lambda rows, params: llm.chat([messages_of(row, shard) for row in rows], params, use_tqdm=False)
+
+
+def fed_in_parallel(vllm, options, shard):
+    """A thread for each core decodes and prepares rows, while the engine works on the earlier ones."""
+    from vllm.renderers import ChatParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    # vLLM's cache of processed pictures serves only one thread.
+    options = options | {"renderer_num_workers": len(CORES), "mm_processor_cache_gb": 0}
+    loop, pool = asyncio.new_event_loop(), ThreadPoolExecutor(len(CORES))
+    engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**options))
+    chat = ChatParams(chat_template_kwargs={"add_generation_prompt": True, "tokenize": False})
+
+    async def answer(number, row, params, preparing):
+        async with preparing:
+            messages = await loop.run_in_executor(pool, messages_of, row, shard)
+            _, (prompt,) = await engine.renderer.render_chat_async([messages], chat)
+        params.output_kind = vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        return [reply async for reply in engine.generate(prompt, params, f"{time.time()} {number}")][-1]
+
+    async def answer_all(rows, params):
+        preparing, pairs = asyncio.Semaphore(2 * len(CORES)), enumerate(zip(rows, params, strict=True))
+        return await asyncio.gather(*(answer(number, row, own, preparing) for number, (row, own) in pairs))
+
+    return lambda rows, params: loop.run_until_complete(answer_all(rows, params))
+
+
+def measure(shard, dtype, max_model_len, random_weights, parallel):
+    os.environ.update(ENVIRONMENT | ({} if torch.cuda.device_count() else ON_A_CPU))
     workload, launched = json.loads(pq.read_schema(shard).metadata[b"workload"]), time.perf_counter()
     import vllm
 
-    options = {"dtype": dtype, "max_model_len": max_model_len, "mm_processor_kwargs": workload.get("processor_options")}
+    options = {"model": workload["model"], "dtype": dtype, "max_model_len": max_model_len}
+    options |= {"mm_processor_kwargs": workload.get("processor_options")}
+    options |= {"load_format": "dummy" if random_weights else "auto"}
     options |= {"max_num_seqs": workload["batch_size"]} if "batch_size" in workload else {}
-    llm = vllm.LLM(workload["model"], load_format="dummy" if random_weights else "auto", **options)
-    sampling = {"temperature": 0, "max_tokens": workload["max_new_tokens"], **workload.get("sampling", {})}
+    generate = (fed_in_parallel if parallel else offline)(vllm, options, shard)
+    sampling = {"temperature": 0, "ignore_eos": random_weights, **workload.get("sampling", {})}
+
+    def params_of(row):
+        return vllm.SamplingParams(**sampling, max_tokens=row.get("max_new_tokens") or workload["max_new_tokens"])
+
     if "choice" in workload:
         sampling["structured_outputs"] = vllm.sampling_params.StructuredOutputsParams(choice=workload["choice"])
-        # Its grammar backend starts on first use, which is start-up and not generation.
-        llm.chat([{"role": "user", "content": "Hello"}], vllm.SamplingParams(**sampling), use_tqdm=False)
+        generate([{"prompt": "Hello"}], [params_of({})])  # its grammar backend starts on first use
     started = time.perf_counter()
     rows = pq.read_table(shard).to_pylist()
     if "prompts" in workload:  # a request for each, about the same picture
         rows = [row | {"prompt": prompt} for row in rows for prompt in workload["prompts"]]
-    conversations = [messages_of(row, shard) for row in rows]
-    replies = llm.chat(conversations, vllm.SamplingParams(**sampling, ignore_eos=random_weights), use_tqdm=False)
+    replies = generate(rows, list(map(params_of, rows)))
     answers = [list(output.token_ids) for reply in replies for output in reply.outputs]
     times = {"start_up_seconds": started - launched, "seconds": time.perf_counter() - started}
-    return times | {"completion_tokens": sum(map(len, answers)), "answers": answers}
+    print(json.dumps(times | {"completion_tokens": sum(map(len, answers)), "answers": answers}), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shard", type=Path)
-    parser.add_argument("--dtype", default="float32", help="vLLM's own default is the checkpoint's: auto")
+    parser.add_argument("--dtype", default="auto", help="by default the checkpoint's, which is mostly bfloat16")
     parser.add_argument("--max-model-len", type=int, default=2048)
     parser.add_argument("--random-weights", action="store_true")
-    print(json.dumps(measure(**vars(parser.parse_args()))))
+    parser.add_argument("--parallel", action="store_true", help="feed its asynchronous engine from many threads")
+    measure(**vars(parser.parse_args()))

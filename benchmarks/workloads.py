@@ -14,6 +14,7 @@ from PIL import Image
 
 OUTPUT_TOKENS = 200
 PICTURE_SIZE = (1024, 768)
+MIXED_SIZES = [(640, 480), (1024, 768), (768, 1024), (1280, 720), (1280, 960), (800, 800)]
 PREFIX_TOKENS, QUESTION_TOKENS = 4000, 100
 
 
@@ -22,6 +23,7 @@ class Workload(NamedTuple):
     rows: int  # enough to fill the batch, and to replace it more than once
     has_pictures: bool = True
     sampling: dict[str, float] | None = None
+    is_mixed: bool = False  # whether pictures and answers vary in size, around the same means
 
 
 WORKLOADS = {
@@ -35,6 +37,7 @@ WORKLOADS = {
     "qwen-moe-fp8": Workload("Qwen3.5-35B-A3B-FP8", 2560),
     "gemma-captions": Workload("Gemma-4-31B", 640),
 }
+MIXED = Workload("Qwen3.5-9B", 2500, is_mixed=True)
 
 
 def jpegs(count: int, size: tuple[int, int] = PICTURE_SIZE) -> list[bytes]:
@@ -55,7 +58,15 @@ def write_shard(workload: Workload, rows: int, model: Path, path: Path, tiny: bo
     def text(tokens: int) -> str:
         return "".join(rng.choices(string.ascii_lowercase + "     ", k=tokens // shrink))
 
-    if workload.has_pictures:
+    if workload.is_mixed:
+        files = [file for size in MIXED_SIZES for file in jpegs(-(-rows // len(MIXED_SIZES)), size)]
+        limits = [rng.randint(OUTPUT_TOKENS // 4, OUTPUT_TOKENS * 7 // 4) // shrink for _ in range(rows)]
+        columns = {
+            "prompt": ["Describe this image."] * rows,
+            "image": rng.sample(files, rows),
+            "max_new_tokens": limits,
+        }
+    elif workload.has_pictures:
         columns = {"prompt": ["Describe this image."] * rows, "image": jpegs(rows)}
     else:
         prefix = text(PREFIX_TOKENS)

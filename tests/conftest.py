@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import settings
 
 from shardgen import JobSpec, run_job
@@ -21,6 +22,12 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 for name in [name for name in os.environ if name.startswith(("SHARDGEN_", "JOB_COMPLETION_INDEX"))]:
     del os.environ[name]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernel_choices_stay_out_of_the_users_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", constants.HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

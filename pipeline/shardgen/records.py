@@ -225,6 +225,15 @@ class Branch(NamedTuple):
     scored: Mapping[int, Sequence[int]] = {}
 
 
+class Normalisation(NamedTuple):
+    """From a tensor's bytes to the model's input: (byte * factor - mean) / std, by channel."""
+
+    run: int  # so many values in a row belong to one channel
+    factor: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class PreparedRequest:
     """A request as tokens and pixels, ready for an engine."""
@@ -240,6 +249,7 @@ class PreparedRequest:
     remarks: Sequence[str] = ()  # about what its row says and the model does not get
     params: Any = None  # its own `SamplingParams`, in place of the engine's
     branch: Branch = Branch()  # noqa: RUF009  # an engine gets a request's branches together, in order
+    normalisations: Mapping[str, Normalisation] = field(default_factory=dict)  # for the media that is still bytes
 
     @property
     def length(self) -> int:
@@ -263,7 +273,7 @@ class PreparedRequest:
             return "[]"
         shapes = [(name, tuple(tensor.shape[1:])) for name, tensor in self.media.items()]
         shapes += [(name, tuple(tensor.shape[2:])) for name, tensor in self.per_token.items()]
-        return repr(sorted(shapes))
+        return repr([*sorted(shapes), *sorted(self.normalisations)])
 
     @property
     def nbytes(self) -> int:
@@ -341,6 +351,7 @@ class EmbeddedMedia(NamedTuple):
     position_shift: int = 0  # of the tokens after the prompt
     two_way: bool = False  # whether a picture's tokens see each other both ways
     reused: float = 0  # the share of them that had been encoded before
+    ready: Any = None  # a CUDA event, if the embeddings are being computed on another stream
 
 
 class Emit(Protocol):

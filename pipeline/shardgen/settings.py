@@ -30,6 +30,11 @@ MAX_BATCH_SIZE = 2048
 MAX_TOKENS = 2**24
 MAX_FRAMES = 4096
 MAX_SAMPLES, MAX_TOP_LOGPROBS = 128, 20  # as in OpenAI's API
+SIZE_OPTIONS = (
+    *("size", "do_resize", "crop_size", "min_pixels", "max_pixels", "max_image_size", "image_grid_pinpoints"),
+    *("max_soft_tokens", "max_image_tokens", "max_video_tokens"),
+    *("min_patches", "max_patches", "max_num_patches", "max_tiles"),
+)
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -94,6 +99,12 @@ class GeneratorSettings(DeviceSettings):
     )
     processor_option: Options = _setting(
         {}, "Option for the model's image or video processor, with a JSON value. Repeatable."
+    )
+    max_image_tokens: Annotated[int, Range(int, 0, MAX_TOKENS)] = _setting(
+        1280, "Shrink a picture to at most this many tokens; 0 leaves it to the processor."
+    )
+    max_video_tokens: Annotated[int, Range(int, 0, MAX_TOKENS)] = _setting(
+        16384, "Shrink a clip to at most this many tokens; 0 leaves it to the processor."
     )
     fps: Annotated[float | None, Range(float, 0.001, 1000)] = _setting(
         None, "Frames sampled per second of video. Default: the processor's own."
@@ -161,6 +172,11 @@ class GeneratorSettings(DeviceSettings):
     def asks(self) -> dict[str, "GeneratorSettings"]:
         """The settings of each named answer."""
         return {}
+
+    @property
+    def size_option(self) -> str | None:
+        """A processor option that sets the size of media, in place of the two token limits."""
+        return next((name for name in self.processor_option if name in SIZE_OPTIONS), None)
 
     @property
     def logprobs_top(self) -> int | None:

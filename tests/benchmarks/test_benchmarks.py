@@ -43,20 +43,42 @@ def test_the_steady_state_of_a_known_run():
     assert summarise(steps) == pytest.approx(expected)
 
 
-def test_the_gpu_check_reports_a_real_job_beside_the_simulated_one(tmp_path, monkeypatch):
+def test_the_simulator_runs_a_job(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    run("gpu_check.py", "--tiny", "--only=run qwen-moe-captions", f"--report={tmp_path}/report.md")
-    report = (tmp_path / "report.md").read_text()
-    assert "## run qwen-moe-captions: done" in report and "measured: 8 rows" in report
-    assert "simulated H200: failed" not in report and report.count("rows/s") == 2
+    from simulate import simulate
+
+    speed, steps = simulate("qwen-moe-captions", tmp_path, 8, (), tiny=True)
+    assert speed > 0 and sum(step["finished"] for step in steps) == 8
 
 
-def test_the_gpu_check_goes_on_after_a_failure_and_then_exits_1(tmp_path):
-    flags = ["--tiny", "--only=vllm qwen-captions", "--vllm=false", f"--report={tmp_path}/report.md"]
+@pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B-FP8", "Qwen3.5-9B-FP8", "Gemma-4-31B"])
+def test_random_weights_come_through_the_real_loader(name, tmp_path, monkeypatch):
+    import random_models
+
+    from shardgen.models.loading import ModelName, load_model
+
+    monkeypatch.setitem(random_models.TINY_TEXT, "hidden_size", 256)
+    random_models.add_empty_weights(random_models.save_without_weights(name, tmp_path, tiny=True))
+    model = load_model(ModelName(str(tmp_path)), [torch.device("cpu")], torch.bfloat16, keep_fp8=True).model
+    random_models.randomise(model)
+    assert all(weight.float().any() for weight in model.parameters() if weight.ndim > 1)
+    assert 0.1 < model(torch.arange(9)[None]).logits.std() < 10
+
+
+def test_the_gpu_check_runs_and_profiles_a_real_job(tmp_path):
+    run("gpu_check.py", "jobs", "--tiny", "--only=35B", f"--out={tmp_path}")
+    assert "measured: 8 rows" in (tmp_path / "jobs.md").read_text()
+    assert "aten::" in (tmp_path / "profile-Qwen3.5-35B-A3B.txt").read_text()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the gate must fail")
+def test_the_gpu_check_goes_on_after_a_failed_gate_and_then_exits_1(tmp_path):
+    steps = [f"--only={text}" for text in ("machine", "candidates Qwen3.5-9B", "other kernels")]
     with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
-        run("gpu_check.py", *flags)
-    assert (tmp_path / "report.md").read_text().count("FAILED") == 2  # greedy, and with top-p
+        run("gpu_check.py", "kernels", "--tiny", *steps, f"--out={tmp_path}")
+    report = (tmp_path / "kernels.md").read_text()
+    assert "machine (shrunken): FAILED" in report and report.count(": done") == 2 and "attend_pages, ms" in report
 
 
 def test_the_comparison_runs_on_a_shard_of_its_own(tmp_path, llama_folder):

@@ -24,7 +24,14 @@ JOBS = Path(__file__).parents[2] / "jobs"
 )
 def test_it_runs(job, tmp_path, name, family, column, least_tokens, most_tokens):
     write_shard(tmp_path / "in/a.parquet", **column())
-    model = tiny.save(tmp_path / "model", *family(max_position_embeddings=4096))
+    model, processor = family(max_position_embeddings=4096)
+    if "qwen" in name:  # as published
+        for part, least, most in (
+            (processor.image_processor, 65536, 2**24),
+            (processor.video_processor, 4096, 25165824),
+        ):
+            part.size = type(part.size)(shortest_edge=least, longest_edge=most)
+    model = tiny.save(tmp_path / "model", model, processor)
     here = {"model": model, "device": "cpu", "require_fast_kernels": False, "max_new_tokens": 2}
     outcome = job(**tomllib.loads((JOBS / f"{name}.toml").read_text()) | here)
     assert outcome.code == 0 and outcome.column("completion_tokens")[0]

@@ -43,6 +43,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "is_on_gpu", lambda loaded: True)
     monkeypatch.setattr(build, "measure_peak", measure_peak)
     monkeypatch.setattr(config, "can_multiply_fp8", lambda *_: True)
+    monkeypatch.setattr(config, "is_faster_in_float32", lambda model: False)
     monkeypatch.setattr(build, "free_memory", lambda device: machine.free)
     write_shard(tmp_path / "in/a.parquet", prompt=["one", "two words"])
     return machine
@@ -91,7 +92,7 @@ def test_a_sound_decoder_passes(start, family, settings):
 
 @pytest.mark.parametrize("kernel", sorted({*OPERATIONS, "sample"} - {"store", *REPLACEABLE}))
 def test_a_wrong_kernel_is_named(start, monkeypatch, kernel):
-    spoil(monkeypatch, kernel, lambda x: x.roll(1, -1))
+    spoil(monkeypatch, kernel, lambda x: (x[0], x[1].roll(1, -1)) if kernel == "route" else x.roll(1, -1))
     assert f"wrong: {kernel} " in reason_of(start("qwen3.5 moe", dtype="bfloat16", drafter="ngram"))
 
 
@@ -154,7 +155,7 @@ def unbuilt(_):
 @pytest.mark.parametrize("settings", [{"engine": "continuous"}, {"require_fast_kernels": True}], ids=str)
 @pytest.mark.parametrize(("change", "cause"), [(torch.zeros_like, "attend_pages"), (unbuilt, "ptxas failed")])
 def test_where_the_fast_path_is_required_the_job_exits_3(start, monkeypatch, settings, change, cause):
-    monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
+    monkeypatch.setattr(startup.gate, "inspect_machine", lambda *_: [])
     spoil(monkeypatch, "attend_pages", change)
     outcome = start(**settings)
     assert outcome.code == 3 and cause in outcome.end["error"] and not outcome.events.named("shard_start")
@@ -175,7 +176,7 @@ def test_plain_torch_takes_over_from_each_newer_kernel_that_fails_its_trial(star
     warned = [event["kernel"] for event in outcome.events.named("slow_kernels") if "its trial" in event["message"]]
     assert sorted(warned) == sorted(set(REPLACEABLE) - {"quantize"}) and outcome.table == sound.table
     assert outcome.events.named("model_loaded")[0]["engine"] == "continuous"
-    monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
+    monkeypatch.setattr(startup.gate, "inspect_machine", lambda *_: [])
     assert "failed its trial" in run("strict", require_fast_kernels=True).end["error"]
 
 
@@ -228,7 +229,7 @@ def test_a_failed_capture_and_missing_packages_are_warned_of(start, monkeypatch)
 )
 def test_no_slow_path_is_taken_where_the_fast_kernels_are_required(start, monkeypatch, family, has_graphs, cause):
     monkeypatch.setitem(FAMILIES, "gpt2", lambda: tiny.text_model("gpt2"))
-    monkeypatch.setattr(startup.gate, "inspect_machine", lambda device: [])
+    monkeypatch.setattr(startup.gate, "inspect_machine", lambda *_: [])
     monkeypatch.setattr(StandIn, "graph_safe", has_graphs)
     monkeypatch.setattr(build, "cuda_capture", lambda device: call_again)
     outcome = start(family, require_fast_kernels=True)
@@ -254,3 +255,9 @@ def test_preparing_in_threads_is_a_slow_path_too(monkeypatch):
     settings, hooks = GeneratorSettings(require_fast_kernels=True), llm.RuntimeHooks(may_use_processes=True)
     with pytest.raises(UnfitMachineError, match="prepared in threads"):
         llm.LLM(LoadedModel(*tiny.smolvlm()), settings, Events(), hooks)
+
+
+def test_the_canary_reaches_the_largest_tile_of_experts_in_16_bits(start, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "many", lambda: tiny.text_model("qwen3_moe", **tiny.EXPERTS | {"num_experts": 16}))
+    spoil(monkeypatch, "mix_experts", lambda x: x * (1 + (len(x) * 2 > 96 * 16)))
+    assert "wrong: mix_experts " in reason_of(start("many", max_padded_tokens=2048))

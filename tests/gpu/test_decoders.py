@@ -8,10 +8,13 @@ pytest.importorskip("triton")
 
 from shardgen.engine import canary
 from shardgen.engine.canary import TOLERANCE, logit_errors
+from shardgen.kernels.autotune import measuring
+from shardgen.kernels.autotune.trials import Random
 from shardgen.kernels.gpu import paged
 from shardgen.kernels.gpu.fused import FusedKernels
 from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
+from shardgen.models import trials
 from shardgen.models.backend import Backend
 from shardgen.models.checkpoint import Fp8Scheme
 from shardgen.models.decoder import CacheSize
@@ -154,3 +157,46 @@ def test_a_step_does_not_wait_for_the_device_before_it_reads_its_tokens(family):
             torch.cuda.set_sync_debug_mode("default")
     ((token,),) = sampled[1].wait()
     assert forward.logits[0, token] == forward.logits.max()
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_each_candidate_passes_the_trials_of_a_small_model(in_fp8, monkeypatch):
+    """Without a GPU, this is what runs the trials' own code. It leaves out the candidates that need one."""
+    monkeypatch.setattr(paged, "PROGRAMS", paged.PROGRAMS if ON_GPU else 1)
+    monkeypatch.setattr(measuring, "ROUNDS", 1)
+    for sizes, value in ((trials.PICTURE_PATCHES, 40), (trials.PICTURES, 2)):
+        monkeypatch.setitem(sizes, DEVICE.type, value)
+    if not ON_GPU:
+        round_to_fp8_as_a_gpu_does(monkeypatch)
+    model, _ = tiny.qwen3_5(moe=True, hidden_size=512 if in_fp8 else 64, moe_intermediate_size=128 if in_fp8 else 32)
+    if in_fp8:
+        quantize_model(model.to(DTYPE), Fp8Scheme("block"), keep_fp8=True)
+    kernels = FusedKernels(delta_rule=False)
+    tuning = trials.tuning_for(model.to(DEVICE) if in_fp8 else model.to(DTYPE), Backend(kernels, False), 2, 6, DEVICE)
+    wanted = (
+        {"linear_fp8", "mix_experts_fp8"}
+        if in_fp8
+        else {"experts", "router", "delta_step", "vision_attention", "vision_stream"}
+    )
+    assert wanted <= {trial.operation for trial in tuning.trials}
+    for trial in filter(lambda trial: trial.operation in wanted, tuning.trials):
+        names = [*kernels.candidates()[trial.operation]]
+        names, sent = (
+            [name for name in names if ON_GPU or name not in ("cublaslt", "torch_varlen", "second_stream")],
+            [],
+        )
+        with torch.inference_mode():
+            assert [*measuring._run_trial(kernels, trial, names, Random(DEVICE, DTYPE), sent.append)] == names, sent
+
+
+def test_a_model_runs_on_the_plain_delta_step_with_drafts(monkeypatch):
+    monkeypatch.setattr(paged, "PROGRAMS", paged.PROGRAMS if ON_GPU else 1)
+    model, _ = tiny.qwen3_5(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    (kernels := FusedKernels(delta_rule=False)).use("delta_step", {1: "triton_plain"})
+    decoder, rows = (
+        build_decoder(model.to(DEVICE, DTYPE), Backend(kernels, False)),
+        [({"input_ids": torch.arange(5)[None]}, 17)],
+    )
+    ((ours, theirs),) = pairs_with_oracle(model, rows, run_engine(decoder, rows, 2, 1, drafter=Oracle()))
+    assert decoder.text_model.delta_layers[0].write_interval == 1
+    assert logit_errors(ours, theirs).max() < (TOLERANCE[DTYPE] if ON_GPU else 1e-4)

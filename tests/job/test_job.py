@@ -185,7 +185,7 @@ def test_a_file_damaged_inside_ends_the_job_after_the_shards_before_it(job, tmp_
 
 def test_the_gate_fails_before_the_model_is_looked_up(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["a"])
-    outcome = job(model="./nowhere", require_fast_kernels=True)
+    outcome = job(model="./nowhere", require_fast_kernels=True, engine="padded")
     assert outcome.code == 3 and outcome.events.named("kernel_check")[0]["fast_kernels"] == "missing"
     for piece in ("CUDA", "compute capability 9.0", "flash-linear-attention", "causal-conv1d"):
         assert f"\n  {piece}: " in outcome.end["error"]
@@ -193,7 +193,7 @@ def test_the_gate_fails_before_the_model_is_looked_up(job, tmp_path):
 
 
 def test_a_passed_gate_logs_the_versions(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(gate, "inspect_machine", lambda device: [gate.Finding("CUDA", True, "injected")])
+    monkeypatch.setattr(gate, "inspect_machine", lambda *_: [gate.Finding("CUDA", True, "injected")])
     write_shard(tmp_path / "in/a.parquet", prompt=["a"])
     outcome = job(require_fast_kernels=True)
     (event,) = outcome.events.named("kernel_check")

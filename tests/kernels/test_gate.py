@@ -9,6 +9,9 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from shardgen.kernels import gate
+from support import tiny
+from support.families import FAMILIES
+from support.jobs import write_shard
 
 
 def packed(kernel):
@@ -73,3 +76,24 @@ def test_capability_is_that_of_the_device_in_use(monkeypatch):
     }
     assert missing.pop("cuda:all") == ["compute capability 9.0"]
     assert missing == {"cuda:0": ["compute capability 9.0"], "cuda:1": [], "cpu": ["CUDA", "compute capability 9.0"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "missing"),
+    [
+        ("llama", "auto", []),
+        ("llama", "padded", []),
+        ("qwen3.5", "auto", ["flash-linear-attention"]),
+        ("qwen3.5", "padded", ["flash-linear-attention", "causal-conv1d"]),
+    ],
+)
+def test_a_job_needs_only_the_packages_that_it_will_call(job, tmp_path, monkeypatch, family, engine, missing):
+    for name, found in (
+        ("_find_gpus", (gate.Finding("CUDA", True, ""), [])),
+        ("_check_capability", gate.Finding("", True, "")),
+    ):
+        monkeypatch.setattr(gate, name, lambda _, found=found: found)
+    write_shard(tmp_path / "in/a.parquet", prompt=["hi"])
+    outcome = job(model=tiny.save(tmp_path / "model", *FAMILIES[family]()), engine=engine, require_fast_kernels=True)
+    assert [one["name"] for one in outcome.events.named("kernel_check")[0]["checks"] if not one["ok"]] == missing
+    assert outcome.code == (3 if missing else 0) and len(gate.inspect_machine("cuda")) == 4

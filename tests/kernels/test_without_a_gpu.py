@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from support.wgmma_hazards import hazards
+
 pytestmark = pytest.mark.slow
 
 pytest.importorskip("triton")
 
 TESTS = Path(__file__).parents[1]
 KERNEL_PACKAGES = TESTS.parent / ".venv/kernel-packages"
+FLASHINFER = TESTS.parent / ".venv/flashinfer"
 HOPPER_SHARED_MEMORY = 227 * 1024
 # Launches, and gigabytes read and written apart from the caches. support/run_on_fake_cuda.py has the sizes.
 BUDGETS = {
@@ -68,7 +71,7 @@ def reports_of(module, *paths, **variables):
     env = os.environ | variables | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", module], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
 def test_every_kernel_compiles_for_hopper_without_spills_and_with_wgmma_for_large_tiles():
@@ -78,7 +81,9 @@ def test_every_kernel_compiles_for_hopper_without_spills_and_with_wgmma_for_larg
     assert {report["size"] for report in reports if report["kernel"] == "_attend"} >= {64, 128, 256, 512}
     for report in reports:
         assert report["shared"] <= HOPPER_SHARED_MEMORY and report["spilled_bytes"] <= 32, report
-        assert report["wgmma"] == ((report["tile_rows"] or 0) >= 64) or report["kernel"] == "_step", report
+        assert report["wgmma"] == ((report["tile_rows"] or 0) >= 64), report
+        assert not report["hazards"], report
+        assert not report["narrow_loads"] or report["kernel"] != "_rotate" or report["size"] < 64, report
         assert report["in_fp8"] == (report["wgmma"] and report["kernel"].endswith("_fp8")), report
         assert report["wgmma"] or report["kernel"] not in ("_attend", "_attend_picture"), report
 
@@ -99,3 +104,28 @@ def test_no_pass_of_a_true_size_model_waits_for_the_device_and_each_keeps_to_its
 def test_our_calls_suit_the_real_fla():
     (names,) = reports_of("support.call_kernel_packages", KERNEL_PACKAGES, TRITON_INTERPRET="1")
     assert names["delta_prefill"] == "fla"
+
+
+@pytest.mark.skipif(not FLASHINFER.exists(), reason="`make test-slow` fetches FlashInfer for this")
+def test_our_call_suits_the_real_flashinfer(tmp_path):
+    places = {"FLASHINFER_FOLDER": str(FLASHINFER), "FLASHINFER_WORKSPACE_BASE": str(tmp_path)}
+    reports = reports_of("support.call_flashinfer", TRITON_INTERPRET="1", CUTE_DSL_ARCH="sm_90a", **places)
+    assert reports == [{"compiled": 1}]
+
+
+PRODUCT, WAIT = "HGMMA.64x64x16.F32.BF16 R24, R88, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        ([PRODUCT, WAIT, "MOV R89, R3"], 0),
+        ([PRODUCT, "MOV R92, R88", "STS [R88], R89", WAIT], 0),
+        ([PRODUCT, "MOV R89, R3", WAIT], 1),
+        ([PRODUCT, "LDS.128 R86, [R3]", WAIT], 1),
+        ([PRODUCT, "WARPGROUP.DEPBAR.LE gsb0, 0x1", "MOV R89, R3"], 1),
+        (["MOV R91, R3", PRODUCT, "@P0 BRA 0x0", WAIT], 1),
+    ],
+)
+def test_the_scan_finds_a_register_that_is_written_while_a_product_reads_it(code, count):
+    assert len(hazards("".join(f"/*{16 * n:04x}*/  {line} ;\n" for n, line in enumerate(code)))) == count

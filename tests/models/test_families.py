@@ -3,7 +3,7 @@
 Rows of text, pictures and video share the engine three at a time, so they join and leave, and reuse pages and slots.
 """
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 
 import pytest
@@ -12,10 +12,9 @@ import torch
 from shardgen import Generator, Request
 from shardgen.engine import prefixes
 from shardgen.kernels import packer
-from shardgen.kernels.layers import BUFFERED_UPDATES, DeltaLayer
+from shardgen.kernels.layers import DeltaLayer
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
-from shardgen.models import paged
 from shardgen.models.backend import Backend
 from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
@@ -164,7 +163,13 @@ def test_the_comparison_sees_pictures_that_are_taken_for_one(monkeypatch):
 
 
 def test_the_comparison_sees_a_buffered_update_that_is_lost(monkeypatch):
-    monkeypatch.setattr(paged, "BUFFERED_UPDATES", BUFFERED_UPDATES - 1)
+    step = Kernels.delta_step
+
+    def late(kernels, convolved, a, b, layer, decodes):
+        (other := copy(layer)).write_interval += 1
+        return step(kernels, convolved, a, b, other, decodes)
+
+    monkeypatch.setattr(Kernels, "delta_step", late)
     assert 0.1 < difference("qwen3.5") < torch.inf
 
 
@@ -282,3 +287,24 @@ def test_a_float32_tower_does_not_send_a_bfloat16_text_model_to_the_c_kernels():
     model = deepcopy(FAMILIES["qwen3.5"]()[0])
     model.model.language_model.bfloat16(), model.lm_head.bfloat16()
     assert model.dtype == torch.float32 and build_decoder(model).kernel_names["attention"] == "gathered"
+
+
+def test_rows_decode_while_a_picture_is_encoded_on_another_stream():
+    class Event:
+        """Its work ends when it has been asked about three times."""
+
+        asked = 0
+
+        def query(self):
+            self.asked += 1
+            return self.asked > 3
+
+        def wait(self):
+            waited.append(self)
+
+    model, processor = FAMILIES["qwen3.5"]()
+    decoder, events, waited = build_decoder(model), [], []
+    decoder.kernels.launch_beside = lambda work: (work(), events.append(Event()) or events[-1])
+    rows = mixed_rows(processor)
+    assert largest_difference(model, rows, run_engine(decoder, rows)) < TOLERANCE
+    assert set(waited) == set(events) and any(event.asked > 3 for event in events)

@@ -240,7 +240,7 @@ def test_quantizing_changes_answers_and_so_is_part_of_the_job(job, tmp_path):
 
 def test_on_a_gpu_a_dequantized_checkpoint_is_a_slow_path(tmp_path, monkeypatch):
     monkeypatch.setattr(llm, "is_on_gpu", lambda loaded: True)
-    monkeypatch.setattr(gate, "inspect_machine", lambda device: [])
+    monkeypatch.setattr(gate, "inspect_machine", lambda *_: [])
     with pytest.raises(UnfitMachineError, match="not kept in it"):
         Generator(save_in_qwens_format(tmp_path, *tiny.text_model("qwen3", **WIDE)), require_fast_kernels=True)
 
@@ -297,4 +297,41 @@ def test_a_damaged_checkpoint_is_refused_by_the_tensors_name(tmp_path, name, ten
     )
     rewrite(folder, lambda tensors: {key: one for key, one in (tensors | {name: tensor}).items() if one is not None})
     with pytest.raises(BadJobError, match=cause):
+        load(folder)
+
+
+def save_as_modelopt(folder, model, tokenizer, where, algorithm="FP8"):
+    """Its tensors are compressed-tensors' with one scale each, and scales for the KV cache."""
+    expected = save_with_compressed_tensors(folder, model, tokenizer, "FP8")
+    said = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head*"]}
+    config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head*"]}
+    cache_scales = {f"model.layers.0.self_attn.{one}_proj.{one}_scale": torch.tensor(0.5) for one in "kv"}
+    rewrite(folder, lambda tensors: tensors | cache_scales, quantization_config=config if where == "config" else None)
+    if where == "file":
+        Path(folder, "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": said}))
+    return expected
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("where", ["config", "file"])
+def test_modelopts_fp8_loads_with_its_scales(tmp_path, where, family):
+    expected = save_as_modelopt(tmp_path, *tiny.text_model(family), where)
+    torch.testing.assert_close(load(tmp_path).state_dict(), expected, atol=1e-7, rtol=0)
+    for kept in (load(tmp_path, keep_fp8=True), load_meta_model(ModelName(str(tmp_path)), torch.float32).model):
+        assert isinstance(kept.model.layers[0].mlp.up_proj, Fp8Linear) == (family == "llama")
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"), [("config", "modelopt NVFP4"), ("file", "modelopt NVFP4"), ("nowhere", "no place for")]
+)
+def test_quantized_weights_are_never_loaded_without_their_scales(tmp_path, where, cause):
+    save_as_modelopt(tmp_path, *tiny.text_model(), where, "NVFP4")
+    with pytest.raises(BadJobError, match=cause):
+        load(tmp_path)
+
+
+def test_an_experts_tensor_that_is_never_read_is_refused(tmp_path):
+    folder = save_in_qwens_format(tmp_path, *tiny.text_model("qwen3_moe", **WIDE | WIDE_EXPERTS))
+    rewrite(folder, lambda tensors: tensors | {"model.layers.0.mlp.experts.0.up_proj.bias": torch.ones(256)})
+    with pytest.raises(BadJobError, match=r"experts\.0\.up_proj\.bias"):
         load(folder)

@@ -1,17 +1,25 @@
+import json
+import os
 import shutil
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import accelerate
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations import hub_kernels
 
 from shardgen import Generator
 from shardgen.errors import BadJobError, UnfitMachineError
-from shardgen.models.loading import LoadedModel, ModelName, load_model
+from shardgen.kernels import linear
+from shardgen.llm import config
+from shardgen.models.loading import LoadedModel, ModelName, load_assistant, load_model
+from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
 from support import tiny
 from support.jobs import run_command, write_shard
 
@@ -112,3 +120,85 @@ def test_the_weights_are_not_carved_from_one_block(llama_folder, monkeypatch):
     assert not calls
     transformers.AutoModelForCausalLM.from_pretrained(llama_folder, device_map="cpu")
     assert calls
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The kernels that are asked of the hub, while transformers takes the CPU for a GPU."""
+    kernels, asked = pytest.importorskip("kernels"), []
+
+    def fetch(what, *_, **__):
+        asked.append(what)
+        raise ConnectionError("there is no hub here")
+
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: "cuda", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_, **__: (9, 0))
+    monkeypatch.setattr(kernels.LayerRepository, "load", fetch)
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch, raising=False)
+    return asked
+
+
+def change_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("how", [{}, {"quantize": True}], ids=["plain", "fp8"])
+@pytest.mark.parametrize("trusted", [False, True])
+def test_loading_onto_a_gpu_fetches_no_kernel(fetched, tmp_path, how, trusted):
+    folder = tiny.save(tmp_path, *tiny.qwen3_5())
+    load_model(ModelName(folder, trust_remote_code=trusted), [torch.device("cpu")], torch.bfloat16, **how)
+    assert not fetched and "USE_HUB_KERNELS" not in os.environ
+    with suppress(ConnectionError):
+        transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    assert fetched
+
+
+def test_loading_an_assistant_fetches_no_kernel(fetched, tmp_path):
+    target, _ = tiny.gemma4()
+    tiny.gemma4_assistant(target).save_pretrained(tmp_path)
+    assert load_assistant(ModelName(str(tmp_path)), target) and not fetched
+
+
+@pytest.mark.parametrize("name", ["kernels-community/flash-attn2", "flash_attention_2"])
+def test_a_config_cannot_name_a_kernel_to_fetch(fetched, llama_folder, tmp_path, name):
+    change_config(folder := shutil.copytree(llama_folder, tmp_path / "model"), attn_implementation=name)
+    assert load(folder).model.config._attn_implementation == "sdpa" and not fetched
+
+
+def test_a_model_that_cannot_do_without_a_hub_kernel_needs_trust(fetched, llama_folder, monkeypatch):
+    monkeypatch.setattr(
+        transformers.LlamaModel, "post_init", lambda _: hub_kernels.get_kernel("some/kernel", version=1)
+    )
+    with pytest.raises(BadJobError, match=r"some/kernel.*--trust-remote-code"):
+        load(llama_folder)
+    assert not fetched
+
+
+@pytest.mark.parametrize(
+    ("name", "is_refused"),
+    [
+        ("model.layers.0.mlp.up_proj.weight_scale", True),
+        ("model.layers.2.mlp.up_proj.weight", True),
+        ("model.layers.0.self_attn.q_proj.bias", True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", False),
+        ("v_head.summary.weight", False),
+        ("mtp.fc.weight", False),
+    ],
+)
+def test_a_tensor_is_dropped_only_for_a_known_reason(job, llama_folder, tmp_path, name, is_refused):
+    file = shutil.copytree(llama_folder, tmp_path / "model") / "model.safetensors"
+    save_file({name: torch.ones(1)} | {key: x.clone() for key, x in load_file(file).items()}, file, {"format": "pt"})
+    write_shard(tmp_path / "in/a.parquet", prompt=["hi"])
+    outcome = job(model=file.parent)
+    assert (outcome.code == 2 and name in outcome.end["error"]) if is_refused else outcome.code == 0
+
+
+def test_without_instructions_for_bfloat16_its_weights_are_multiplied_in_float32(llama_folder, monkeypatch):
+    monkeypatch.setenv("CC", "cc -mno-avx512bf16")
+    model = config.load(llama_folder, GeneratorSettings(dtype="bfloat16", device="cpu"), Stores()).model
+    expected = load(llama_folder).model.lm_head.weight.bfloat16().float()
+    assert model.dtype == torch.float32 and model.lm_head.weight.equal(expected)
+    monkeypatch.setattr(linear, "free_host_memory", lambda: 1000)
+    assert config.load(llama_folder, GeneratorSettings(dtype="bfloat16"), Stores()).model.dtype == torch.bfloat16

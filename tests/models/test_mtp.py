@@ -13,7 +13,7 @@ from shardgen import Generator
 from shardgen.engine.pacing import StepCost
 from shardgen.errors import BadJobError
 from shardgen.models.families import build_decoder
-from shardgen.models.loading import ModelName, load_model, load_mtp
+from shardgen.models.loading import LoadedModel, ModelName, load_model, load_mtp
 from shardgen.models.mtp import Mtp
 from support import mtp, tiny
 from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, run_engine, sharing_rows
@@ -47,7 +47,7 @@ def test_draft_logits_match_a_plain_forward_pass(family, shares, captured, tmp_p
     model, processor = FAMILIES[family]()
     folder = mtp.save(tmp_path, model, processor, head := mtp.PlainHead(model))
     loaded = load_model(ModelName(folder), [torch.device("cpu")], torch.float32).model
-    decoder, seen, checked = build_decoder(loaded, assistant=load_mtp(loaded)), [], set()
+    decoder, seen, checked = build_decoder(loaded, assistant=load_mtp(LoadedModel(loaded, None))), [], set()
     scores = decoder.assistant.scores
     decoder.assistant.scores = lambda batch: seen.append(scores(batch)) or seen[-1]
     rows = [(inputs, min(limit, 7)) for inputs, limit in (sharing_rows if shares else mixed_rows)(processor)]
@@ -132,7 +132,7 @@ def test_the_head_may_lie_in_a_file_of_its_own(trained, tmp_path):
         save_file({name: tensors[name].clone() for name in files if files[name] == file}, tmp_path / file)
     shutil.copytree(trained, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    head = load_mtp(load_model(ModelName(str(tmp_path)), [torch.device("cpu")], torch.float32).model)
+    head = load_mtp(load_model(ModelName(str(tmp_path)), [torch.device("cpu")], torch.float32))
     assert head.fc.weight.equal(tensors["mtp.fc.weight"])
 
 

@@ -7,6 +7,7 @@ import torch
 from shardgen import Request
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.template import Template
+from shardgen.kernels.device import normalised
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
@@ -125,7 +126,8 @@ def test_images_give_the_processors_own_tensors(vision, options):
     ):
         prepared = prepare(vision, request, processor_option=options)
         assert prepared.tokens == expected["input_ids"][0].tolist()
-        assert torch.equal(prepared.media["pixel_values"], expected["pixel_values"])
+        pixels = normalised(prepared.media["pixel_values"], prepared.normalisations["pixel_values"], torch.float32)
+        assert torch.equal(pixels, expected["pixel_values"])
 
 
 def test_the_model_is_told_a_videos_real_times(vision):

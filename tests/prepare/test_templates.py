@@ -1,5 +1,6 @@
 """Tiny models under their families' real chat templates, which the trl package has."""
 
+from copy import copy
 from functools import cache, partial
 from importlib.metadata import distribution
 
@@ -7,6 +8,10 @@ import pytest
 
 from shardgen import Generator, Request
 from shardgen.errors import BadJobError
+from shardgen.models.loading import LoadedModel
+from shardgen.prepare.preparer import Preparer
+from shardgen.settings import GeneratorSettings
+from shardgen.stores.location import Stores
 from support import tiny
 from support.media import noise_clip, picture
 from support.oracle import assert_greedy
@@ -77,3 +82,57 @@ def test_a_template_option_reaches_the_template_or_is_refused():
     ):
         with pytest.raises(BadJobError, match=message):
             Generator(model, processor, thinking=True, template_option=option)
+
+
+@cache
+def trl_templates():
+    """Gemma 3's get Gemma 4's token for a picture."""
+    folder = distribution("trl").locate_file("trl/chat_templates")
+    paths = sorted(path for family in ("qwen", "gemma", "llama") for path in folder.glob(f"{family}*.jinja"))
+    return {path.stem: path.read_text().replace("<start_of_image>", "<|image|>") for path in paths}
+
+
+@cache
+def family(name):
+    return {"qwen": tiny.qwen3_5, "gemm": tiny.gemma4, "llam": tiny.llava, "text": tiny.text_model}[name]()
+
+
+def prompt_under(template, name, request):
+    model, processor = family(name)
+    (processor := copy(processor)).chat_template = template
+    prepared = Preparer(LoadedModel(model, processor), GeneratorSettings(max_new_tokens=1), Stores()).prepare(
+        0, request
+    )
+    return getattr(processor, "tokenizer", processor).decode(prepared.tokens), prepared
+
+
+@pytest.mark.parametrize("with_vision", [False, True])
+@pytest.mark.parametrize("name", trl_templates())
+def test_every_template_gets_the_form_that_it_takes(name, with_vision):
+    texts = {"system": "Be brief.", "user": "Who is it?", "assistant": "A cat."}
+    texts = {
+        role: text for role, text in texts.items() if role != "system" or name.removesuffix("_training") != "gemma"
+    }
+    messages = [*({"role": role, "content": text} for role, text in texts.items()), {"role": "user", "content": "Why?"}]
+    request = Request(messages=messages, images=[picture(1)] * with_vision)
+    prompt, prepared = prompt_under(trl_templates()[name], name[:4] if with_vision else "text", request)
+    assert all(text in prompt for text in [*texts.values(), "Why?"]) and "'type'" not in prompt
+    assert bool(prepared.media) == with_vision and not prepared.remarks
+
+
+# As JoyCaption's does, it calls string methods on the content, and writes the picture's token itself.
+WRITES_THE_TOKEN = (
+    "{% for turn in messages %}[{{ turn.role }}]{% if turn.role == 'user' %}<image>"
+    "{{ turn.content.replace('<image>', '').lstrip() }}{% else %}{{ turn.content + '' }}{% endif %}{% endfor %}[bot]"
+)
+
+
+def test_a_template_may_take_strings_and_write_the_pictures_token_itself():
+    model, processor = tiny.llava()
+    processor.chat_template = WRITES_THE_TOKEN
+    requests = [Request("What?", system="Be brief.", images=[picture(n) for n in range(count)]) for count in (1, 2)]
+    one, two = Generator(model, processor, max_new_tokens=3).generate(requests)
+    inputs = processor(text=["[system]Be brief.[user]<image>What?[bot]"], images=[picture(0)], return_tensors="pt")
+    assert one.prompt_tokens == inputs["input_ids"].numel()
+    assert_greedy(model, inputs, one.token_ids)
+    assert two.status == "invalid" and "no place for the row's 2 pictures" in two.error

@@ -12,9 +12,10 @@ import huggingface_hub
 import pytest
 from huggingface_hub import _tree_cache, constants, file_download, hf_api
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file, save_file
 
 from shardgen.stores import location
-from support import tiny
+from support import mtp, tiny
 from support.hub import Hub
 from support.jobs import prompts, write_shard
 
@@ -132,3 +133,21 @@ def test_a_datasets_revision_is_that_revision_or_a_failure(job, hub, tmp_path):
     assert job(input=f"hf:own/rows@{new}").column("input_prompt") == ["new"]
     hub.faults.clear()
     assert job(input="hf:own/rows@v7", output=tmp_path / "none").code == 2
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_an_mtp_head_in_a_file_of_its_own_is_fetched_when_it_is_wanted(job, hub, tmp_path, has_index):
+    model, processor = tiny.qwen3_5()
+    folder = Path(tiny.save(tmp_path / "model", model, processor))
+    head = {f"mtp.{name}": tensor.clone() for name, tensor in mtp.PlainHead(model).state_dict().items()}
+    save_file(head, folder / "model_mtp.safetensors")
+    if has_index:
+        files = dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")
+        files |= dict.fromkeys(head, "model_mtp.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    hub.publish("own/model", folder)
+    write_shard(tmp_path / "in/a.parquet", prompt=prompts(2))
+    plain = job(model="own/model", output=tmp_path / "plain")
+    assert not any("model_mtp" in path for path in hub.asked)
+    drafted = job(model="own/model", drafter="mtp")
+    assert drafted.code == 0 and drafted.table == plain.table

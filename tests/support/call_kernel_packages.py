@@ -1,7 +1,7 @@
 """Runs our calls to fla through its own Python code, with no GPU.
 
-Its convolution runs as it is, under Triton's interpreter. Its chunk kernel cannot, so its arguments are checked
-against the real signature and handed to fla's recurrent kernel. Prints the kernels that were used.
+Its chunk kernel cannot run under Triton's interpreter, so its arguments are checked against the real signature
+and handed to fla's recurrent kernel. Prints the kernels that were used.
 """
 
 import inspect

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardgen.models.graphs import cuda_capture
+from shardgen.kernels.device import cuda_capture
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 
 from shardgen.kernels import fp8
 from shardgen.kernels.batch import Pictures
-from shardgen.kernels.layers import PAGE_SIZE, DeltaLayer, Experts, KVLayer, Norm, Rotation
+from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE, DeltaLayer, Experts, KVLayer, Norm, Rotation
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import SCRATCH, Chunk, Decodes, TableWrite
@@ -101,10 +101,15 @@ def in_fp8(x, scaling):
 def products_in_fp8(kernels, shape, device, dtype):
     (width, depth, token_counts), random = shape, randoms(device, dtype)
     weight = random(8, depth).repeat(width // 8, 1) * random(width, 1)
-    for scaling, bias in (("row", random(width).contiguous()), ("block", None)):
-        quantized = in_fp8(weight, scaling)
+    squares = fp8.with_block_scales(fp8.quantize_in_squares(weight * random(depth).cumsum(0)))
+    bias = random(width).contiguous()
+    for quantized, own_bias in ((in_fp8(weight, "row"), bias), (squares, None)):
         for tokens in token_counts:
-            yield kernels.linear_fp8(in_fp8(random(tokens, depth), scaling), quantized, bias)
+            yield kernels.linear_fp8(in_fp8(random(tokens, depth), quantized.scaling), quantized, own_bias)
+    # As the GPU's quantizers lay it out.
+    x, tokens = in_fp8(random(token_counts[1] + -token_counts[1] % 4, depth), "block"), token_counts[1]
+    x = x._replace(values=x.values[:tokens], scales=x.scales.T.contiguous().T[:tokens])
+    yield from (kernels.linear_fp8(x, own, bias) for own in (squares, in_fp8(weight, "block")))
 
 
 def attention(kernels, shape, device, dtype):
@@ -157,6 +162,16 @@ def tower(kernels, shape, device, dtype):
     yield kernels.attend_pictures(q, k, v, Pictures(lengths, bounds), 2 * size**-0.5)
 
 
+def routing(kernels, shape, device, dtype):
+    """No two of a token's scores are equal. One token's are NaN, and it must still get real experts."""
+    (count, top_k, *_), random = shape, randoms(device, dtype)
+    logits = (random(5, count, dtype=torch.float32).argsort() / 32 - 4).to(dtype)
+    for normalise in (True, False):
+        yield from kernels.route(logits, top_k, normalise)
+    chosen, _ = kernels.route(logits * torch.nan, top_k, True)
+    yield ((chosen >= 0) & (chosen < count)).int()
+
+
 def experts(kernels, shape, device, dtype):
     count, top_k, hidden, width, activation, token_counts = shape
     random = randoms(device, dtype)
@@ -180,6 +195,9 @@ def experts_in_fp8(kernels, shape, device, dtype):
                 torch.stack([x.roll(n, 0) for n in range(count)]) for x in (one[0].view(torch.uint8), one[1])
             )
             matrices.append(fp8.Fp8(values.view(fp8.E4M3), scales, dtype))
+            if scaling == "block" and not width % fp8.BLOCK:  # as in a checkpoint
+                squares = scales[:, :: fp8.BLOCK].repeat_interleave(fp8.BLOCK, 1)[:, : size[0]].contiguous()
+                matrices[-1] = fp8.with_block_scales(matrices[-1]._replace(scales=squares))
         for tokens in token_counts:
             scores = random(tokens, count, dtype=torch.float32)
             scores[:, 0], scores[:, 2] = 9, -9
@@ -198,11 +216,11 @@ def sampling(kernels, vocabulary, device, dtype):
         yield kernels.sample(logits, filters, places)[:, None]
 
 
-def delta_setup(shape, device, dtype):
+def delta_setup(shape, device, dtype, write_interval=BUFFERED_UPDATES):
     key_heads, key_size, value_heads, value_size = shape
     random, channels = randoms(device, dtype), 2 * key_heads * key_size + value_heads * value_size
     rate, bias = -0.05 * random(value_heads).float().abs(), random(value_heads).float()
-    layer = DeltaLayer(*shape, random(channels, 4).contiguous(), rate, bias, draft_tokens=8)
+    layer = DeltaLayer(*shape, random(channels, 4).contiguous(), rate, bias, write_interval, draft_tokens=8)
     layer.allocate(4)
     for name, cache in layer.caches.items():
         cache.copy_(-0.1 * random(*cache.shape).abs() if name == "decays" else 0.1 * random(*cache.shape))
@@ -223,13 +241,15 @@ def delta_setup(shape, device, dtype):
 
 
 def delta_step(kernels, shape, device, dtype):
-    """With empty, partly filled and full buffers. The last has more than one block of updates, and wraps round."""
-    layer, inputs = delta_setup(shape, device, dtype)
-    for lengths, start, buffered in (([1, 1], 1, [0, 1]), ([1, 2], 27, [12, 11]), ([9, 1], 40, [20, 3])):
-        channels, a, b, _, decodes = inputs(lengths, start, buffered)
-        yield kernels.convolution_step(channels, layer, decodes)
-        yield kernels.delta_step(channels, a, b, layer, decodes)
-        yield from (cache.clone() for cache in layer.caches.values())
+    """With empty, partly filled and full buffers. The last wraps round, and is as long as a buffer can be."""
+    for full in (BUFFERED_UPDATES, 1):
+        layer, inputs = delta_setup(shape, device, dtype, full)
+        steps = ([1, 1], 1, [0, 1]), ([1, 2], 27, [full, full - 1]), ([9, 1], 40, [full + 8, 3])
+        for lengths, start, buffered in steps:
+            channels, a, b, _, decodes = inputs(lengths, start, buffered)
+            yield kernels.convolution_step(channels, layer, decodes)
+            yield kernels.delta_step(channels, a, b, layer, decodes)
+            yield from (cache.clone() for cache in layer.caches.values())
 
 
 def delta_prefill(kernels, shape, device, dtype):
@@ -237,6 +257,29 @@ def delta_prefill(kernels, shape, device, dtype):
     yield kernels.delta_prompts(*inputs([2, 70, 9], start=0))
     yield kernels.delta_prompts(*inputs([5, 3], start=70))
     yield from (layer.recent, layer.state)
+
+
+OPERATION_OF = {
+    delta_step: "delta_step",
+    tower: "vision_attention",
+    experts: "experts",
+    experts_in_fp8: "mix_experts_fp8",
+    products_in_fp8: "linear_fp8",
+    delta_prefill: "delta_prefill",
+}
+# Those that are written in Triton.
+OUR_CANDIDATES = {
+    delta_step: ["triton_plain", "triton_buffered"],
+    tower: ["triton_capped", "triton"],
+    experts: ["triton", "triton_32x128", "triton_64x256", "triton_128x256"],
+    experts_in_fp8: ["triton", "triton_32x128", "triton_64x128", "triton_128x128"],
+}
+
+
+def using(kernels, case, candidate):
+    if candidate:
+        kernels.use(OPERATION_OF[case], {1: candidate})
+    return kernels
 
 
 def assert_same(ours, reference, dtype, tolerance=None):

@@ -85,6 +85,12 @@ def passes(decoder, request):
     }
 
 
+def with_the_vendors_kernels(kernels):
+    """torch checks their shapes and strides here too."""
+    for operation, name in (("linear_fp8", "cublaslt"), ("vision_attention", "torch_varlen")):
+        kernels.use(operation, {1: name})
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         folders = {name: str(save_without_weights(name, Path(folder, name))) for name in MODELS}
@@ -104,6 +110,13 @@ def main():
                     work()
                 gigabytes = round(sum(launch.nbytes for launch in launches) / 1e9, 1)
                 print(json.dumps({"model": name, "pass": stage, "launches": len(launches), "gigabytes": gigabytes}))
+            if name == "Qwen3-VL-8B-FP8":
+                with_the_vendors_kernels(decoder.kernels)
+                with cuda.counting() as launches:
+                    for work in passes(decoder, requests[name]).values():
+                        work()
+                names = {launch.name for launch in launches}
+                assert {"_scaled_mm", "_varlen_attn"} <= names and not {"_linear_fp8", "_attend_picture"} & names, names
 
 
 if __name__ == "__main__":

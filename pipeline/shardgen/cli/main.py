@@ -15,10 +15,11 @@ import click
 from shardgen.cli.options import GroupedCommand, flags_for, gather
 from shardgen.errors import BadJobError, ExitCode, JobError, escape_unencodable, printable, without_secrets
 from shardgen.records import STATUSES, Request
-from shardgen.settings import DeviceSettings, JobSpec, SingleSettings, validate
+from shardgen.settings import JobSpec, SingleSettings, flag, validate
 
 SAMPLE_ROWS = 1024
 ONLY_FOR_MANY = ("prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size")
+FOR_CHECK = ("model", "revision", "trust_remote_code", "device", "dtype", "quantize", "batch_size", "max_padded_tokens")
 RUN_EXAMPLE = """\b
 Example:
   shardgen run --input photos/ --output captions/ \\
@@ -115,27 +116,22 @@ def serve(model: str, host: str, port: int) -> None:
         serve_forever(model, host, port)
 
 
-@main.command(params=flags_for(DeviceSettings))
+@main.command(params=flags_for(SingleSettings, without=SingleSettings.model_fields.keys() - set(FOR_CHECK)))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def check(device: str | None, as_json: bool) -> None:
-    """Test the fast GPU kernels on this machine. Exits 3 if they are not ready."""
-    try:
-        settings = validate(DeviceSettings, {"device": device or os.environ.get("SHARDGEN_DEVICE") or "auto"})
-    except JobError as error:
-        raise click.UsageError(str(error)) from None
-    from shardgen.kernels import gate
+def check(as_json: bool, **flags: Any) -> None:
+    """Test the fast GPU kernels on this machine. Exits 3 if they are not ready.
 
-    with redirect_stdout(sys.stderr):
-        findings, versions = gate.inspect_machine(settings.device), gate.versions()
-    ready = all(finding.ok for finding in findings)
-    if as_json:
-        click.echo(json.dumps({"ready": ready, "checks": list(map(asdict, findings)), "versions": versions}))
-    else:
-        for finding in findings:
-            click.echo(f"{'ok' if finding.ok else 'MISSING':8}{finding}")
-        click.echo("Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items() if version))
-        click.echo("Ready." if ready else "Not ready. Jobs still run here, without --require-fast-kernels.")
-    sys.exit(ExitCode.DONE if ready else ExitCode.UNFIT_MACHINE)
+    With --model it also times that model's candidate kernels, on a CPU too, and keeps the choice for later jobs.
+    """
+    from shardgen.cli.check import check_lines, make_check
+
+    with _reporting_errors(), redirect_stdout(sys.stderr):
+        wanted = FOR_CHECK if flags["model"] else ["device"]
+        if idle := [name for name in flags if flags[name] is not None and name not in wanted]:
+            raise click.UsageError(f"{flag(idle[0])} needs --model")
+        report = make_check({name: value for name, value in gather(None, os.environ, flags).items() if name in wanted})
+    _say([json.dumps(report)] if as_json else check_lines(report))
+    sys.exit(ExitCode.DONE if report["ready"] else ExitCode.UNFIT_MACHINE)
 
 
 @main.command()

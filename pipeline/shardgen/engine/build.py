@@ -21,15 +21,20 @@ from shardgen.engine.sampling import choose, logprobs
 from shardgen.engine.scheduler import MAX_CHUNKS_WITH_STATE
 from shardgen.engine.sizing import TYPICAL_ROW_TOKENS, CacheMemory, CacheSizer
 from shardgen.errors import BadJobError, UnfitMachineError, describe, is_out_of_memory
-from shardgen.kernels.device import free_memory, measure_peak, recover
+from shardgen.kernels import fla
+from shardgen.kernels.autotune.choosing import Agree, Tuning
+from shardgen.kernels.autotune.measuring import Timings
+from shardgen.kernels.device import cuda_capture, free_memory, measure_peak, recover
 from shardgen.kernels.portable import REPLACEABLE
 from shardgen.kernels.step import SCRATCH, Chunk, Decodes, Step
-from shardgen.models import assistant, mtp
+from shardgen.models import assistant, families, mtp
+from shardgen.models.backend import Backend
+from shardgen.models.blocks import experts_of
 from shardgen.models.decoder import CacheSize, UnsupportedModelError
 from shardgen.models.families import build_decoder
-from shardgen.models.graphs import cuda_capture
 from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
+from shardgen.models.trials import tuning_for
 from shardgen.models.vision.general import GeneralVision
 from shardgen.records import Emit, PreparedRequest
 
@@ -44,6 +49,8 @@ MAX_ROWS = {"cpu": 128, "cuda": 1024}
 MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
 # About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
 FIRST_BATCH_PRODUCTS_PER_CORE = 6 * 10**11
+# No choice of kernels could win back its seconds for a smaller model.
+MIN_TUNED_WEIGHTS = 10**7
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class EngineConfig:
     draft_tokens: int | None = None
     workers_per_device: int = 1  # they share its memory
     early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
+    agree_on_kernels: Agree | None = None  # with the job's other workers and runs
 
     @property
     def most_draft_tokens(self) -> int:
@@ -126,6 +134,7 @@ def fallback_message(config: EngineConfig, reason: str) -> str:
 
 def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> BuiltEngine:
     assert config.params
+    fla.pin_configs()
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
     limits = padded_limits(
@@ -156,10 +165,6 @@ def _build_continuous(
 ) -> BuiltEngine:
     model, on_gpu = loaded.model, is_on_gpu(loaded)
     assert config.params
-    decoder = build_decoder(model, assistant=None if config.drafter == "ngram" else config.drafter)
-    drafter, draft_tokens = _drafter(loaded, decoder, config), config.most_draft_tokens
-    decoder.expect_drafts(draft_tokens)
-    max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
     slow_paths: list[str] = []
 
     def report_slow(kernel: str, message: str) -> None:
@@ -168,6 +173,11 @@ def _build_continuous(
         slow_paths.append(kernel)
         emit("slow_kernels", level="warning", kernel=kernel, message=message)
 
+    backend = _tuned_backend(loaded, config, emit, report_slow)
+    decoder = build_decoder(model, backend, None if config.drafter == "ngram" else config.drafter)
+    drafter, draft_tokens = _drafter(loaded, decoder, config), config.most_draft_tokens
+    decoder.expect_drafts(draft_tokens)
+    max_rows, canary_error = config.max_rows("cuda" if on_gpu else "cpu"), None
     if on_gpu:
         _try_replaceable_kernels(decoder, model, samples, draft_tokens, report_slow)
         budget, peak = _measure_budget(loaded, decoder, config, max_rows, samples)
@@ -193,12 +203,14 @@ def _build_continuous(
         cache.after_allocating = partial(_capture_graphs, decoder, report_slow)
         cache.after_allocating()
         canary_error = round(canary.check_logits(), 5)
-        if decoder.kernel_names.get("delta_prefill") == "torch":
+        if decoder.kernel_names.get("delta_prefill") == "torch" and "delta_prefill" not in slow_paths:
             message = "prefill is slow: flash-linear-attention needs to be installed, and a 16-bit dtype"
             report_slow("delta_prefill", message)
 
     # The most that can ever be in flight: as many of the shortest sequences as fit.
     limits = replace(config.limits, batch_size=cache.best_size(np.array([1]), 0).rows, max_padded_tokens=budget)
+    if on_gpu and experts_of(model.config)[0]:  # a decode step's wait for the experts' weights then hides under prefill
+        limits = replace(limits, admission_share=0)
     if config.early_answers and not on_gpu and not limits.pads_shapes:
         products = FIRST_BATCH_PRODUCTS_PER_CORE * torch.get_num_threads()
         limits = replace(limits, first_batch_tokens=max(1, products // decoder.text_model.weights))
@@ -208,6 +220,38 @@ def _build_continuous(
     )
     facts = _facts("continuous", limits, decoder.spec.tokens_in(size), decoder.kernel_names)
     return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens}, slow_paths)
+
+
+def _tuning(loaded: LoadedModel, config: EngineConfig) -> tuple[Backend, Tuning]:
+    families.require_decoder(loaded.model)
+    backend, rows = families.choose_backend(loaded.model), config.max_rows("cuda" if is_on_gpu(loaded) else "cpu")
+    return backend, tuning_for(loaded.model, backend, rows, config.limits.max_padded_tokens, loaded.model.device)
+
+
+def measure_kernels(loaded: LoadedModel, config: EngineConfig) -> Timings:
+    """As a job's start would, but whatever this machine has cached. It has none for the padded engine."""
+    try:
+        return _tuning(loaded, config)[1].measured_anew()
+    except UnsupportedModelError:
+        return {}
+
+
+def _tuned_backend(
+    loaded: LoadedModel, config: EngineConfig, emit: Emit, report_slow: Callable[[str, str], None]
+) -> Backend:
+    """Before the decoder is built, as a choice may set the layout of its weights or caches."""
+    backend, tuning = _tuning(loaded, config)
+    if not tuning.trials or sum(weight.numel() for weight in loaded.model.parameters()) < MIN_TUNED_WEIGHTS:
+        return backend
+    timings = tuning.timings(config.agree_on_kernels)
+    faults = {(trial.operation, name): one.fault for trial, named in timings.items() for name, one in named.items()}
+    for (operation, name), fault in faults.items():
+        if fault:
+            message = f"the {name} kernel for {operation} did not pass its trial: {fault}"
+            emit("kernel_rejected", level="warning", operation=operation, kernel=name, message=message)
+    for operation in tuning.apply(timings):
+        report_slow(operation, f"plain torch takes over {operation}, as none of its kernels passed their trial")
+    return backend
 
 
 def _try_replaceable_kernels(
@@ -226,7 +270,7 @@ def _try_replaceable_kernels(
             Canary(decoder, model, samples, draft_tokens, LARGE_STEP_TOKENS).check_operations()
             return decoder.release()
         except CanaryError as error:
-            if not decoder.kernels.fall_back(error.operation):
+            if not (error.operation in REPLACEABLE and decoder.kernels.fall_back(error.operation)):
                 raise
             report_slow(str(error.operation), f"plain torch takes over from a kernel that failed its trial; {error}")
     return None

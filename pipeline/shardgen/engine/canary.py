@@ -29,6 +29,7 @@ from shardgen.kernels.checking import OperationCheck
 from shardgen.kernels.device import inputs_for, on_device
 from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE
 from shardgen.kernels.packer import MIN_SAVED_PAGES
+from shardgen.models.blocks import experts_of
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.quantized import Fp8Experts, Fp8Linear, has_fp8
 from shardgen.records import Failure, PreparedRequest
@@ -41,6 +42,10 @@ TOKENS_PAST_WINDOW = 70
 MAX_WINDOW = 8192
 # A step of so many tokens takes the FP8 products' largest tiles, even with 512 experts.
 LARGE_STEP_TOKENS = 520
+# In 16 bits, an expert's largest tile takes over when it has so many tokens on average.
+LARGE_EXPERT_TOKENS = 100
+# Comparing logits takes 16 bytes for each, so it gets this many lines at a time.
+COMPARED_LINES = 256
 # For the median of a request's `logit_errors`. docs/gpu.md compares it with rounding noise and with real faults.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
@@ -71,7 +76,9 @@ class Canary:
         # The long ones share all but their ends.
         self._short = self._fitting(samples)
         self._long = self._fitting([PreparedRequest(0, long + text[start : start + 3], 0) for start in range(3)])
-        large = self._fitting([PreparedRequest(0, long[:LARGE_STEP_TOKENS], 0)] * has_fp8(model))
+        # Each starts with a token of its own, so that they share no prefix.
+        count = min(-(-large_step_tokens(model) // LARGE_STEP_TOKENS), decoder.size.rows)
+        large = self._fitting([PreparedRequest(0, [n, *long[1:LARGE_STEP_TOKENS]], 0) for n in range(count)])
         self._large = [replace(request, max_new_tokens=1) for request in large]
         # A full batch can take several steps to prefill, and its first rows must still be decoding after that.
         steps = 2 + -(-decoder.size.rows // min(MAX_CHUNKS_WITH_STATE, max(1, (budget - decoder.size.rows) // 3)))
@@ -120,9 +127,11 @@ class Canary:
         errors: list[dict[int, float]] = [{} for _ in requests]  # by place; one after a wrong guess is replaced later
 
         def compare(places: list[tuple[int, int]], logits: Tensor) -> None:
-            theirs = torch.stack([expected[id(requests[key])][place] for key, place in places])
-            for (key, place), error in zip(places, logit_errors(logits, theirs).tolist(), strict=True):
-                errors[key][place] = error
+            for start in range(0, len(places), COMPARED_LINES):
+                some, ours = places[start : start + COMPARED_LINES], logits[start : start + COMPARED_LINES]
+                theirs = torch.stack([expected[id(requests[key])][place] for key, place in some])
+                for (key, place), error in zip(some, logit_errors(ours, theirs).tolist(), strict=True):
+                    errors[key][place] = error
 
         self._answer(waves, budget, compare)
         # The median, as rounding now and then sends a token to other experts.
@@ -208,6 +217,12 @@ class ScriptedDrafter:
         pass
 
 
+def large_step_tokens(model: Any) -> int:
+    """Of a step that takes the largest tiles. 0 if the model's kernels have only one size of tile."""
+    count, top_k = experts_of(model.config)
+    return max(LARGE_STEP_TOKENS * has_fp8(model), LARGE_EXPERT_TOKENS * count // max(1, top_k))
+
+
 def logit_errors(ours: Tensor, theirs: Tensor) -> Tensor:
     """For each position, the difference as a share of the logits' spread. A common offset changes no choice."""
     return ((ours.float() - theirs.float()).std(-1) / theirs.float().std(-1)).nan_to_num(torch.inf, torch.inf)
@@ -219,7 +234,8 @@ def reference_logits(model: Any, request: PreparedRequest, generated: Sequence[i
     tokens = torch.tensor([[*request.tokens, *generated]])
     per_token = {name: F.pad(tensor, (0, len(generated))) for name, tensor in request.per_token.items()}
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **per_token, **request.media}
-    logits: Tensor = model(**inputs_for(model, inputs), use_cache=False, logits_to_keep=len(generated) + 1).logits[0]
+    inputs = inputs_for(model, inputs, request.normalisations)
+    logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=len(generated) + 1).logits[0]
     return logits
 
 

@@ -100,7 +100,8 @@ class PaddedEngine:
         loaded, model = self._loaded, self._loaded.model
         # Filler repeats a real row, so that it suits any model's media inputs.
         filler = shape.rows - len(rows)
-        inputs = inputs_for(model, _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token))
+        collated = _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token)
+        inputs = inputs_for(model, collated, rows[0].normalisations)
         outputs = [SequenceOutput(row, self.params) for row in rows]
         running, ended, keys = dict(enumerate(outputs)), list[Completion](), [row.key for row in rows]
         self._running = running

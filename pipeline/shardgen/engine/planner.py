@@ -27,6 +27,8 @@ class Limits:
     context_length: int | None = None
     cache_tokens: int | None = None  # the room in memory for a padded group's prompts and outputs
     step_tokens: int | None = None  # a continuous step's budget, where it is to be smaller than `max_padded_tokens`
+    # Steps with a prefill cannot use CUDA graphs, so sequences are admitted only once this share of the batch is free.
+    admission_share: float = 1 / 16
     first_batch_tokens: int | None = None  # the most prefill before the first answer, as `first_batch.py` counts it
 
     padding_multiple: int = 1

@@ -14,8 +14,6 @@ from shardgen.engine.prefixes import Prefix
 from shardgen.engine.sequence import Sequence
 from shardgen.kernels.step import Chunk, Decodes, Step
 
-# Steps with a prefill cannot use CUDA graphs, so admit new sequences only once this share of the batch is free.
-ADMISSION_SHARE = 1 / 16
 # Each chunk works on a copy of its recurrent state, which is far larger than a short prompt's activations.
 MAX_CHUNKS_WITH_STATE = 256
 
@@ -209,7 +207,8 @@ class Scheduler:
             due = sum(other.length - max(other.prefilled, other.prefix_length) for other in self.prefilling)
             return not (one_at_a_time or limits.pads_shapes) and due < self._budget - len(self.decoding)
         full = min(max_running, self._full_at)
-        return full - len(self.running) >= min(full * ADMISSION_SHARE, len(self.waiting))
+        least = max(full * limits.admission_share, 1 if self.running else 0)
+        return full - len(self.running) >= min(least, len(self.waiting))
 
     def _reserve(self, sequence: Sequence, expected_output: int, coming: set[bytes]) -> BlockTable | None:
         """`coming` are the keys of the prefixes that other sequences will have computed first."""
@@ -248,6 +247,8 @@ class Scheduler:
         for sequence in list(self.prefilling):
             if budget <= 0 or len(step.prefills) == max_prefills:
                 return
+            if self.decoding and sequence.media and sequence.media.ready and not sequence.media.ready.query():
+                return  # the others decode while the vision tower works beside them
             if sequence not in self.running or (not sequence.prefilled and cache.is_coming(sequence)):
                 continue
             if sequence.prefixes and not cache.make_room(sequence, self.prefilling) and step.prefills:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,21 +16,24 @@ from shardgen.job.tasks import Work
 from shardgen.kernels import gate
 from shardgen.kernels.cpu.library import compile_ahead
 from shardgen.kernels.device import choose_devices, choose_dtype
-from shardgen.kernels.tuning import tune_process
+from shardgen.kernels.process import tune_process
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.records import Emit
 from shardgen.settings import JobSpec
+from shardgen.stores.location import Stores
 
 if TYPE_CHECKING:
     from shardgen.llm.llm import LLM
 
 
-def check_machine(spec: JobSpec, emit: Emit) -> None:
+def check_machine(spec: JobSpec, emit: Emit, stores: Stores) -> None:
     """Says what the job runs on. The fast kernels are tried only when required, as that compiles them."""
-    findings = gate.inspect_machine(spec.device) if spec.require_fast_kernels else []
+    tune_process()  # before CUDA starts
+    findings = []
+    if spec.require_fast_kernels:
+        findings = gate.inspect_machine(spec.device, spec.engine, partial(_has_delta_layers, spec, stores))
     ready = all(finding.ok for finding in findings)
     device = choose_devices(spec.device)[0] if ready else None
-    tune_process()
     if device and device.type == "cpu" and spec.engine != "padded":
         compile_ahead(choose_dtype(spec.dtype, device))
     emit(
@@ -44,6 +48,12 @@ def check_machine(spec: JobSpec, emit: Emit) -> None:
         checks=[asdict(finding) for finding in findings],
     )
     gate.refuse_unless_ready(findings)
+
+
+def _has_delta_layers(spec: JobSpec, stores: Stores) -> bool:
+    from shardgen.llm.config import needs_delta_kernels
+
+    return needs_delta_kernels(spec.model, spec, stores)
 
 
 def check_token_limit(spec: JobSpec, context: int | None, work: Work) -> None:
@@ -97,7 +107,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
 
     silence_progress_bars()
     spec = work.record.applied_to(run.spec)
-    loaded = load(spec.model, spec, run.stores, work.record.adapter_commit)
+    loaded = load(spec.model, spec, run.stores, work.record.adapter_commit, work.record.chat_format)
     check_token_limit(spec, loaded.context_length, work)
     hooks = RuntimeHooks(run.stores, run.in_flight, run.cancellation.check, work.round.limit)
     hooks = replace(
@@ -106,6 +116,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
         early_answers=True,
         may_use_processes=run.is_supervised,
         requests_sample=work.requests_sample,
+        agree_on_kernels=partial(work.output.first_value, "kernels"),
     )
     llm = LLM(loaded, spec, run.emit, hooks)
     if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is

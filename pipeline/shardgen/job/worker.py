@@ -34,7 +34,7 @@ class Worker:
         if work.tasks or self._run.spec.require_fast_kernels:
             from shardgen.job.startup import check_machine
 
-            check_machine(self._run.spec, self._run.emit)
+            check_machine(self._run.spec, self._run.emit, self._run.stores)
 
     def prepare(self, work: Work) -> JobRecord:
         if not work.tasks:

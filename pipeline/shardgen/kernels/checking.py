@@ -23,7 +23,7 @@ from shardgen.kernels.sampling import Filters
 
 OPERATIONS = (
     *("norm", "add_norm", "gate", "rotate", "store", "attend_pictures", "attend_prompts", "attend_pages"),
-    *("mix_experts", "delta_prompts", "convolution_step", "delta_step", *FP8_OPERATIONS),
+    *("route", "mix_experts", "delta_prompts", "convolution_step", "delta_step", *FP8_OPERATIONS),
 )
 # For the error of one token's output, as a share of its size. Rounding to bfloat16 once gives 0.002.
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.05}
@@ -79,6 +79,8 @@ class OperationCheck:
             raise
         if name == "store":
             pairs = _stored(*arguments)
+        elif name == "route":
+            pairs = [*zip(*(_routed(copies[0], *one) for one in (output, self._reference.route(*copies))), strict=True)]
         else:
             expected = getattr(self._reference, name)(*copies)
             pairs = [(_as_tensor(output), _as_tensor(expected)), *_changed_in_place(name, arguments, copies, before)]
@@ -142,6 +144,12 @@ def _stored(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> list[tuple[Tens
     kept = cells // PAGE_SIZE < len(kv.keys) - 1
     pages, offsets = cells[kept].long() // PAGE_SIZE, cells[kept].long() % PAGE_SIZE
     return [(kv.keys[pages, :, offsets], k[kept]), (kv.values[pages, :, offsets], v[kept])]
+
+
+def _routed(logits: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """What no tie changes: the chosen experts' probabilities, and the weights of distinct experts."""
+    by_expert = torch.zeros_like(logits).scatter_add_(1, chosen.long(), weights.float())
+    return logits.softmax(-1).gather(1, chosen.long()), by_expert.sort().values
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:

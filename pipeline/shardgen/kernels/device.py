@@ -10,6 +10,10 @@ from torch import Tensor
 
 from shardgen.errors import BrokenDeviceError, UnfitMachineError
 from shardgen.kernels.machine import free_host_memory
+from shardgen.records import Normalisation
+
+# Records a function. Each call of what it returns repeats the work on the same memory, and gives the same tensor.
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 
 def choose_devices(name: str) -> list[torch.device]:
@@ -84,9 +88,40 @@ def pixels_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
 
-def inputs_for(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def normalised(pixels: Tensor, how: Normalisation | None, dtype: torch.dtype) -> Tensor:
+    """In float32 first, as the processor does it."""
+    if how is None:
+        return pixels_as(pixels, dtype)
+    mean, std = upload(torch.tensor([how.mean, how.std], dtype=torch.float32)[..., None], pixels.device)
+    values = pixels.reshape(-1, len(mean), how.run).float()
+    values = values if how.factor == 1 else values.mul_(how.factor)
+    return values.sub_(mean).div_(std).view(pixels.shape).to(dtype)
+
+
+def inputs_for(model: Any, tensors: Mapping[str, Tensor], how: Mapping[str, Normalisation]) -> dict[str, Tensor]:
     """Host tensors as a transformers model takes them."""
-    return {name: pixels_as(upload(tensor, model.device), model.dtype) for name, tensor in tensors.items()}
+    return {name: normalised(upload(x, model.device), how.get(name), model.dtype) for name, x in tensors.items()}
+
+
+def cuda_capture(device: torch.device) -> Capture:
+    # Only one graph runs at a time, so they share memory, and that needs one stream.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # compiles and tunes kernels, which cannot be done while recording
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return capture
 
 
 def reserved_gpu_memory(device: torch.device) -> int | None:

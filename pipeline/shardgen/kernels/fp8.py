@@ -20,6 +20,7 @@ class Fp8(NamedTuple):
     scales: Tensor  # [..., rows, 1 or blocks], float32: what the values are multiplied by
     dtype: torch.dtype  # of what it stands for
     plain: Tensor | None = None  # a norm's output before it was quantized, for readers that are not in FP8
+    block_scales: Tensor | None = None  # [..., rows / BLOCK, blocks], where rows share their scales in blocks
 
     @property
     def scaling(self) -> Scaling:
@@ -33,10 +34,29 @@ def blocks_of(size: int, scaling: Scaling) -> int:
     return 1 if scaling == "row" else -(-size // BLOCK)
 
 
+def suits_cublas(width: int, depth: int) -> bool:
+    """For a product by block. Each line of scales must be a multiple of 16 bytes."""
+    return not (width % BLOCK or depth % (4 * BLOCK))
+
+
+def with_block_scales(weight: Fp8) -> Fp8:
+    """For a weight whose scales are the same in each BLOCK of rows."""
+    return weight._replace(block_scales=weight.scales[..., ::BLOCK, :].contiguous())
+
+
 def quantize(x: Tensor, scaling: Scaling) -> Fp8:
     blocks = _in_blocks(x.float(), blocks_of(x.shape[-1], scaling))
     scales = blocks.abs().amax(-1, keepdim=True).clamp(min=SMALLEST) / LARGEST
     return Fp8((blocks / scales).flatten(-2)[..., : x.shape[-1]].to(E4M3).contiguous(), scales[..., 0], x.dtype)
+
+
+def quantize_in_squares(weight: Tensor) -> Fp8:
+    """With one scale for each BLOCK by BLOCK, as in Qwen's checkpoints."""
+    rows, size = weight.shape
+    blocks = _in_blocks(weight.float(), blocks_of(size, "block"))
+    largest = F.pad(blocks.abs().amax(-1), (0, 0, 0, -rows % BLOCK)).unflatten(0, (-1, BLOCK)).amax(1)
+    scales = largest.clamp(min=SMALLEST).repeat_interleave(BLOCK, 0)[:rows] / LARGEST
+    return Fp8((blocks / scales[..., None]).flatten(-2)[:, :size].to(E4M3).contiguous(), scales, weight.dtype)
 
 
 def dequantize(x: Fp8, dtype: torch.dtype = torch.float32) -> Tensor:

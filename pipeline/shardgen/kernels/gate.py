@@ -17,11 +17,15 @@ from torch import Tensor
 from shardgen.errors import UnfitMachineError, describe
 from shardgen.kernels import delta
 from shardgen.kernels.device import choose_devices, on_device
+from shardgen.kernels.fla import pin_configs
 
 HOPPER = (9, 0)
 # Error relative to the reference's norm. bfloat16 rounding stays under a hundredth.
 TOLERANCE = 0.03
-PACKAGES = ("shardgen", "torch", "transformers", "triton", "flash-linear-attention", "causal-conv1d")
+PACKAGES = (
+    *("shardgen", "torch", "transformers", "triton"),
+    *("flash-linear-attention", "causal-conv1d", "flashinfer-python"),
+)
 
 # Runs a package's kernels on a device, and yields each one's name, output and reference.
 Trial = Callable[[Any, torch.device], Iterator[tuple[str, Tensor, Tensor]]]
@@ -46,28 +50,23 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def inspect_machine(device_name: str) -> list[Finding]:
-    """One finding for each thing that the fast kernels need. A missing one does not hide the others."""
+def inspect_machine(
+    device_name: str, engine: str = "padded", has_delta_layers: Callable[[], bool] = lambda: True
+) -> list[Finding]:
+    """One finding for each thing that a job will use, and by default for all. A missing one does not hide the others.
+
+    Only delta layers use the packages. The model is asked about them only if the machine is otherwise fit.
+    """
     cuda, gpus = _find_gpus(device_name)
-    gpu = gpus[0] if gpus else None
-    return [
-        cuda,
-        _check_capability(gpus),
-        check_package(
-            "flash-linear-attention",
-            "fla.ops.gated_delta_rule",
-            try_delta_rule,
-            gpu,
-            fix="pip install flash-linear-attention (Triton also needs a C compiler and a writable cache folder)",
-        ),
-        check_package(
-            "causal-conv1d",
-            "causal_conv1d",
-            try_convolution,
-            gpu,
-            fix="build it against this torch, with nvcc: pip install --no-build-isolation causal-conv1d",
-        ),
-    ]
+    findings, gpu = [cuda, _check_capability(gpus)], gpus[0] if gpus else None
+    if all(finding.ok for finding in findings) and not has_delta_layers():
+        return findings
+    fix = "pip install flash-linear-attention (Triton also needs a C compiler and a writable cache folder)"
+    findings.append(check_package("flash-linear-attention", "fla.ops.gated_delta_rule", try_delta_rule, gpu, fix))
+    if engine == "padded":
+        fix = "build it against this torch, with nvcc: pip install --no-build-isolation causal-conv1d"
+        findings.append(check_package("causal-conv1d", "causal_conv1d", try_convolution, gpu, fix))
+    return findings
 
 
 def refuse_unless_ready(findings: list[Finding]) -> None:
@@ -121,7 +120,8 @@ def _random(device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 def try_delta_rule(fla: Any, device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """At the sizes of most Qwen3.5 models, and packed as the engine packs. What fla tunes here then serves the job."""
+    """At the sizes of most Qwen3.5 models, and packed as the engine packs."""
+    pin_configs()
     lengths, tokens = [80, 16], 96  # the first prompt crosses a 64-token chunk
     q, k, v, g, beta = _random(device, *[(1, tokens, 16, 128)] * 2, (1, tokens, 32, 128), *[(1, tokens, 32)] * 2)
     g, beta = -0.05 * g.float().abs(), beta.sigmoid()  # a slow decay, or a lost state would not show

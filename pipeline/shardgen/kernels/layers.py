@@ -12,8 +12,7 @@ from shardgen.kernels.batch import Prompts
 from shardgen.kernels.fp8 import Fp8, Scaling
 
 PAGE_SIZE = 32
-# Decoding writes a sequence's recurrent state once so many updates are buffered. Fewer would write it more often, and
-# more would make the buffer longer to read.
+# The usual `write_interval`. Fewer would write the state more often, and more would make the buffer longer to read.
 BUFFERED_UPDATES = 12
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
@@ -92,6 +91,7 @@ class DeltaLayer:
     conv_weight: Tensor  # [channels, width]; the channels are the queries, keys and values side by side
     decay_rate: Tensor  # [value heads], float32, negative
     decay_bias: Tensor  # [value heads], float32
+    write_interval: int = BUFFERED_UPDATES  # decoding writes a state once so many updates are buffered
     draft_tokens: int = 0  # the most that a step may have for a sequence
     recent: Tensor = field(init=False)  # [slots + 1, ring, channels]: the convolution's latest inputs
     state: Tensor = field(init=False)  # [slots + 1, value heads, key size, value size], float32
@@ -109,7 +109,8 @@ class DeltaLayer:
         """What a row's decode step reads and writes of its slot, on average."""
         sizes = {name: math.prod(shape[1:]) * like.itemsize for name, (like, shape) in self._layout().items()}
         state, update = sizes["state"] * self.value_heads, sizes["keys"] + sizes["writes"] + sizes["decays"]
-        return state * (1 + 1 / BUFFERED_UPDATES) + update * (BUFFERED_UPDATES + 3) / 2 + self.conv_weight.nbytes
+        interval = self.write_interval
+        return state * (1 + 1 / interval) + update * (interval + 3) / 2 + self.conv_weight.nbytes
 
     @property
     def caches(self) -> dict[str, Tensor]:
@@ -118,7 +119,7 @@ class DeltaLayer:
     def _layout(self) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
         """The rings are so long that a step writes no entry that it reads."""
         channels, width = self.conv_weight.shape
-        ring = BUFFERED_UPDATES + 1 + 2 * self.draft_tokens
+        ring = self.write_interval + 1 + 2 * self.draft_tokens
         return {
             "recent": (self.conv_weight, (width + self.draft_tokens, channels)),
             "state": (self.decay_rate, (self.value_heads, self.key_size, self.value_size)),

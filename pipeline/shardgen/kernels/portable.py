@@ -1,8 +1,9 @@
 """Every operation that a decoder needs, in plain torch. This class is the contract that the GPU's kernels keep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from math import log
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,10 @@ METHODS = {
     "delta_prefill": "delta_prompts",
 }
 
+# These run only beside prompts, and so never inside a CUDA graph.
+EAGER = ("vision_attention", "vision_stream", "delta_prefill")
+
+T = TypeVar("T")
 Candidates = dict[str, dict[str, Callable[..., Any]]]  # by operation, and then by name
 
 
@@ -57,16 +62,47 @@ class Kernels:
         self.names = {
             "attention": "in_place" if in_place_attention else "gathered",
             "linear": "onednn_packed",
-            **dict.fromkeys(("sampling", "experts", "delta_prefill", *REPLACEABLE), "torch"),
+            "vision_stream": "same_stream",
+            **dict.fromkeys(("vision_attention", "sampling", "experts", "router", "delta_prefill"), "torch"),
+            **dict.fromkeys(REPLACEABLE, "torch"),
         }
+        self._fallen_back: set[str] = set()
 
-    def fall_back(self, operation: str | None) -> bool:
-        """Returns whether the operation was replaced by its plain form, which may wait for the device."""
-        if operation not in REPLACEABLE or operation in vars(self):
+    @property
+    def write_interval(self) -> int:
+        """For the `DeltaLayer`s that these kernels will run."""
+        return BUFFERED_UPDATES
+
+    def candidates(self) -> Candidates:
+        """The kernels that start-up may choose among. The best proven one comes first, and keeps a near tie."""
+        return {}
+
+    def use(self, operation: str, names: Mapping[int, str]) -> None:
+        """`names` are candidates, by a number of tokens. Each call goes to the one whose number is nearest its own."""
+        kernels = {tokens: self.candidates()[operation][name] for tokens, name in names.items()}
+
+        def nearest(x: Tensor | Fp8, *others: Any) -> Any:
+            own = max(1, len(x.values if isinstance(x, Fp8) else x))
+            return kernels[min(kernels, key=lambda tokens: abs(log(tokens / own)))](x, *others)
+
+        method, (first, *others) = METHODS.get(operation, operation), dict.fromkeys(names.values())
+        setattr(self, method, nearest if others else kernels[min(kernels)])
+        self.names[operation] = ", ".join(f"{names[n]} near {n} tokens" for n in sorted(names)) if others else first
+
+    def fall_back(self, operation: str) -> bool:
+        """Replaces it by its plain form, which may wait for the device. False if that has been done before."""
+        if operation in self._fallen_back:
             return False
-        setattr(self, operation, partial(getattr(Kernels, operation), self))
-        self.names[operation], self.graph_safe = "torch", False
+        self._fallen_back.add(operation)
+        method = METHODS.get(operation, operation)
+        setattr(self, method, partial(getattr(Kernels, method), self))
+        self.names[operation] = Kernels().names[operation]
+        self.graph_safe &= operation in EAGER
         return True
+
+    def launch_beside(self, work: Callable[[], T]) -> tuple[T, Any]:
+        """Work that decoding need not wait for. If it is on another stream, the event of its end comes with it."""
+        return work(), None
 
     def packed(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """A linear layer over a copy of its weight, laid out for the CPU."""
@@ -116,6 +152,11 @@ class Kernels:
             queries.memo[shape] = self._reader(queries, kv, q.shape[1])
         output: Tensor = queries.memo[shape](q, kv, scale)
         return output
+
+    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        """Each token's likeliest experts, and their probabilities. Both are [tokens, top k]."""
+        weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(top_k)
+        return chosen, (weights / weights.sum(-1, keepdim=True) if normalise else weights).to(logits.dtype)
 
     def mix_experts(self, x: Tensor, experts: Experts[Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its chosen experts' outputs. chosen, weights: [tokens, top k]."""
@@ -184,7 +225,7 @@ class Kernels:
         return F.silu((inputs.float() * layer.conv_weight.T).sum(1)).to(channels.dtype)
 
     def delta_step(self, convolved: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
-        """Buffers those tokens' updates. The earlier ones go into the state if there are BUFFERED_UPDATES of them."""
+        """Buffers those tokens' updates. The earlier ones go into the state if there are `write_interval` of them."""
         assert decodes.buffered is not None
         slots, firsts, ring = decodes.slots.long(), decodes.bounds[:-1].long(), layer.keys.shape[1]
         state, counts = layer.state[slots], decodes.bounds.diff()
@@ -195,7 +236,7 @@ class Kernels:
             for update in updates:
                 update[lags < -decodes.buffered[:, None]] = 0
             delta.replay(*updates, state)
-            full = decodes.buffered >= BUFFERED_UPDATES
+            full = decodes.buffered >= layer.write_interval
             layer.state[slots[full]] = state[full]
         inputs = (*layer.split(convolved), *layer.gates(a, b))
         output = convolved.new_zeros(len(convolved), layer.value_heads, layer.value_size)

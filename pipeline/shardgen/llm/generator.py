@@ -7,6 +7,7 @@ from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -19,8 +20,8 @@ from shardgen.inputs.columns import Columns, check_table_columns
 from shardgen.inputs.requests import RequestMaker
 from shardgen.inputs.unused_columns import SAMPLED_ROWS, warnings_of_unused
 from shardgen.kernels import gate
-from shardgen.kernels.tuning import tune_process
-from shardgen.llm.config import check_drafter, load
+from shardgen.kernels.process import tune_process
+from shardgen.llm.config import check_drafter, load, needs_delta_kernels
 from shardgen.llm.llm import LLM, RequestOutput, RuntimeHooks
 from shardgen.llm.ordering import by_media
 from shardgen.llm.remarks import warn_of_settings
@@ -54,9 +55,11 @@ class Generator:
             )
         ):
             raise BadJobError(f"{', '.join(fixed)} cannot be set for a model that is already loaded")
-        if valid.require_fast_kernels:
-            gate.refuse_unless_ready(gate.inspect_machine(valid.device if by_name else str(model.device)))
         stores = Stores(emit=_log)
+        if valid.require_fast_kernels:
+            device = valid.device if by_name else str(model.device)
+            is_needed = partial(needs_delta_kernels, model, valid, stores)
+            gate.refuse_unless_ready(gate.inspect_machine(device, valid.engine, is_needed))
         if by_name:
             loaded = load(os.fspath(model), valid, stores)
         else:

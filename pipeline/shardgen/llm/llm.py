@@ -12,6 +12,7 @@ from shardgen.answers import combined
 from shardgen.engine.build import build_engine, is_on_gpu
 from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import InvalidRowError, JobError, UnfitMachineError, describe
+from shardgen.kernels.autotune.choosing import Agree
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
 from shardgen.llm.branches import Branches
@@ -67,6 +68,7 @@ class RuntimeHooks:
     early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
     may_use_processes: bool = False  # whether helper processes may prepare media
     requests_sample: bool = False  # whether some requests have a temperature of their own
+    agree_on_kernels: Agree | None = None
 
 
 class RequestOutput(NamedTuple):
@@ -106,6 +108,7 @@ class LLM:
             drafter=load_drafter(settings, loaded, hooks.stores),
             workers_per_device=1 if on_gpu else hooks.workers_per_machine,
             early_answers=hooks.early_answers,
+            agree_on_kernels=hooks.agree_on_kernels,
         )
         self.built = build_engine(loaded, config, samples, self._emit_unless_warming_up)
         self.built.slow_paths.extend(["linear_fp8"] * bool(is_dequantized))

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from shardgen.errors import JobError, describe
-from shardgen.kernels.tuning import tune_process
+from shardgen.kernels.process import tune_process
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.monitoring.library_warnings import report_warning, warnings_as_events
 from shardgen.prepare.budget import FREE_PIXELS

@@ -16,6 +16,8 @@ def without_effect(every: Sequence[GeneratorSettings], names: Collection[str]) -
     reasons = {} if any(one.temperature for one in generating) else reasons
     reasons |= {} if generating else dict.fromkeys((*SAMPLING_SETTINGS, "max_new_tokens", "drafter"), "with --choice")
     reasons |= {"draft_tokens": "without a --drafter"} if every[0].drafter == "none" else {}
+    if option := every[0].size_option:
+        reasons |= dict.fromkeys(("max_image_tokens", "max_video_tokens"), f"with the processor option {option}")
     defaults = GeneratorSettings.model_fields
     return {
         name: reason

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardgen.kernels.fp8 import Fp8, Scaling, plain
+from shardgen.kernels.fp8 import BLOCK, Fp8, Scaling, plain, with_block_scales
 from shardgen.kernels.layers import Activation, Norm
 from shardgen.kernels.linear import joined
 from shardgen.kernels.portable import Kernels
@@ -83,4 +83,6 @@ def _product(layers: list[Any], backend: Backend) -> Callable[[Input], Tensor]:
     weight = Fp8(
         joined(layers, "weight", as_views=True), joined(layers, "weight_scale", as_views=True), layers[0].dtype
     )
+    if scaling == "block" and not any(layer.out_features % BLOCK for layer in layers[:-1]):
+        weight = with_block_scales(weight)
     return lambda x: backend.kernels.linear_fp8(backend.quantized(x, scaling), weight, bias)

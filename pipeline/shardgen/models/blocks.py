@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch, Prompts, Queries
-from shardgen.kernels.fp8 import Scaling, plain
+from shardgen.kernels.fp8 import BLOCK, Scaling, plain, with_block_scales
 from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
 from shardgen.models.backend import Backend, Input, Linear
 from shardgen.models.decoder import UnsupportedModelError
@@ -71,12 +72,21 @@ class GatedMLP:
         return self._down(self._backend.gate(gate, up, self._activation, self._down))
 
 
+def experts_of(config: Any) -> tuple[int, int]:
+    """How many a layer has, and how many of them a token takes. Zeros for a dense model."""
+    text = config.get_text_config()
+    count = getattr(text, "num_experts", None) or 0
+    return (count, getattr(text, "num_experts_per_tok", None) or text.top_k_experts) if count else (0, 0)
+
+
 class RoutedExperts:
     def __init__(self, module: Any, activation: str, backend: Backend) -> None:
         self._backend, self.fp8 = backend, None
         if isinstance(module, Fp8Experts):
             matrices: list[Any] = [module.matrix(name) for name in EXPERT_MATRICES]
             self.fp8 = matrices[0].scaling
+            if self.fp8 == "block" and not matrices[1].values.shape[-1] % BLOCK:  # so `up` starts with a block
+                matrices = [with_block_scales(one) if one.scaling == "block" else one for one in matrices]
         elif {name for name, _ in module.named_parameters()} == set(EXPERT_MATRICES):
             matrices = [getattr(module, name).detach() for name in EXPERT_MATRICES]
         else:
@@ -96,12 +106,16 @@ class SparseMLP:
     """The routed experts, and any shared one with a gate of its own."""
 
     def __init__(self, module: Any, activation: str, backend: Backend) -> None:
+        if [name for name, _ in module.gate.named_parameters()] != ["weight"]:
+            raise UnsupportedModelError(f"its router is a {type(module.gate).__name__}, with more than one weight")
         self._module, self._experts = module, RoutedExperts(module.experts, activation, backend)
         self._shared = GatedMLP(module.shared_expert, activation, backend) if hasattr(module, "shared_expert") else None
-        self.fp8 = self._experts.fp8
+        self.fp8, self._kernels = self._experts.fp8, backend.kernels
 
     def __call__(self, x: Input) -> Tensor:
-        _, weights, chosen = self._module.gate(plain(x))
+        router = self._module.gate
+        normalise = getattr(router, "norm_topk_prob", True)
+        chosen, weights = self._kernels.route(F.linear(plain(x), router.weight), router.top_k, normalise)
         routed = self._experts(x, chosen, weights)
         if not self._shared:
             return routed

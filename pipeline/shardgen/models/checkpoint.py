@@ -1,5 +1,6 @@
 """Reading a checkpoint's tensors one by one, for what transformers does not load: FP8 as it is, and an MTP head."""
 
+import fnmatch
 import json
 import re
 from collections.abc import Sequence
@@ -14,10 +15,15 @@ from torch import Tensor
 from shardgen.kernels.fp8 import BLOCK, E4M3, Fp8, Scaling, blocks_of, dequantize
 
 INDEX, WHOLE, MTP_PREFIX = "model.safetensors.index.json", "model.safetensors", "mtp."
+MTP_FILE, MODELOPT_FILE = "model_mtp.safetensors", "hf_quant_config.json"
 # After a weight's name: Qwen's, and compressed-tensors'. Both are multipliers.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
-# Activations are always scaled at run time.
-UNUSED_SUFFIXES = (".input_scale", ".activation_scale")
+# Activations are always scaled at run time, the KV cache stays in 16 bits, and FP8 is symmetric.
+UNUSED_SUFFIXES = (
+    *(".input_scale", ".activation_scale", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
+    *(".input_zero_point", ".weight_zero_point"),
+)
 STORED_APART = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -41,6 +47,15 @@ def quantization_of(config: Any) -> dict[str, Any]:
     return dict(found or {})
 
 
+def note_modelopt(config: Any, folder: Path) -> None:
+    """Gives NVIDIA's checkpoints one form of config. Earlier ones have theirs in a file that transformers ignores."""
+    said = quantization_of(config)
+    if not said and (folder / MODELOPT_FILE).is_file():
+        said = {"quant_method": "modelopt", **json.loads((folder / MODELOPT_FILE).read_bytes())}
+    if str(said.get("quant_method") or (said.get("producer") or {}).get("name")).startswith("modelopt"):
+        config.quantization_config = {**said.pop("quantization", {}), **said, "quant_method": "modelopt"}
+
+
 def fp8_scheme(config: Any) -> Fp8Scheme | None:
     """None unless both weights and activations are FP8, in a form that the kernels have."""
     said = quantization_of(config)
@@ -49,6 +64,9 @@ def fp8_scheme(config: Any) -> Fp8Scheme | None:
             [said.get("weight_block_size")],
             said.get("modules_to_not_convert") or said.get("ignored_layers"),
         )
+    elif said.get("quant_method") == "modelopt" and said.get("quant_algo") in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        globs = said.get("ignore") or said.get("exclude_modules") or ()
+        blocks, ignored = [None], [f"re:{fnmatch.translate(one)}" for one in globs]
     elif said.get("quant_method") == "compressed-tensors" and said.get("format") == "float-quantized":
         groups = (said.get("config_groups") or {}).values()
         sides = [group.get(side) or {} for group in groups for side in ("weights", "input_activations")]
@@ -75,8 +93,10 @@ class Checkpoint:
         if (folder / WHOLE).is_file():  # transformers prefers it, and an index beside it can add only an MTP head
             heads = {file for name, file in shards.items() if name.startswith(MTP_PREFIX)}
             files = {WHOLE, *(file for file in heads if (folder / file).is_file())}
+        files |= {MTP_FILE} if (folder / MTP_FILE).is_file() else set()
         opened: list[Any] = [safe_open(folder / file, "pt") for file in sorted(files)]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        self.unread = set(self._files)
 
     @cached_property
     def names(self) -> list[str]:
@@ -114,6 +134,7 @@ class Checkpoint:
     def _read(self, name: str, device: torch.device, dtype: torch.dtype, is_turned: bool = False) -> Tensor | Fp8:
         def get(name: str) -> Tensor:
             tensor: Tensor = self._file_of(name).get_tensor(name).to(device)
+            self.unread.discard(name)
             return tensor.mT.contiguous() if is_turned and tensor.ndim == 3 else tensor
 
         if (values := get(name)).dtype != E4M3:

@@ -48,7 +48,11 @@ def text_model_for(config: Any) -> Callable[[Any, Any, Backend], TextModel] | No
     return TEXT_MODELS.get(config.get_text_config().model_type.removesuffix("_text"))
 
 
-def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = None) -> PagedDecoder:
+def has_delta_layers(config: Any) -> bool:
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def require_decoder(model: Any) -> Callable[[Any, Any, Backend], TextModel]:
     """Raises UnsupportedModelError, with the reason, for a model that only `generate` can run."""
     name, kind = type(model).__name__, model.config.model_type
     if type(model).__module__.startswith("transformers_modules"):
@@ -62,9 +66,15 @@ def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = N
         raise UnsupportedModelError("its quantization_config is not one of the FP8 forms that the decoder has")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedModelError("its weights are spread over several devices")
-    backend, backbone, vision = backend or choose_backend(model), model.get_decoder(), None
-    if backbone.config.model_type != model.config.get_text_config().model_type:
+    if (backbone := model.get_decoder()).config.model_type != model.config.get_text_config().model_type:
         raise UnsupportedModelError(f"there is no decoder for its text model, {type(backbone).__name__}")
+    return text_model
+
+
+def build_decoder(model: Any, backend: Backend | None = None, assistant: Any = None) -> PagedDecoder:
+    """Raises UnsupportedModelError too, for a feature that the family's decoder lacks."""
+    text_model, kind = require_decoder(model), model.config.model_type
+    backend, backbone, vision = backend or choose_backend(model), model.get_decoder(), None
     if backbone.config.model_type != kind:
         vision = VISION_ENCODERS.get(kind, GeneralVision)(model, backend, POSITION_RULES.get(kind))
     if text_model is Gemma4Model:
@@ -78,10 +88,10 @@ def choose_backend(model: Any) -> Backend:
     if model.device.type == "cuda" and model.dtype != torch.float32:
         from shardgen.kernels.gpu.fused import FusedKernels
 
-        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-        return Backend(FusedKernels(delta_rule="linear_attention" in layer_types), pack=False)
+        return Backend(FusedKernels(has_delta_layers(model.config)), pack=False)
     if (dtype := cpu_dtype(model)) and (native := native_kernels(dtype)):
         return Backend(native, has_room_to_copy(model))
     if dtype == torch.float32:
-        return Backend(Kernels(in_place_attention=True), has_room_to_copy(model) and torch.backends.mkldnn.is_available())
+        packs = has_room_to_copy(model) and torch.backends.mkldnn.is_available()
+        return Backend(Kernels(in_place_attention=True), packs)
     return Backend(Kernels(), pack=False)

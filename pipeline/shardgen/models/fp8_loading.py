@@ -1,6 +1,7 @@
 """Loading a text model's large layers straight into FP8, so that they are never all held in 16 bits."""
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,24 +48,32 @@ def load_in_fp8(
     for name in names:
         if name not in tensors and not name.startswith((*experts, MTP_PREFIX)):
             tensors[name] = checkpoint.plain(name, like.dtype)
-    generation = transformers.GenerationConfig.from_model_config(config)
-    if (folder / "generation_config.json").exists():
-        generation = transformers.GenerationConfig.from_pretrained(folder)
-    model, report = type(empty).from_pretrained(
-        None,
-        config=config,
-        state_dict=tensors,
-        generation_config=generation,
-        dtype=like.dtype,
-        device_map=like.device,
-        output_loading_info=True,
-    )
+    model, report = _from_tensors(type(empty), config, folder, tensors, dtype=like.dtype, device_map=like.device)
 
     def read(name: str, stand_in: Tensor) -> Tensor | Fp8:
         weight = checkpoint.weight(prefix + name, stand_in)
         return quantize_weight(weight) if quantize and isinstance(weight, Tensor) else weight
 
     replace_matrices(model.get_decoder(), read, keep_fp8)
+    dropped = {name for name in checkpoint.unread & set(names) if not name.startswith(MTP_PREFIX)}
+    return model, report | {"unexpected_keys": {*report["unexpected_keys"], *dropped}}
+
+
+def load_dequantized(model_class: Any, config: Any, checkpoint: Checkpoint, **options: Any) -> tuple[Any, Any]:
+    """For FP8 that transformers cannot read, where our layers cannot hold it. The host holds all weights at once."""
+    config = without_quantization(config)
+    with torch.device("meta"):
+        empty = model_class.from_config(config, trust_remote_code=options.pop("trust_remote_code"))
+    tensors = {name: checkpoint.plain(name, options["dtype"]) for name in checkpoint.names}
+    return _from_tensors(type(empty), config, checkpoint.folder, tensors, **options)
+
+
+def _from_tensors(kind: Any, config: Any, folder: Path, tensors: dict[str, Tensor], **options: Any) -> tuple[Any, Any]:
+    generation = transformers.GenerationConfig.from_model_config(config)
+    if (folder / "generation_config.json").exists():
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    options |= {"generation_config": generation, "output_loading_info": True, "use_kernels": False}
+    model, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     model.name_or_path = model.config.name_or_path = str(folder)
     return model, report
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardgen.kernels.batch import Batch
 from shardgen.kernels.fp8 import plain
-from shardgen.kernels.layers import KVLayer
+from shardgen.kernels.layers import KVLayer, Norm
 from shardgen.models.backend import Backend
 from shardgen.models.blocks import (
     ACTIVATIONS,
@@ -40,6 +40,8 @@ class Layer:
         self._mlp_norm, self._experts = norm_of(module.pre_feedforward_layernorm, fp8=self._mlp.fp8), None
         if module.enable_moe_block:
             self._experts = RoutedExperts(module.experts, config.hidden_activation, backend)
+            router = module.router
+            self._router_norm = Norm(router.scale.detach().float() * router.scalar_root_size, router.eps)
             self._experts_norm = norm_of(module.pre_feedforward_layernorm_2, fp8=self._experts.fp8)
         if config.hidden_size_per_layer_input:
             self._input_gate, self._input_out = (
@@ -53,7 +55,10 @@ class Layer:
         mixed = kernels.norm(mixed, norms["post_attention_layernorm"])
         update = self._mlp(self._backend.norm(x, self._mlp_norm, mixed))
         if self._experts:
-            _, weights, chosen = self._module.router(x)
+            router = self._module.router
+            logits = router.proj(kernels.norm(x, self._router_norm))
+            chosen, weights = kernels.route(logits, router.config.top_k_experts, True)
+            weights = weights * router.per_expert_scale[chosen]
             sparse = self._experts(self._backend.norm(x, self._experts_norm), chosen, weights)
             update = kernels.norm(update, norms["post_feedforward_layernorm_1"])
             update += kernels.norm(sparse, norms["post_feedforward_layernorm_2"])

@@ -4,42 +4,18 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from shardgen.kernels.batch import Batch
+from shardgen.kernels.device import Capture
 from shardgen.kernels.packer import GraphShape, Packer
 from shardgen.kernels.step import Decodes
-
-# Records a function. Each call of what it returns repeats the work on the same memory, and gives the same tensor.
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 
 def buckets_up_to(rows: int) -> list[int]:
     """The batch sizes that are captured. They are closer where filler would be a larger share."""
     sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32), *range(512, rows, 64))
     return [*(size for size in sizes if size < rows), rows]
-
-
-def cuda_capture(device: torch.device) -> Capture:
-    # Only one graph runs at a time, so they share memory, and that needs one stream.
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()  # compiles and tunes kernels, which cannot be done while recording
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            output = work()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-    return capture
 
 
 class DecodeGraphs:

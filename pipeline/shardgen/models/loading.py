@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from shardgen.errors import (
     BadJobError,
@@ -26,10 +28,19 @@ from shardgen.errors import (
     one_line,
 )
 from shardgen.kernels.device import free_memory
-from shardgen.models.adapter import merge_adapter
-from shardgen.models.checkpoint import INDEX, WHOLE, Checkpoint, Fp8Scheme, fp8_scheme, quantization_of
+from shardgen.models.adapter import adapted_processor, merge_adapter
+from shardgen.models.checkpoint import (
+    INDEX,
+    MTP_FILE,
+    Checkpoint,
+    Fp8Scheme,
+    fp8_scheme,
+    note_modelopt,
+    quantization_of,
+)
 from shardgen.models.families import text_model_for
-from shardgen.models.fp8_loading import load_in_fp8, quantize_model, without_quantization
+from shardgen.models.fp8_loading import load_dequantized, load_in_fp8, quantize_model, without_quantization
+from shardgen.models.hub_kernels import use_built_in_kernels, without_hub_kernels
 from shardgen.models.mtp import read_mtp_head
 from shardgen.models.quantized import has_fp8
 from shardgen.stores.hub import ADAPTER_WEIGHTS, WEIGHTS, Snapshot, fetch_snapshot
@@ -39,6 +50,11 @@ from shardgen.stores.location import Stores
 LARGEST_REAL_CONTEXT = 10**8
 # Of each GPU's free memory, when a model is spread. The rest is for the cache.
 WEIGHTS_SHARE = 0.9
+# Tensors that no answer depends on, beside those that transformers knows of: heads for drafting and for training,
+# a vision tower's pooling head, and buffers that old releases saved.
+NEEDLESS_TENSORS = re.compile(
+    r"(^|\.)(mtp\w*|v_head|vision_(model|tower)\.head)\.|\.(inv_freq|position_ids|masked_bias|att(ention|n)\.bias)$"
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class LoadedModel:
     revision: str | None = None  # the hub commit
     adapter_commit: str | None = None
     rounded_to_fp8: bool = False  # in its checkpoint, or at load
+    source: "ModelName | None" = None  # with its commit
+    added_tokens: tuple[str, ...] = ()  # by an adapter
 
     @property
     def dequantized(self) -> bool:
@@ -81,7 +99,7 @@ class LoadedModel:
     def chat_format(self) -> str:
         """A digest of the chat templates and the end tokens, on which all workers of a job must agree."""
         templates = [getattr(owner, "chat_template", None) for owner in (self.processor, self.tokenizer)]
-        facts = [next(filter(None, templates), None), sorted(self.end_tokens)]
+        facts = [next(filter(None, templates), None), sorted(self.end_tokens), *self.added_tokens]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
     @cached_property
@@ -159,7 +177,11 @@ def load_model(
                 model, report = load_in_fp8(model_class, config, checkpoint, like, quantize, keep_fp8)
             else:
                 options = {"dtype": dtype, "trust_remote_code": model_name.trust_remote_code, **placing}
-                model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+                if quantization_of(config).get("quant_method") == "modelopt":
+                    model, report = load_dequantized(model_class, config, Checkpoint(folder), **options)
+                else:
+                    options |= {"config": config, "output_loading_info": True, "use_kernels": False}
+                    model, report = model_class.from_pretrained(folder, **options)
                 if quantize:
                     quantize_model(model, Fp8Scheme(), keep_fp8)
         if len(devices) > 1 and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
@@ -188,39 +210,75 @@ def _may_run_in_fp8(config: Any, model_name: ModelName) -> bool:
     return bool(text_model_for(config)) and not (model_name.trust_remote_code and getattr(config, "auto_map", None))
 
 
-def with_adapter(loaded: LoadedModel, adapter: ModelName) -> LoadedModel:
+def with_adapter(loaded: LoadedModel, adapter: ModelName, begun_with: str | None = None) -> LoadedModel:
+    """`begun_with` is a job's `chat_format`. A job that began with the base model's own goes on with that."""
     with _explained(adapter, "adapter"):
-        folder, commit = _snapshot(adapter, ADAPTER_WEIGHTS, "adapter_config.json")
-        return replace(loaded, model=merge_adapter(loaded.model, adapter.name, folder), adapter_commit=commit)
+        has_weights = loaded.model.device.type != "meta"
+        folder, commit = _snapshot(adapter, ADAPTER_WEIGHTS if has_weights else (), "adapter_config.json")
+        processor = (
+            loaded.processor if begun_with == loaded.chat_format else adapted_processor(loaded.processor, folder)
+        )
+        added = getattr(processor, "tokenizer", processor).get_added_vocab().items()
+        new = tuple(sorted(token for token, _ in added - loaded.tokenizer.get_added_vocab().items()))
+        model = merge_adapter(loaded.model, adapter.name, folder) if has_weights else loaded.model
+        if not has_weights and new and (size := 1 + max(number for _, number in added)) > loaded.vocabulary_size:
+            model.resize_token_embeddings(size, mean_resizing=False)
+        return replace(loaded, model=model, processor=processor, adapter_commit=commit, added_tokens=new)
 
 
 def read_config(model_name: ModelName, noun: str = "model") -> Any:
     with _explained(model_name, noun):
-        folder = _snapshot(model_name).folder
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model_name.trust_remote_code)
+        return _config_in(_snapshot(model_name).folder, model_name)
+
+
+def _config_in(folder: Path, model_name: ModelName) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model_name.trust_remote_code)
+    note_modelopt(config, folder)
+    if not model_name.trust_remote_code:
+        use_built_in_kernels(config)
+    return config
 
 
 def load_assistant(drafter: ModelName, target: Any) -> Any:
+    config = read_config(drafter, "drafter")
     with _explained(drafter, "drafter"):
+        options = {"config": config, "dtype": target.dtype, "trust_remote_code": False, "use_kernels": False}
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            _snapshot(drafter, WEIGHTS).folder, dtype=target.dtype, output_loading_info=True, trust_remote_code=False
+            _snapshot(drafter, WEIGHTS).folder, output_loading_info=True, **options
         )
         _require_all_weights(f"drafter {drafter.name}", report)
         return model.to(target.device).eval()
 
 
-def load_mtp(model: Any) -> Any:
-    """From the files that the model was loaded from, as transformers leaves the head out."""
-    name = ModelName(model.name_or_path, getattr(model.config, "_commit_hash", None))
+def load_mtp(loaded: LoadedModel) -> Any:
+    """From where the model was loaded, as transformers leaves the head out. It may be in a file of its own."""
+    model = loaded.model
+    name = loaded.source or ModelName(model.name_or_path, getattr(model.config, "_commit_hash", None))
     if not name.name:
         raise BadJobError("drafter mtp is read from the model's checkpoint, and this model was not loaded from one")
     with _explained(name, "the MTP head of"):
-        return read_mtp_head(Checkpoint(_snapshot(name, (INDEX, WHOLE)).folder), model)
+        _snapshot(name, [MTP_FILE])
+        return read_mtp_head(Checkpoint(_snapshot(name, [INDEX]).folder), model)
+
+
+def _require_known_quantization(name: str, config: Any) -> None:
+    """transformers would load the quantized values as they are, without their scales."""
+    said = quantization_of(config)
+    if (method := said.get("quant_method")) and not fp8_scheme(config) and method not in AUTO_QUANTIZER_MAPPING:
+        form = " ".join(str(part) for part in (method, said.get("quant_algo")) if part)
+        raise BadJobError(
+            f"model {name} is quantized with {form}, which cannot be read; use an FP8 or 16-bit checkpoint"
+        )
 
 
 def _require_all_weights(subject: str, report: dict[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise BadJobError(f"{subject} lacks {len(missing)} of its weights, such as {missing[0]}")
+    if dropped := sorted(name for name in report["unexpected_keys"] if not NEEDLESS_TENSORS.search(name)):
+        raise BadJobError(
+            f"{subject} has {len(dropped)} tensors that its config has no place for, such as {dropped[0]}. Answers "
+            "without them could be wrong: check that config.json belongs to these weights and names their quantization"
+        )
 
 
 def load_meta_model(
@@ -252,15 +310,15 @@ def _load(
         raise BadJobError(f"revision applies to hub models, and {name} is a local folder")
     with _explained(model_name):
         folder, commit = _snapshot(model_name)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        _require_known_quantization(name, config := _config_in(folder, model_name))
         model_class, processor_class = _classes_for(name, config, trust_remote_code)
         processor = processor_class.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if os.path.lexists(folder / "generation_config.json"):  # the model would pass over one that it cannot read
             transformers.GenerationConfig.from_pretrained(folder)
         if weights:  # last, so that a model which cannot be used is refused before the long download
             _snapshot(model_name._replace(revision=commit), weights)
-        is_fp8 = bool(fp8_scheme(config))
-        loaded = LoadedModel(make_model(model_class, config, folder).eval(), processor, commit, rounded_to_fp8=is_fp8)
+        is_fp8, source = bool(fp8_scheme(config)), model_name._replace(revision=commit)
+        loaded = LoadedModel(make_model(model_class, config, folder).eval(), processor, commit, None, is_fp8, source)
     if not loaded.tokenizer.encode("text", add_special_tokens=False):  # made empty when its files are absent
         raise BadJobError(f"model {name} has no tokenizer files")
     return loaded
@@ -304,9 +362,10 @@ def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, 
 
 @contextmanager
 def _explained(model_name: ModelName, noun: str = "model") -> Iterator[None]:
-    """Sorts loading failures by whether running again, or elsewhere, could help."""
+    """Around all loading. It sorts failures by whether running again, or elsewhere, could help."""
     try:
-        yield
+        with nullcontext() if model_name.trust_remote_code else without_hub_kernels(f"{noun} {model_name.name}"):
+            yield
     except JobError:
         raise
     except Exception as error:

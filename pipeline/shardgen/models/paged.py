@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from shardgen.kernels.batch import Batch
-from shardgen.kernels.device import Download, on_device
-from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE
+from shardgen.kernels.device import Capture, Download, on_device
+from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.step import SCRATCH, CacheUpdate, Chunk, Decodes, Step
 from shardgen.models.assistant import LOOKBACK, Assistant
 from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import CacheSize, CacheSpec, Digest, SampledTokens
-from shardgen.models.graphs import Capture, DecodeGraphs
+from shardgen.models.graphs import DecodeGraphs
 from shardgen.models.mtp import Mtp, MtpHead
 from shardgen.models.quantized import Fp8Experts, has_fp8
 from shardgen.models.vision.base import Vision
@@ -87,6 +87,8 @@ class PagedDecoder:
         used += ["delta_prefill", "delta_step", "convolution_step"] * bool(model.delta_layers)
         kinds = {type(module) for name, module in model.backbone.named_modules() if name.endswith("experts")}
         used += ["experts"] * bool(kinds - {Fp8Experts}) + ["mix_experts_fp8"] * (Fp8Experts in kinds)
+        used += ["router"] * bool(kinds) + ["vision_stream"] * (bool(self.vision) and self.device.type == "cuda")
+        used += ["vision_attention"] * bool(self.vision and self.vision.names)
         used += ["linear_fp8", "norm_fp8", "gate_fp8", "quantize"] * has_fp8(model.backbone)
         return {name: self.kernels.names[name] for name in used} | {
             "linear": self.kernels.names["linear"] if model.backend.pack else "torch",
@@ -141,7 +143,8 @@ class PagedDecoder:
         if self.vision is None:
             raise ValueError(f"this model takes only tokens, not {', '.join(requests[0].media)}")
         with on_device(self.device):
-            return self.vision.embed(requests)
+            embedded, ready = self.kernels.launch_beside(partial(self.vision.embed, requests))
+        return [media._replace(ready=ready) for media in embedded]
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return self.vision.placeholders(request, digest) if self.vision else []
@@ -159,6 +162,8 @@ class PagedDecoder:
         with on_device(self.device):
             if step.cache_update:
                 self._update_cache(step.cache_update)
+            for ready in {chunk.media.ready for chunk in step.chunks if chunk.media and chunk.media.ready}:
+                ready.wait()  # the stream does, and not the host
             hidden, batch = self._hidden(step)
             count = len(step.chunks) + (len(step.decodes.slots) if step.decodes else 0)
             logits = self.text_model.logits(hidden)
@@ -226,7 +231,8 @@ class PagedDecoder:
         assert max(map(len, decodes.drafts), default=0) <= self._draft_tokens, "the buffers have no room for this draft"
         self._state_lengths[SCRATCH] = 0
         buffered = decodes.starts - self._state_lengths[decodes.slots]
-        self._state_lengths[decodes.slots] += buffered * (buffered >= BUFFERED_UPDATES)
+        is_written = buffered >= self.text_model.delta_layers[0].write_interval
+        self._state_lengths[decodes.slots] += buffered * is_written
         return decodes._replace(buffered=buffered)
 
     def _update_cache(self, update: CacheUpdate) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardgen.kernels.fp8 import E4M3, Fp8, Scaling, blocks_of, dequantize, quantize
+from shardgen.kernels.fp8 import E4M3, Fp8, Scaling, blocks_of, dequantize, quantize, quantize_in_squares
 from shardgen.kernels.portable import mix
 
 # The large matrices of a text model. Routers and the delta rule's gates are small, and their errors would count most.
@@ -96,9 +96,9 @@ def replace_matrices(root: nn.Module, matrix_for: Callable[[str, Tensor], Tensor
 def quantize_weight(weight: Tensor, scaling: Scaling = "row") -> Fp8:
     """Experts go one by one, as a float32 copy of them all would take gigabytes."""
     if weight.ndim == 2:
-        return quantize(weight, scaling)
+        return quantize(weight, scaling) if scaling == "row" else quantize_in_squares(weight)
     values = torch.empty_like(weight, dtype=E4M3)
     scales = weight.new_empty(*weight.shape[:2], blocks_of(weight.shape[2], scaling), dtype=torch.float32)
     for number in range(0 if weight.is_meta else len(weight)):
-        values[number], scales[number] = quantize(weight[number], scaling)[:2]
+        values[number], scales[number] = quantize_weight(weight[number], scaling)[:2]
     return Fp8(values, scales, weight.dtype)

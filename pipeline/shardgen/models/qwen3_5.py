@@ -28,6 +28,7 @@ class DeltaMixer:
             conv_weight=module.conv1d.weight.detach()[:, 0],
             decay_rate=-module.A_log.detach().float().exp(),
             decay_bias=module.dt_bias.detach().float(),
+            write_interval=backend.kernels.write_interval,
         )
 
     def __call__(self, x: Input, batch: Batch, _: Rotation, newest_only: bool) -> Tensor:

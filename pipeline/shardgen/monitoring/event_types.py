@@ -227,6 +227,13 @@ class SlowKernels(_Remark):
     kernel: str
 
 
+class KernelRejected(_Remark):
+    """A candidate failed its trial at start-up."""
+
+    operation: str
+    kernel: str
+
+
 class LibraryWarning(_Remark):
     library: str
 

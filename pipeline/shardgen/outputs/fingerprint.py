@@ -33,7 +33,9 @@ FOR_EVERY_ROW = (
 )
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
-ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS)
+# Each of these applies to the same rows as one of those. A job whose record lacks them was begun without them.
+MEDIA_LIMITS = {"max_image_tokens": "processor_option", "max_video_tokens": "fps"}
+ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS, *MEDIA_LIMITS)
 # Beside those, in a job whose OpenAI requests have options: the settings that were given, and so replace them.
 OVERRIDES = "overrides"
 PRIVATE_SETTINGS = (
@@ -70,6 +72,7 @@ class JobRecord:
         """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""
         stored: dict[str, Any] = {"revision": self.commit or spec.revision, "dtype": self.dtype}
         stored["max_new_tokens"] = limit = self.settings["max_new_tokens"]
+        stored |= {name: 0 for name in MEDIA_LIMITS if name not in self.settings}
         # A retry's new limit raises the answers' own limits too.
         if spec.retry_failed and "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != limit:
             stored["ask"] = {
@@ -84,7 +87,9 @@ class JobRecord:
     def fingerprint(self, uses: Collection[str] = FOR_SOME_ROWS) -> str:
         # Unset settings are left out, so that one which a later release adds changes no fingerprint.
         settings = {
-            name: value for name, value in self.settings.items() if value and (name in uses or name in FOR_EVERY_ROW)
+            name: value
+            for name, value in self.settings.items()
+            if value and (MEDIA_LIMITS.get(name, name) in uses or name in FOR_EVERY_ROW)
         }
         parts = [self.model_files or self.model, self.commit, self.dtype, settings, self.schema]
         parts += [self.adapter_commit] if self.adapter_commit else []
@@ -125,12 +130,16 @@ def record_for(
         settings["max_new_tokens"] = stored.settings["max_new_tokens"]
     if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.settings.get("ask")):
         settings["ask"] = stored.settings["ask"]
+    model_changes = _model_changes(spec, stored, fresh)
+    for name in MEDIA_LIMITS.keys() - stored.settings.keys() if not model_changes else ():
+        if not (name in spec.model_fields_set and settings[name]):
+            del settings[name]
     changes = {
         name: _changed(name, stored.settings.get(name), value)
         for name, value in settings.items()
         if (stored.settings.get(name) or None) != (value or None)
     }
-    if model_changes := _model_changes(spec, stored, fresh):
+    if model_changes:
         return fresh, {"model": model_changes} | changes
     # A rerun that names no revision or dtype takes the stored ones.
     record = replace(stored, settings=settings) if changes else stored
@@ -152,6 +161,7 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     """Those that have no effect count as unset."""
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
     settings |= {name: None for name in ("top_p", "repetition_penalty", "n") if settings[name] == 1}
+    settings |= dict.fromkeys(MEDIA_LIMITS if spec.size_option else ())
     settings["logprobs"] = spec.logprobs_top is not None
     settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'

@@ -13,7 +13,7 @@ from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location, map_requests
 
-Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "tmp"]
+Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "kernels", "tmp"]
 
 
 class ListedFile(NamedTuple):
@@ -48,6 +48,16 @@ class OutputFolder:
 
     def write_json(self, location: Location, value: Any, replace: bool = True) -> None:
         self.put(location, io.BytesIO(json.dumps(value).encode()), replace)
+
+    def first_value(self, part: Part, name: str, make: Callable[[], Any]) -> Any:
+        """What the first worker to ask has stored. None if that file is damaged."""
+        if (value := self.read_json(location := self.metadata_folder / part / f"{name}.json")) is not None:
+            return value
+        try:
+            self.write_json(location, value := make(), replace=False)
+        except FileExistsError:
+            return self.read_json(location)
+        return value
 
     def put(self, location: Location, content: IO[bytes], replace: bool = True) -> None:
         with self.writing():

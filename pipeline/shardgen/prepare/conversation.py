@@ -58,19 +58,6 @@ class Conversation:
             turns.append(Turn(_shielded(turn.role, shield), parts, _shielded(turn.extras, shield)))
         return Conversation(turns)
 
-    def messages(self, as_parts: bool) -> list[dict[str, Any]]:
-        """Multimodal templates read a list of parts, and text templates a string."""
-
-        def content(turn: Turn) -> Any:
-            if as_parts:
-                return [
-                    {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-                    for part in turn.parts
-                ]
-            return "".join(turn.texts)
-
-        return [{**turn.extras, "role": turn.role, "content": content(turn)} for turn in self.turns]
-
     def left_out_of(self, rendered: str, template: str) -> Iterator[str]:
         """Remarks on what a chat template has passed over. It may rewrite earlier answers and tools' results."""
         for turn in self.turns:

@@ -4,10 +4,10 @@ import io
 import math
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -30,6 +30,12 @@ TURNS = {  # by EXIF orientation
 # Pillow brings these PNG values to 8 bits, but leaves their transparent colour as it was stored.
 PNG_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 GAP_BYTES = 256
+# A JPEG is decoded at a half, a quarter or an eighth if that is still so many times as wide as it is wanted.
+# Its decoder's scaling is coarser than a resize, which then hides that.
+DRAFT_MARGIN = 1.4
+FITTED = "fitted"  # a key of `info`, for a picture that has the size at which the model is to see it
+
+Size = tuple[int, int]
 # Padding makes a picture at least this large, and no longer than this many times its breadth.
 PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 
@@ -37,7 +43,19 @@ PADDED_SIDE, PADDED_RATIO, LONGEST_PADDED = 32, 100, 16384
 _LOADING = threading.Lock()
 
 
-def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image.Image:
+class Fit(NamedTuple):
+    """How to shrink media as it is decoded."""
+
+    size: Callable[[int, int, int], Size | None]  # from its width, height and frames. None leaves it as it is
+    resize: Callable[[Image.Image, Size], Image.Image]
+
+    def of(self, width: int, height: int, frames: int = 1) -> Size | None:
+        with suppress(ValueError):  # a strip, which will be padded
+            return self.size(width, height, frames)
+        return None
+
+
+def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0, fit: Fit | None = None) -> Image.Image:
     """`pixels_before` are those of the row's earlier pictures."""
     if isinstance(value, Image.Image):
         policy.row.reserve(pixels_before + value.width * value.height)
@@ -53,6 +71,12 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0) -> Image
         policy.row.reserve(pixels_before + pixels)
         if image.format == "JPEG":
             _require_no_gap(stream)
+        if fit and image.format in ("JPEG", "MPO") and (size := fit.of(*image.size)):
+            image.draft(None, (math.ceil(size[0] * DRAFT_MARGIN), math.ceil(size[1] * DRAFT_MARGIN)))
+            seen = _as_seen(image)
+            fitted = fit.resize(seen, size if seen.size == image.size else size[::-1]).copy()
+            fitted.info = {FITTED: True}
+            return fitted
         seen = _as_seen(image)
         # Pixels alone may be kept for other rows: a file's decoder and metadata can be far larger.
         plain = seen.copy() if seen is image else seen

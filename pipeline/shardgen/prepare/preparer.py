@@ -18,6 +18,7 @@ from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_me
 from shardgen.fetch.links import Link
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.models.loading import LoadedModel
+from shardgen.prepare.chat_template import ChatTemplate
 from shardgen.prepare.choices import ChoiceTokens, choice_tokens
 from shardgen.prepare.control import ControlTokens
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, build_conversation
@@ -91,7 +92,7 @@ class Preparer:
         owners = (self._processor, self._tokenizer)
         templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
         self._template = str(templated.chat_template) if templated else ""
-        self._templated: Any = templated
+        self._chat = ChatTemplate(self._processor, templated) if templated else None
         self._control = ControlTokens(self._processor, self._tokenizer, self._template, loaded.end_tokens)
         self._max_characters = min(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * (loaded.context_length or MAX_TOKENS))
         self._special = frozenset(self._tokenizer.added_tokens_decoder)
@@ -137,7 +138,7 @@ class Preparer:
 
     def _choices(self, names: Sequence[str]) -> ChoiceTokens:
         settings, prompt, gap = self._settings, "?\n", ""
-        if self._templated is not None and not settings.raw:
+        if self._chat is not None and not settings.raw:
             turns = [{"role": role, "content": "Yes"} for role in ("user", "assistant", "user")]
             try:
                 prompt, answered = (self._render(self.conversation_of(Request(messages=turns[:n]))) for n in (1, 3))
@@ -258,7 +259,7 @@ class Preparer:
         if prefix := prefix_of(self._settings):
             text += self._control.shield([prefix])[0]
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
-        bos, is_templated = self._tokenizer.bos_token, self._templated is not None and not is_raw
+        bos, is_templated = self._tokenizer.bos_token, self._chat is not None and not is_raw
         complete = (is_templated and not self._multimodal) or bool(bos and text.startswith(bos))
         processor = self._control.processor_for(text)
         tokenize = partial(encode_text, getattr(processor, "tokenizer", processor), text, not complete)
@@ -276,22 +277,17 @@ class Preparer:
         visuals = processed.visuals = processed.visuals or self.visuals.load(
             conversation, os.fspath(request.folder), row
         )
-        prepared = self._from_tensors(key, visuals.through(process), limit, len(media))
+        tensors, normalisations = self.visuals.process(visuals, process)
+        prepared = replace(self._from_tensors(key, tensors, limit, len(media)), normalisations=normalisations)
         processed.first = first or (prepared, tokenize)
         return replace(prepared, remarks=remarks + visuals.remarks)
 
     def _render(self, conversation: Conversation) -> str:
-        if self._templated is None:
+        if self._chat is None:
             return "\n\n".join(conversation.texts)
-        text: str = self._templated.apply_chat_template(
-            conversation.messages(as_parts=self._multimodal),
-            add_generation_prompt=True,
-            tokenize=False,
-            **self._settings.template_option,
-            # transformers warns about a variable that the template does not use.
-            **({"enable_thinking": self._settings.thinking} if "enable_thinking" in self._template else {}),
-        )
-        return text
+        # transformers warns about a variable that the template does not use.
+        thinking = {"enable_thinking": self._settings.thinking} if "enable_thinking" in self._template else {}
+        return self._chat.render(conversation, {**self._settings.template_option, **thinking})
 
     def _raw_text(self, request: Request, conversation: Conversation) -> str:
         if len(conversation.turns) > 1 or len(texts := conversation.texts) != 1 or request.messages:

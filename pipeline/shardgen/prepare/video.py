@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.images import fitted_size, load_image, on_white, padded
+from shardgen.prepare.images import Fit, fitted_size, load_image, on_white, padded
 from shardgen.prepare.limits import MAX_PIXELS
 from shardgen.prepare.media import MediaPolicy, open_media
 
@@ -34,6 +34,7 @@ class Sampling(NamedTuple):
     frame_pixels: int = MAX_PIXELS
     total_pixels: int = MAX_PIXELS  # processors keep far fewer than this
     side_multiple: int = 1
+    fit: Fit | None = None
 
     def stretch(self, duration: Fraction) -> Fraction:
         """The length of what is shown of a clip."""
@@ -60,12 +61,21 @@ class Clip:
     times: list[float]  # seconds from the start of the stretch that is shown
     duration: float
     ends_early: bool = False  # before the end that its row asks for
+    is_fitted: bool = False  # whether its frames have the size at which the model is to see them
+
+    def thinned(self, most: int) -> "Clip":
+        """With the middle frame of each of so many equal parts."""
+        if (count := len(self.times)) <= most:
+            return self
+        return self._with([count * (2 * part + 1) // (2 * most) for part in range(most)])
 
     def filled_to(self, multiple: int) -> "Clip":
         """With its last frame repeated until their number is a multiple."""
         if not (missing := -len(self.times) % multiple):
             return self
-        picks = [*range(len(self.times)), *[-1] * missing]
+        return self._with([*range(len(self.times)), *[-1] * missing])
+
+    def _with(self, picks: list[int]) -> "Clip":
         return replace(self, frames=self.frames[picks], times=[self.times[pick] for pick in picks])
 
     def padded(self) -> "Clip":
@@ -80,6 +90,7 @@ def load_video(value: Any, policy: MediaPolicy, sampling: Sampling, pixels_befor
         length, first = sampling.stretch(timeline.duration), timeline.first
         moments = sampling.moments(length)
         size = sampling.size(first.width * float(timeline.pixel_aspect), first.height, len(moments))
+        size = (fitted := sampling.fit and sampling.fit.of(*size, len(moments))) or size
         policy.row.reserve(pixels_before + len(moments) * size[0] * size[1] + first.width * first.height)
         frames, times = np.empty((len(moments), size[1], size[0], 3), np.uint8), list[float]()
         for moment in moments:
@@ -87,7 +98,8 @@ def load_video(value: Any, policy: MediaPolicy, sampling: Sampling, pixels_befor
             if (shown := max(0, float(time - sampling.start))) > (times[-1] if times else -1):
                 frames[len(times)] = _pixels(frame, *size)
                 times.append(shown)
-        return Clip(_upright(frames[: len(times)], first), times, float(length), sampling.ends_after(timeline.duration))
+        ends_early = sampling.ends_after(timeline.duration)
+        return Clip(_upright(frames[: len(times)], first), times, float(length), ends_early, bool(fitted))
 
 
 def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:

@@ -1,13 +1,14 @@
 """A conversation's pictures and clips, as the model's processor takes them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
@@ -15,15 +16,19 @@ from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, row_
 from shardgen.fetch.links import Link
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
 from shardgen.prepare.decoded import DecodedMedia
-from shardgen.prepare.images import fitted_size, load_image, needs_padding, padded
+from shardgen.prepare.images import Fit, fitted_size, load_image, needs_padding, padded
 from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.prepare.media import MediaPolicy, RowMedia, link_of
 from shardgen.prepare.parts import MediaOptions
+from shardgen.prepare.pixel_bytes import AS_BYTES, TENSORS, normalisation_of
+from shardgen.prepare.token_limits import Media, TokenLimit, token_limit
 from shardgen.prepare.video import Clip, Sampling, load_frames, load_video
+from shardgen.records import Normalisation
 from shardgen.settings import MAX_FRAMES, GeneratorSettings
 from shardgen.stores.location import Location, Stores
 
 Output = TypeVar("Output")
+Tensors = Mapping[str, Any]
 Options = Mapping[str, Mapping[str, Any]]  # by kind of media
 
 # For processors that name no sampling of their own.
@@ -46,6 +51,7 @@ class Visuals:
     images: list[Image.Image]
     clips: list[Clip]
     options: Options
+    limits: Mapping[str, TokenLimit] = field(default_factory=dict)  # by kind of media
 
     @property
     def remarks(self) -> list[str]:
@@ -66,13 +72,22 @@ class Visuals:
     def _arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
         if self.images:
-            arguments |= {"images": [self.images], **self.options["image"]}
+            images, options = self._limited("image", self.images)
+            arguments |= {"images": [images], "images_kwargs": options}
         if self.clips:
+            clips, options = self._limited("video", self.clips)
             # Channels first: that is how a processor reads a shape that could be either, such as three rows of pixels.
-            frames = [clip.frames.transpose(0, 3, 1, 2) for clip in self.clips]
-            arguments |= {"videos": [frames], "video_metadata": list(map(_metadata, self.clips))}
-            arguments |= {"do_sample_frames": False, **self.options["video"]}
+            arguments["videos"] = [[clip.frames.transpose(0, 3, 1, 2) for clip in clips]]
+            options |= {"video_metadata": list(map(_metadata, clips)), "do_sample_frames": False}
+            arguments["videos_kwargs"] = options
+        if not (self.images and self.clips):  # a model's own processor may take its options only flat
+            flat = arguments.pop("images_kwargs", {}) | arguments.pop("videos_kwargs", {})
+            arguments |= flat
         return arguments
+
+    def _limited(self, kind: str, media: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        media, options = self.limits[kind].apply(media) if kind in self.limits else (media, {})
+        return list(media), {**self.options[kind], **options}
 
 
 class VisualLoader:
@@ -83,6 +98,18 @@ class VisualLoader:
         self._options = _options_by_kind(settings.processor_option, self._parts)
         if (settings.fps or settings.max_frames) and not self.takes("video"):
             raise BadJobError("fps and max_frames cannot apply: this model takes no video")
+        self._processor, self._limits = processor, dict[str, TokenLimit]()
+        self._normalisations: dict[str, Normalisation] = {}  # by each kind that the processor leaves as bytes
+        for kind in MEDIA_TYPES:
+            tokens = getattr(settings, name := f"max_{kind}_tokens")
+            is_asked = tokens not in (0, GeneratorSettings.model_fields[name].default)
+            if is_asked and not self.takes(kind):
+                raise BadJobError(f"{name} cannot apply: this model takes no {kind}")
+            if tokens and self.takes(kind) and not settings.size_option:
+                self._limits[kind] = token_limit(processor, kind, tokens, self._options[kind], is_asked)
+            if how := normalisation_of(self._parts[kind], self._options[kind]):
+                self._normalisations[kind] = how
+                self._options = {**self._options, kind: {**self._options[kind], **AS_BYTES}}
         self._fps = settings.fps or self._own("fps") or DEFAULT_FPS
         self._max_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
         self.decoded = DecodedMedia()
@@ -126,9 +153,10 @@ class VisualLoader:
             # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
             clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
         for part in conversation.media("image"):
-            decode_image = partial(load_image, part.value, policy, pixels)
+            fit = None if part.options.max_pixels else self._fit("image")
+            decode_image = partial(load_image, part.value, policy, pixels, fit)
             picture = self.decoded.once(
-                part.value, folder, decode_image, lambda image: 4 * image.width * image.height, not pixels
+                part.value, (folder, fit), decode_image, lambda image: 4 * image.width * image.height, not pixels
             )
             pixels += picture.width * picture.height
             require_within(pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
@@ -136,7 +164,32 @@ class VisualLoader:
             if most := part.options.max_pixels:
                 picture = picture.resize(fitted_size(*picture.size, most, self._side_multiple("image")))
             pictures.append(picture)
-        return Visuals(pictures, clips, self._options)
+        return Visuals(pictures, clips, self._options, self._limits)
+
+    def process(self, visuals: Visuals, process: Callable[..., Tensors]) -> tuple[Tensors, dict[str, Normalisation]]:
+        """Also returns how to normalise the tensors that are bytes."""
+        by_kind: dict[str, list[Any]] = {"image": visuals.images, "video": visuals.clips}
+        tensors, smaller = visuals.through(process), dict(by_kind)
+        for kind, limit in self._limits.items():
+            if not limit.is_exact and tensors["input_ids"].numel() > limit.tokens:
+                smaller[kind] = [limit.shrunk(one, self._count) for one in by_kind[kind]]
+        if any(new is not old for kind in by_kind for new, old in zip(smaller[kind], by_kind[kind], strict=True)):
+            tensors = replace(visuals, images=smaller["image"], clips=smaller["video"]).through(process)
+        hows = {TENSORS[kind]: how for kind, how in self._normalisations.items() if by_kind[kind]}
+        small = {name: tensors[name].to(torch.uint8) for name in hows}
+        small |= {name: tensors[name].bool() for name in tensors.keys() & {"pixel_attention_mask"} if hows}
+        return {**tensors, **small}, hows
+
+    def _count(self, media: Media) -> int:
+        """Its placeholder is the commonest token when it goes through the processor alone."""
+        images, clips = ([], [media]) if isinstance(media, Clip) else ([media], [])
+        text = str(getattr(self._processor, "video_token" if clips else "image_token", ""))
+        process = partial(self._processor, text=[text], return_tensors="pt")
+        tokens = Visuals(images, clips, self._options, self._limits).through(process)["input_ids"]
+        return int(tokens.flatten().bincount().max())
+
+    def _fit(self, kind: str) -> Fit | None:
+        return self._limits[kind].fit if kind in self._limits else None
 
     def _sampling(self, options: MediaOptions, clips: int) -> Sampling:
         """A part's own options beat the job's. A row's clips share its limits."""
@@ -149,6 +202,7 @@ class VisualLoader:
             options.max_pixels or MAX_PIXELS,
             min(options.total_pixels or MAX_PIXELS, MAX_PIXELS // clips),
             self._side_multiple("video") if options.max_pixels or options.total_pixels else 1,
+            self._fit("video"),
         )
 
     def _side_multiple(self, kind: str) -> int:

@@ -39,6 +39,9 @@ class Library:
     def __reduce__(self) -> tuple[Any, ...]:
         return Library, (self._binary, self.dtype)
 
+    def __deepcopy__(self, memo: Any) -> "Library":
+        return self
+
     def call(self, name: str, *arguments: Any) -> int:
         """A tensor or None goes as an address, an int as a long and a float as a double. Few return anything."""
         function = getattr(self._functions, name)

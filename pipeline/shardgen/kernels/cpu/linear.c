@@ -6,8 +6,8 @@
 long lanes(void) { return LANES; }
 long panel(void) { return PANEL; }
 
-// A float32 weight's low 16 bits are zero if it came from a bfloat16 checkpoint. Two vectors of those are stored as one, which
-// halves what a step reads from memory and changes no bit. Only the first pass over a panel takes them apart.
+// A float32 weight's low 16 bits are zero if it came from a bfloat16 checkpoint. Two vectors of those are stored as
+// one, which halves what a step reads from memory and changes no bit. Only the first pass over a panel takes them apart.
 enum { WHOLE, HALVES, HALVES_KEPT };
 enum { MANY_PASSES = 5 };
 

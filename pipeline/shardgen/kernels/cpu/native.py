@@ -35,6 +35,9 @@ class NativeKernels(Kernels):
         self._like = torch.empty(0, dtype=library.dtype, device="cpu")
         self.names |= dict.fromkeys(("attention", "vision_attention", "linear", "sampling"), "c")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._library,)
+
     def candidates(self) -> Candidates:
         """oneDNN has Intel's AMX, and ours do not."""
         return {

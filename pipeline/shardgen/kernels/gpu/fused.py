@@ -1,25 +1,25 @@
-"""The decoder's operations on a GPU. What a missing package would have done falls to the next best."""
+"""The decoder's operations on a GPU, and the candidates among which start-up chooses for some of them."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
 from importlib import import_module
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardgen.kernels import fla
 from shardgen.kernels.batch import Pictures, Prompts, Queries
-from shardgen.kernels.delta import fla_borders
 from shardgen.kernels.fp8 import Fp8, Scaling
-from shardgen.kernels.gpu import linear_fp8, moe, paged, pointwise, prefill, recurrent, sampling, vision
-from shardgen.kernels.layers import Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
-from shardgen.kernels.portable import REPLACEABLE, Kernels
+from shardgen.kernels.gpu import delta_prefill, linear_fp8, moe, paged, pointwise, prefill, recurrent, sampling, vision
+from shardgen.kernels.layers import BUFFERED_UPDATES, Activation, DeltaLayer, Experts, KVLayer, Norm, Rotation
+from shardgen.kernels.portable import REPLACEABLE, Candidates, Kernels
 from shardgen.kernels.sampling import Filters
 
-
-def _optional(module: str) -> Any:
-    try:
-        return import_module(module)
-    except Exception:  # a broken binary raises far more than ImportError; `shardgen check` says what
-        return None
+T = TypeVar("T")
 
 
 class FusedKernels(Kernels):
@@ -30,13 +30,57 @@ class FusedKernels(Kernels):
     def __init__(self, delta_rule: bool) -> None:
         """fla takes seconds to import, so it is looked for only for a model with `delta_rule` layers."""
         super().__init__()
-        self._fla_rule: Any = _optional("fla.ops.gated_delta_rule") if delta_rule else None
-        self._fla_conv = _optional("fla.modules.causal_conv1d.ops") if self._fla_rule else None
-        self.names = {
-            **dict.fromkeys(("attention", "sampling", "experts", *REPLACEABLE), "triton"),
+        self._has_fla = False
+        if delta_rule:
+            with suppress(Exception):  # a broken binary raises far more than ImportError; `shardgen check` says what
+                self._has_fla = bool(import_module("fla.ops.gated_delta_rule"))
+            fla.pin_configs()
+        self.names |= {
+            **dict.fromkeys(("attention", "vision_attention", "sampling", "experts", "router", *REPLACEABLE), "triton"),
             "linear_fp8": "tensor_cores",
-            "delta_prefill": "fla" if self._fla_conv else "torch",
+            "delta_step": "triton_buffered",
+            "delta_prefill": "fla" if self._has_fla else "torch",
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._has_fla,)
+
+    def candidates(self) -> Candidates:
+        rules = {"flashinfer": delta_prefill.flashinfer_rule} if find_spec("flashinfer") else {}
+        rules |= {"fla": delta_prefill.fla_rule} if self._has_fla else {}
+        return {
+            "linear_fp8": {"cublaslt": linear_fp8.linear_in_cublas, "triton": linear_fp8.linear},
+            "delta_step": {
+                "triton_plain": partial(recurrent.delta_step, plain=True),
+                "triton_buffered": recurrent.delta_step,
+            },
+            "delta_prefill": {name: partial(delta_prefill.delta_prompts, rule=rule) for name, rule in rules.items()},
+            "vision_attention": {
+                "torch_varlen": vision.attend_in_torch,
+                "triton_capped": partial(vision.attend_pictures, registers=vision.TWO_PROGRAMS_REGISTERS),
+                "triton": vision.attend_pictures,
+            },
+            "experts": {"triton": moe.mix_experts}
+            | {f"triton_{name}": partial(moe.mix_experts, tiles=own) for name, own in moe.OTHER_TILES.items()},
+            "mix_experts_fp8": {"triton": moe.mix_experts_fp8}
+            | {f"triton_{name}": partial(moe.mix_experts_fp8, tiles=own) for name, own in moe.OTHER_FP8_TILES.items()},
+            "router": {"torch": super().route, "triton": moe.route},
+            "vision_stream": {"same_stream": super().launch_beside, "second_stream": self._on_second_stream},
+        }
+
+    @property
+    def write_interval(self) -> int:
+        return 1 if self.names["delta_step"] == "triton_plain" else BUFFERED_UPDATES
+
+    @cached_property
+    def _second_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def _on_second_stream(self, work: Callable[[], T]) -> tuple[T, Any]:
+        # Memory that this stream's earlier results have given back may still be read by the main one.
+        self._second_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._second_stream):
+            return work(), self._second_stream.record_event()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return pointwise.norm(x, norm)
@@ -61,6 +105,9 @@ class FusedKernels(Kernels):
 
     def attend_pages(self, q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tensor:
         return paged.attend_pages(q, kv, queries, scale)
+
+    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        return moe.route(logits, top_k, normalise)
 
     def mix_experts(self, x: Tensor, experts: Experts[Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
         return moe.mix_experts(x, experts, chosen, weights)
@@ -89,34 +136,9 @@ class FusedKernels(Kernels):
         return recurrent.delta_step(convolved, a, b, layer, decodes)
 
     def delta_prompts(self, channels: Tensor, a: Tensor, b: Tensor, layer: DeltaLayer, prompts: Prompts) -> Tensor:
-        if not self._fla_conv:
+        if not self._has_fla:
             return super().delta_prompts(channels, a, b, layer, prompts)
-        if "borders" not in prompts.memo:
-            prompts.memo["borders"] = fla_borders(prompts.lengths, channels.device)
-        borders = prompts.memo["borders"]
-        # Also where no chunk has a past: without a state, fla would compile and tune its kernels a second time.
-        recent, state = layer.at_start(prompts)
-        convolved, recent = self._fla_conv.causal_conv1d(
-            channels[None],
-            layer.conv_weight,
-            initial_state=recent.contiguous(),
-            activation="silu",
-            output_final_state=True,
-            **borders,
-        )
-        g, beta = layer.gates(a[None], b[None])
-        output, state = self._fla_rule.chunk_gated_delta_rule(
-            *layer.split(convolved),
-            g=g,
-            beta=beta,
-            initial_state=state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            **borders,
-        )
-        layer.at_end(prompts, recent, state)
-        mixed: Tensor = output[0]
-        return mixed
+        return delta_prefill.delta_prompts(channels, a, b, layer, prompts, delta_prefill.fla_rule)
 
     def convolution_step(self, channels: Tensor, layer: DeltaLayer, decodes: Queries) -> Tensor:
         return recurrent.convolution_step(channels, layer, decodes)

@@ -83,12 +83,13 @@ def _attend_shared(q, keys, values, tables, table_starts, shared, tiles, parts, 
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _attend_split(q, keys, values, tables, table_starts, bounds, places, shared, parts, log_totals, scale, splits,
+def _attend_split(q, keys, values, tables, table_starts, bounds, places, shared, parts, log_totals, out, scale, splits,
                   KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
                   PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
     """One sequence, one KV head, and one share of the sequence's pages.
 
     A line is one query head of one of its tokens. So a token and its draft read the pages once, together.
+    With `out` there is one share. It goes on from what the shared pages gave, and needs no merge.
     """
     sequence, kv_head = tl.program_id(0), tl.program_id(1)
     split, block = tl.program_id(2) % splits, tl.program_id(2) // splits
@@ -112,6 +113,10 @@ def _attend_split(q, keys, values, tables, table_starts, bounds, places, shared,
 
     best, total = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    if shared is not None and out is not None:  # noqa: SIM102  # only the outer condition is known to the compiler
+        if first > 0:
+            best, total = tl.load(log_totals + 2 * query + 1, line < count * GROUP, other=0.0), total + 1.0
+            mixed = tl.load(parts + (2 * query + 1)[:, None] * SIZE + column, real, other=0.0)
     for index in range(begin, end):
         page, seen = tl.load(table + index), index * PAGE + tl.arange(0, PAGE)
         stored = (seen >= first) & (seen <= last)
@@ -121,11 +126,14 @@ def _attend_split(q, keys, values, tables, table_starts, bounds, places, shared,
         best, total, mixed = absorb(queries, k, v, visible, scale, best, total, mixed)
 
     total = tl.maximum(total, 1.0)  # only an empty share has less
-    part = query * splits + split
-    if shared is not None:
-        part += query * splits
-    tl.store(parts + part[:, None] * SIZE + column, mixed / total[:, None], real)
-    tl.store(log_totals + part, best + tl.log(total), line < count * GROUP)
+    if out is not None:
+        tl.store(out + query[:, None] * SIZE + column, (mixed / total[:, None]).to(out.dtype.element_ty), real)
+    else:
+        part = query * splits + split
+        if shared is not None:
+            part += query * splits
+        tl.store(parts + part[:, None] * SIZE + column, mixed / total[:, None], real)
+        tl.store(log_totals + part, best + tl.log(total), line < count * GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -152,16 +160,15 @@ def attend_pages(q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tens
     # From the shapes alone, so that a captured graph serves sequences of any length.
     splits = min(MAX_SPLITS, triton.cdiv(PROGRAMS, sequences * kv.heads))
     shared = queries.shared if queries.may_share and kv.window is None and tokens > 1 else None
-    columns, group = splits if shared is None else 2 * splits, heads // kv.heads
-    parts, out = q.new_empty(tokens, heads, columns, size, dtype=torch.float32), q.new_empty(q.shape)
-    log_totals = parts.new_empty(parts.shape[:3]) if shared is None else parts.new_full(parts.shape[:3], -1e30)
+    columns, group, merges = splits if shared is None else 2 * splits, heads // kv.heads, splits > 1
+    # A graph with drafts may have filler that belongs to no sequence. It must not be NaN when it reaches a router.
+    out = (q.new_zeros if queries.max_per_sequence > 1 and not merges else q.new_empty)(q.shape)
+    parts = log_totals = None
+    if merges or shared is not None:
+        parts = q.new_empty(tokens, heads, columns, size, dtype=torch.float32)
+        is_sparse = merges and shared is not None
+        log_totals = parts.new_full(parts.shape[:3], -1e30) if is_sparse else parts.new_empty(parts.shape[:3])
     pages = (q.contiguous(), kv.keys, kv.values, queries.tables[kv.window], queries.table_starts)
-    blocks, block, options = _blocks(queries.max_per_sequence * group, size)
-    _attend_split[sequences, kv.heads, splits * blocks](
-        *(*pages, queries.bounds, queries.places, shared, parts, log_totals, float(scale), splits),
-        *(kv.heads, group, size, kv.reach or 2**30, PAGE_SIZE, block, block_for(size)),
-        **options,
-    )
     if shared is not None:
         blocks, block, options = _blocks(TILE * group, size)
         _attend_shared[len(queries.tiles), kv.heads, splits * blocks](
@@ -169,7 +176,14 @@ def attend_pages(q: Tensor, kv: KVLayer, queries: Queries, scale: float) -> Tens
             *(kv.heads, group, size, TILE, PAGE_SIZE, block, block_for(size)),
             **options,
         )
-    _merge_splits[(tokens * heads,)](parts, log_totals, out, columns, size, 2 * MAX_SPLITS, block_for(size))
+    blocks, block, options = _blocks(queries.max_per_sequence * group, size)
+    _attend_split[sequences, kv.heads, splits * blocks](
+        *(*pages, queries.bounds, queries.places, shared, parts, log_totals, None if merges else out),
+        *(float(scale), splits, kv.heads, group, size, kv.reach or 2**30, PAGE_SIZE, block, block_for(size)),
+        **options,
+    )
+    if merges:
+        _merge_splits[(tokens * heads,)](parts, log_totals, out, columns, size, 2 * MAX_SPLITS, block_for(size))
     return out
 
 

@@ -11,6 +11,8 @@ from shardgen.kernels.layers import Activation, Norm, Rotation
 
 # About how many values one program handles.
 TILE = 2048
+# cuBLAS takes FP8 inputs with a multiple of so many rows.
+ROW_MULTIPLE = 4
 BLOCK, LARGEST, SMALLEST = tl.constexpr(fp8.BLOCK), tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.SMALLEST)
 
 
@@ -31,14 +33,15 @@ def _tile(
     return source, (token * HEADS + head) * SIZE + column, (head < HEADS) & (column < SIZE)
 
 
-@triton.jit
-def _norm(x, update, weight, bias, out, out_fp8, out_scales, token_stride, head_stride, epsilon, scale,
+@triton.jit(do_not_specialize=["scale_stride"])
+def _norm(x, update, weight, bias, out, out_fp8, out_scales, scale_stride, token_stride, head_stride, epsilon, scale,
           BLOCKS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
           BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
     source, dense, real = _tile(token_stride, head_stride, HEADS, SIZE, BLOCK_H, BLOCK_D)
     values = tl.load(x + source, real, other=0.0).to(tl.float32)
     if update is not None:
         summed = ((values + tl.load(update + dense, real, other=0.0).to(tl.float32)) * scale).to(x.dtype.element_ty)
+        tl.debug_barrier()  # in a narrow row, several warps load the same values
         tl.store(x + source, summed, real)
         values = summed.to(tl.float32)
     if bias is not None:
@@ -54,22 +57,24 @@ def _norm(x, update, weight, bias, out, out_fp8, out_scales, token_stride, head_
         LINES: tl.constexpr = 1 if BLOCKS == 1 else BLOCK_D // BLOCK
         blocks, line = tl.reshape(values, [LINES, BLOCK_D // LINES]), tl.arange(0, LINES)[:, None]
         scales = scale_for(blocks, 1)
-        tl.store(out_scales + tl.program_id(0) * BLOCKS + line, scales, line < BLOCKS)
+        tl.store(out_scales + tl.program_id(0) + line.to(tl.int64) * scale_stride, scales, line < BLOCKS)
         tl.store(out_fp8 + dense, tl.reshape(blocks / scales, [1, BLOCK_D]).to(tl.float8e4nv), real)
 
 
 @triton.jit
-def _rotate(x, weight, cos, sin, out, token_stride, head_stride, epsilon, ROTARY: tl.constexpr, HALF: tl.constexpr,
+def _rotate(x, weight, cos, sin, out, epsilon, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+            ROTARY: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
             HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip
-    source, dense, real = _tile(token_stride, head_stride, HEADS, SIZE, BLOCK_H, BLOCK_D)
-    column = tl.arange(0, BLOCK_D)[None, :]
-    turns, low = column < ROTARY, column % (2 * HALF) < HALF
-    to_partner = tl.where(low, HALF, -HALF)
+    """Every load has the tile's shape and runs of RUN values, so all are wide and none changes its layout."""
+    source, dense, real = _tile(TOKEN_STRIDE, HEAD_STRIDE, HEADS, SIZE, BLOCK_H, BLOCK_D)
+    column = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], BLOCK_H, BLOCK_D)
+    turns, low = real & (column < ROTARY), column // HALF % 2 == 0
+    to_partner = tl.max_constancy(tl.multiple_of(tl.where(low, HALF, -HALF), [RUN, RUN]), [1, RUN])
     values = tl.load(x + source, real, other=0.0).to(tl.float32)
-    partner = tl.load(x + source + to_partner, real & turns, other=0.0).to(tl.float32)
+    partner = tl.load(x + source + to_partner, turns, other=0.0).to(tl.float32)
     if weight is not None:
         inverse = tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
-        values *= inverse * tl.load(weight + column, column < SIZE, other=0.0)
+        values *= inverse * tl.load(weight + column, real, other=0.0)
         partner *= inverse * tl.load(weight + column + to_partner, turns, other=0.0)
     angle = tl.program_id(0).to(tl.int64) * ROTARY + column
     values *= tl.load(cos + angle, turns, other=1.0).to(tl.float32)
@@ -110,9 +115,9 @@ def _gate(gate, x, out, gate_token_stride, gate_head_stride, x_token_stride, x_h
     tl.store(out + token * (HEADS * SIZE) + index, values.to(out.dtype.element_ty), index < HEADS * SIZE)
 
 
-@triton.jit
-def _gate_fp8(gate, x, out, out_scales, gate_token_stride, gate_head_stride, x_token_stride, x_head_stride,
-              ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr,
+@triton.jit(do_not_specialize=["scale_stride"])
+def _gate_fp8(gate, x, out, out_scales, scale_stride, gate_token_stride, gate_head_stride, x_token_stride,
+              x_head_stride, ACTIVATION: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr,
               LINES: tl.constexpr):  # fmt: skip
     """One token, LINES blocks at a time. A whole row does not fit in registers, so its scale takes a first pass."""
     token, line = tl.program_id(0).to(tl.int64), tl.arange(0, LINES)[:, None]
@@ -129,14 +134,16 @@ def _gate_fp8(gate, x, out, out_scales, gate_token_stride, gate_head_stride, x_t
         if BLOCKS > 1:
             scales = scale_for(values, 1)
         block = start // BLOCK + line
-        tl.store(out_scales + token * BLOCKS + block, scales, block < BLOCKS)
+        tl.store(out_scales + token + block.to(tl.int64) * scale_stride, scales, block < BLOCKS)
         quantized = (values / scales).to(tl.float8e4nv)
         tl.store(out + token * (HEADS * SIZE) + start + index, quantized, start + index < HEADS * SIZE)
 
 
 def empty_fp8(like: Tensor, rows: int, size: int, scaling: Scaling) -> Fp8:
-    scales = like.new_empty(rows, fp8.blocks_of(size, scaling), dtype=torch.float32)
-    return Fp8(like.new_empty(rows, size, dtype=fp8.E4M3), scales, like.dtype)
+    """Laid out as cuBLAS takes it: with room for ROW_MULTIPLE, and with each block's scales side by side."""
+    padded, blocks = rows + -rows % ROW_MULTIPLE, fp8.blocks_of(size, scaling)
+    scales = like.new_empty_strided((padded, blocks), (1, padded if blocks > 1 else 1), dtype=torch.float32)
+    return Fp8(like.new_empty(padded, size, dtype=fp8.E4M3)[:rows], scales[:rows], like.dtype)
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -157,7 +164,7 @@ def norm(x: Tensor, norm: Norm, update: Tensor | None = None, scale: float = 1, 
     grid, sizes = _tiling(x)
     _norm[grid](
         *(x, None if update is None else update.contiguous(), norm.weight, norm.bias, out),
-        *(quantized[:2] if quantized else (None, None)),
+        *((*quantized[:2], quantized.scales.stride(1)) if quantized else (None, None, 0)),
         *(*x.stride()[:2], float(norm.epsilon), float(scale), quantized.scales.shape[1] if quantized else 0),
         **sizes,
     )
@@ -170,7 +177,7 @@ def rotate(x: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
     weight, epsilon = (norm.weight, norm.epsilon) if norm else (None, 0)
     cos, sin, rotary = rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.cos.shape[-1]
     half = rotary // rotation.sections // 2
-    _rotate[grid](x, weight, cos, sin, out, *x.stride()[:2], float(epsilon), rotary, half, **sizes)
+    _rotate[grid](x, weight, cos, sin, out, float(epsilon), *x.stride()[:2], rotary, half, half & -half, **sizes)
     return out
 
 
@@ -187,7 +194,7 @@ def gate_fp8(gate: Tensor, x: Tensor, activation: Activation | None, scaling: Sc
     tokens, heads, size = x.shape
     out = empty_fp8(x, tokens, heads * size, scaling)
     _gate_fp8[(tokens,)](
-        *(gate, x, out.values, out.scales, *gate.stride()[:2], *x.stride()[:2]),
+        *(gate, x, out.values, out.scales, out.scales.stride(1), *gate.stride()[:2], *x.stride()[:2]),
         *(activation, heads, size, out.scales.shape[1], 2 * TILE // fp8.BLOCK),
         num_warps=8,
     )

@@ -8,6 +8,10 @@ from shardgen.kernels.batch import Pictures
 from shardgen.kernels.gpu.paged import MIN_BLOCK, block_for
 
 BLOCK_Q, BLOCK_K = 128, 64
+# With no more registers than this, two programs fit on a processor, and one's softmax overlaps the other's products.
+TWO_PROGRAMS_REGISTERS = 128
+# cuDNN builds a plan for each longest length, so that is rounded up to a multiple of this.
+LENGTH_MULTIPLE = 1024
 LOG2_E = 1.4426950408889634
 
 
@@ -65,7 +69,9 @@ def _attend_picture(q, k, v, out, bounds, scale, Q_STRIDE: tl.constexpr, K_STRID
         tl.store(out + more, (rest / total[:, None]).to(out.dtype.element_ty), is_line & (more < SIZE))
 
 
-def attend_pictures(q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+def attend_pictures(
+    q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float, registers: int | None = None
+) -> Tensor:
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
     q, k, v = (x if x.stride(1) == size else x.contiguous() for x in (q, k, v))
     main = max(MIN_BLOCK, 1 << size.bit_length() - 1)
@@ -74,5 +80,19 @@ def attend_pictures(q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: 
         *(heads, heads // k.shape[1], size, main, block_for(size - main) if size > main else 0, BLOCK_Q, BLOCK_K),
         num_warps=8,
         num_stages=3,
+        maxnreg=registers,
     )
+    return out
+
+
+def attend_in_torch(q: Tensor, k: Tensor, v: Tensor, pictures: Pictures, scale: float) -> Tensor:
+    """torch takes cuDNN or FlashAttention-2."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    longest = max(pictures.lengths)
+    longest += -longest % LENGTH_MULTIPLE if longest > BLOCK_Q else 0
+    out = varlen_attn(q, k, v, pictures.bounds, pictures.bounds, longest, longest, scale=scale)
+    assert isinstance(out, Tensor)
     return out

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from shardgen.caches import Cache
 from shardgen.kernels.batch import Pictures
-from shardgen.kernels.device import upload
+from shardgen.kernels.device import normalised, upload
 from shardgen.models.backend import Backend
 from shardgen.models.decoder import Digest
 from shardgen.models.positions import PositionRule
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
+from shardgen.records import EmbeddedMedia, MediaPlaceholder, Normalisation, PreparedRequest
 
 # Patches in one pass of a tower; a larger input goes alone. A CPU gains nothing from more, and loses its caches.
 PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 65536}
@@ -33,6 +33,7 @@ class VisionInput(NamedTuple):
     layout: Tensor  # where its patches lie, in the form that the family's processor gives
     tokens: int = 0  # how many placeholders it fills, where they may run on into the next input's
     request: PreparedRequest | None = None  # where it is all of a request's media
+    normalisation: Normalisation | None = None  # where the pixels are bytes
 
 
 class Vision(ABC):
@@ -111,7 +112,8 @@ class Vision(ABC):
 
     def _pixels(self, inputs: list[VisionInput]) -> Tensor:
         """Joined on the device, as each lies in pinned memory of its own."""
-        return torch.cat([self._upload(item.pixels) for item in inputs]).to(self.tower.dtype)
+        pixels = torch.cat([self._upload(item.pixels) for item in inputs])
+        return normalised(pixels, inputs[0].normalisation, self.tower.dtype).to(self.tower.dtype)
 
     def _pictures(self, lengths: list[int]) -> Pictures:
         return Pictures(lengths, self._upload(np.fromiter(accumulate(lengths, initial=0), np.int32)))
@@ -120,13 +122,17 @@ class Vision(ABC):
         batch: list[VisionInput] = []
         patches = 0
         for item in inputs:
-            if batch and (patches + item.patches > self.budget or item.pixels.shape[1:] != batch[0].pixels.shape[1:]):
+            if batch and (patches + item.patches > self.budget or _form(item) != _form(batch[0])):
                 yield batch
                 batch, patches = [], 0
             batch.append(item)
             patches += item.patches
         if batch:
             yield batch
+
+
+def _form(item: VisionInput) -> Hashable:
+    return item.pixels.shape[1:], item.normalisation
 
 
 def runs_of(request: PreparedRequest, token: int | tuple[int, ...]) -> list[list[int]]:

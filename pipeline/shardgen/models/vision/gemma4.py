@@ -61,7 +61,8 @@ class Gemma4Vision(Vision):
             if names[0] in media:
                 # A frame is just a smaller picture. Some transformers releases put a dimension for the video first.
                 pictures = zip(*(media[name].flatten(0, -3) for name in names), strict=True)
-                inputs += [VisionInput(token, len(pixels), pixels, places) for pixels, places in pictures]
+                how = request.normalisations.get(names[0])
+                inputs += [VisionInput(token, len(x), x, places, normalisation=how) for x, places in pictures]
         return inputs
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:

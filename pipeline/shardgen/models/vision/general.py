@@ -74,7 +74,7 @@ class GeneralVision(Vision):
         }
         try:
             with self._model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
-                self._model(**inputs_for(self._model, inputs), use_cache=False)
+                self._model(**inputs_for(self._model, inputs, requests[0].normalisations), use_cache=False)
         except _Reached as reached:
             return self._only_embeddings(reached.args[0], inputs)
         raise UnsupportedModelError("it does not call its text model")

@@ -67,7 +67,8 @@ class QwenVision(Vision):
             # The tower attends within a pair of frames, so a long video need not go through it whole.
             layouts = grids[:, 1:].repeat_interleave(grids[:, 0], 0)
             parts = zip(media[pixels].split(layouts[:, :2].prod(1).tolist()), layouts, strict=True)
-            inputs += [VisionInput(token, len(x), x, layout, len(x) // self._merge_size**2) for x, layout in parts]
+            how, merged = request.normalisations.get(pixels), self._merge_size**2
+            inputs += [VisionInput(token, len(x), x, layout, len(x) // merged, None, how) for x, layout in parts]
         return inputs
 
     def _rotation(self, places: Tensor) -> Rotation:

@@ -41,9 +41,8 @@ class SmolVLMVision(Vision):
         pixels = media["pixel_values"][0]  # [tiles or frames, 3, height, width]
         mask = media["pixel_attention_mask"][0] if "pixel_attention_mask" in media else torch.ones_like(pixels[:, 0])
         tiles = zip(pixels.split(1), mask.bool().split(1), strict=True)
-        return [
-            VisionInput(self._config.image_token_id, mask[0].numel() // self._patch_size**2, *tile) for tile in tiles
-        ]
+        patches, how = mask[0].numel() // self._patch_size**2, request.normalisations.get("pixel_values")
+        return [VisionInput(self._config.image_token_id, patches, *tile, normalisation=how) for tile in tiles]
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
         pixels = self._pixels(inputs)

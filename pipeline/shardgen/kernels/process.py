@@ -17,6 +17,9 @@ def tune_process() -> None:
     # torch counts the host's cores, not the container's share.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())
+    # Embeddings live long, and would otherwise split the blocks that a large step's activations need.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # oneDNN keeps code for its last 1,024 shapes, a gigabyte of it, and nearly every prefill has a new shape.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at first use; the second by torch
         os.environ.setdefault(name, str(CACHED_SHAPES))

@@ -1,0 +1,1 @@
+"""Choosing among an operation's candidates by checking and timing them on this machine."""

@@ -1,0 +1,68 @@
+"""Rendering a conversation with the model's chat template, which gets each role's content in a form that it takes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from shardgen.errors import InvalidRowError
+from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, Turn
+
+TRIAL_TEXT = "Trial7391"
+# For each role, a shortest conversation that has it. The user's form must be known first.
+TRIALS = {
+    "user": ["user"],
+    "system": ["system", "user"],
+    "assistant": ["user", "assistant", "user"],
+    "tool": ["user", "assistant", "tool"],
+}
+
+
+class ChatTemplate:
+    """Some templates want a list of parts, and some a string. Given the other, they fail or print it as Python does."""
+
+    def __init__(self, processor: Any, owner: Any) -> None:
+        """`owner` is the processor or its tokenizer, whichever has the template."""
+        self._processor, self._owner = processor, owner
+        self._takes_parts: dict[str, bool] = {}
+        for role in TRIALS:
+            usual = self._takes_parts.get("user", hasattr(processor, "tokenizer"))
+            self._takes_parts[role] = next((form for form in (usual, not usual) if self._works(role, form)), usual)
+
+    def render(self, conversation: Conversation, options: Mapping[str, Any]) -> str:
+        def rendered(with_placeholders: bool) -> str:
+            messages = [self._message(turn, with_placeholders) for turn in conversation.turns]
+            return str(self._owner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options))
+
+        if all(self._has_parts(turn) or turn.parts == turn.texts for turn in conversation.turns):
+            return rendered(False)
+        # JoyCaption's template writes the picture's token itself.
+        counts = {self._token(kind): n for kind in MEDIA_TYPES if (n := len(conversation.media(kind)))}
+        for text in map(rendered, (False, True)):
+            if all(token and text.count(token) == count for token, count in counts.items()):
+                return text
+        problem = f"the model's chat template has no place for the row's {sum(counts.values())} pictures or clips"
+        raise InvalidRowError("media_unsupported", problem)
+
+    def _works(self, role: str, as_parts: bool) -> bool:
+        self._takes_parts[role] = as_parts
+        turns = [Turn(one, [TRIAL_TEXT if one == role else "Yes"]) for one in TRIALS[role]]
+        with suppress(Exception):
+            text = self.render(Conversation(turns), {})
+            return TRIAL_TEXT in text and f"'{TRIAL_TEXT}'" not in text and f'"text": "{TRIAL_TEXT}"' not in text
+        return False
+
+    def _has_parts(self, turn: Turn) -> bool:
+        return self._takes_parts.get(turn.role, self._takes_parts["user"])
+
+    def _token(self, kind: str) -> str:
+        return str(getattr(self._processor, f"{kind}_token", None) or "")
+
+    def _message(self, turn: Turn, with_placeholders: bool) -> dict[str, Any]:
+        content: Any
+        if self._has_parts(turn):
+            content = [{"type": "text", "text": x} if isinstance(x, str) else {"type": x.kind} for x in turn.parts]
+        else:
+            start, end = self._token("vision_start"), self._token("vision_end")
+            parts = turn.parts if with_placeholders else turn.texts
+            content = "".join(x if isinstance(x, str) else f"{start}{self._token(x.kind)}{end}\n" for x in parts)
+        return {**turn.extras, "role": turn.role, "content": content}
