@@ -20,7 +20,16 @@ from torch.utils.flop_counter import flop_registry
 
 DEVICE = torch.device("cuda", 0)
 KERNEL_PACKAGES = Path(__file__).parents[1] / ".venv/kernel-packages"
-NO_LAUNCH = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "device", "lift_fresh"}
+NO_LAUNCH = {
+    "empty",
+    "new_empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty_strided",
+    "_unsafe_view",
+    "device",
+    "lift_fresh",
+}
 # Of their first argument, these touch only as much as they gather or scatter.
 GATHERS, SCATTERS = {"embedding", "index", "index_select", "gather"}, {"index_put_", "index_copy_", "scatter_"}
 # Our kernels' arguments of which a step reads only a part, that depends on its rows' lengths.

@@ -146,10 +146,10 @@ def _stored(k: Tensor, v: Tensor, kv: KVLayer, cells: Tensor) -> list[tuple[Tens
     return [(kv.keys[pages, :, offsets], k[kept]), (kv.values[pages, :, offsets], v[kept])]
 
 
-def _routed(logits: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """What no tie changes: the chosen experts' probabilities, and the weights of distinct experts."""
+def _routed(logits: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    """What no tie changes: the chosen experts' probabilities and weights, and that the experts are distinct."""
     by_expert = torch.zeros_like(logits).scatter_add_(1, chosen.long(), weights.float())
-    return logits.softmax(-1).gather(1, chosen.long()), by_expert.sort().values
+    return logits.softmax(-1).gather(1, chosen.long()), weights, by_expert.sort().values
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:

@@ -154,7 +154,7 @@ class Kernels:
         return output
 
     def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        """Each token's likeliest experts, and their probabilities. Both are [tokens, top k]."""
+        """Each token's likeliest experts, best first, and their probabilities. Both are [tokens, top k]."""
         weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(top_k)
         return chosen, (weights / weights.sum(-1, keepdim=True) if normalise else weights).to(logits.dtype)
 
