@@ -30,11 +30,13 @@ MAX_BATCH_SIZE = 2048
 MAX_TOKENS = 2**24
 MAX_FRAMES = 4096
 MAX_SAMPLES, MAX_TOP_LOGPROBS = 128, 20  # as in OpenAI's API
-SIZE_OPTIONS = (
-    *("size", "do_resize", "crop_size", "min_pixels", "max_pixels", "max_image_size", "image_grid_pinpoints"),
-    *("max_soft_tokens", "max_image_tokens", "max_video_tokens"),
-    *("min_patches", "max_patches", "max_num_patches", "max_tiles"),
-)
+# By each limit, the processor options that set the size in its place.
+_FOR_BOTH = ("size", "do_resize", "crop_size", "min_pixels", "max_pixels", "max_image_size", "max_soft_tokens")
+_FOR_TILES = ("min_patches", "max_patches", "max_num_patches", "max_tiles", "image_grid_pinpoints")
+SIZE_OPTIONS = {
+    "max_image_tokens": (*_FOR_BOTH, *_FOR_TILES, "max_image_tokens"),
+    "max_video_tokens": (*_FOR_BOTH, "max_video_tokens"),
+}
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -174,9 +176,9 @@ class GeneratorSettings(DeviceSettings):
         return {}
 
     @property
-    def size_option(self) -> str | None:
-        """A processor option that sets the size of media, in place of the two token limits."""
-        return next((name for name in self.processor_option if name in SIZE_OPTIONS), None)
+    def replaced_limits(self) -> dict[str, str]:
+        """The token limits for media that a processor option replaces, each with that option."""
+        return {limit: one for limit, names in SIZE_OPTIONS.items() for one in self.processor_option if one in names}
 
     @property
     def logprobs_top(self) -> int | None:

@@ -1,7 +1,9 @@
 """Choosing kernels at start-up. The children that check and time them are real processes."""
 
 import json
+import weakref
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from click.testing import CliRunner
 
 from shardgen.cli.main import main
 from shardgen.engine import build
+from shardgen.kernels import device
 from shardgen.kernels.autotune import choosing, measuring
 from shardgen.kernels.autotune.choosing import Tuning, winner
 from shardgen.kernels.autotune.measuring import Timing
@@ -81,6 +84,7 @@ def test_torch_takes_over_where_no_candidate_passes(captions, monkeypatch):
     monkeypatch.setattr(families, "choose_backend", lambda model: Backend(Faulty("crashes"), pack=False))
     outcome = captions()
     assert outcome.code == 0 and outcome.events.named("slow_kernels")[0]["kernel"] == "vision_attention"
+    assert not list(choosing.cache_folder().glob("*.json"))
 
 
 @pytest.mark.slow
@@ -150,3 +154,12 @@ def test_the_prefill_trial_finds_a_state_that_is_not_carried_over():
 
     trial, random = Trial("delta_prefill", 1600, (1, 16, 4, 16)), Random(torch.device("cpu"), torch.float32)
     assert [*measuring._run_trial(Forgetful(), trial, ["forgetful", "sound"], random, lambda _: None)] == ["sound"]
+
+
+def test_a_graph_keeps_its_inputs_alive(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    monkeypatch.setattr(device, "_capture_stream", MagicMock())
+    alive = weakref.ref(x := torch.ones(3))
+    replay = device.cuda_capture(torch.device("cpu"))(partial(torch.neg, x))
+    del x
+    assert alive() is not None and replay().tolist() == [-1] * 3

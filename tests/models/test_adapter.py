@@ -43,6 +43,7 @@ def assert_same_logits(ours, theirs, tokens=TOKENS):
         {"modules_to_save": ["lm_head"]},
         {"modules_to_save": ["embed_tokens"]},
         {"trainable_token_indices": [210, 257]},
+        {"trainable_token_indices": [210], "target_modules": ["lm_head", "q_proj"]},
     ],
     ids=str,
 )
@@ -53,6 +54,14 @@ def test_tied_embeddings_are_untied_where_the_adapter_changes_one_side(tmp_path,
     ours = adapted(base, tmp_path / "lora").model
     assert_same_logits(ours, theirs)
     assert config or ours.lm_head.weight is ours.get_input_embeddings().weight
+
+
+def test_new_tokens_may_be_trained_alone_in_a_tied_model(tmp_path):
+    model, tokenizer = tiny.text_model(tie_word_embeddings=True)
+    base = tiny.save(tmp_path / "base", model, tokenizer)
+    model.resize_token_embeddings(261)
+    theirs = trained(model, tmp_path / "lora", True, trainable_token_indices=[210, 259])
+    assert_same_logits(adapted(base, tmp_path / "lora").model, theirs, TOKENS + 2)
 
 
 @pytest.mark.parametrize(

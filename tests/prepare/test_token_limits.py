@@ -2,6 +2,7 @@
 
 import io
 import random
+from copy import deepcopy
 from functools import cache, partial
 
 import numpy as np
@@ -200,3 +201,33 @@ def test_a_job_that_was_begun_without_the_limits_goes_on_without_them(captions, 
     assert captions(max_image_tokens=0).end["rows_generated"] == 1
     assert captions(max_image_tokens=4).code == 2
     assert captions(max_image_tokens=4, overwrite=True).column("prompt_tokens") == [length - 21] * 3
+
+
+def test_an_earlier_job_that_drops_its_size_gets_the_limits(captions, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(fingerprint, "ANSWER_SETTINGS", (*fingerprint.FOR_EVERY_ROW, *fingerprint.FOR_SOME_ROWS))
+        earlier.setattr(GeneratorSettings, "replaced_limits", {})
+        captions(processor_option={"size": {"shortest_edge": 1024, "longest_edge": 4096}})
+    seen, init = [], Preparer.__init__
+    monkeypatch.setattr(Preparer, "__init__", lambda *given: seen.append(given[2].max_image_tokens) or init(*given))
+    assert captions(overwrite=True).end["rows_generated"] == 3 and set(seen) == {1280}
+
+
+def test_a_slideshow_is_sized_by_the_frames_that_it_has():
+    model, request = loaded("qwen2.5"), Request("Hi", video=clip([picture(n, (160, 160)) for n in range(4)], rate=1))
+    free, limited = (prepare(model, request, fps=8, max_video_tokens=limit) for limit in (0, 50))
+    assert media_tokens(model, free.tokens) == 50 and limited.tokens == free.tokens
+
+
+def test_a_size_for_clips_leaves_the_limit_for_pictures():
+    assert GeneratorSettings(processor_option={"max_video_tokens": 9}).replaced_limits.keys() == {"max_video_tokens"}
+
+
+def test_a_limit_never_undoes_the_processors_own_cap():
+    model, request = loaded("qwen3.5"), Request("Hi", video=[picture(n, (192, 128)) for n in range(2)])
+    (processor := deepcopy(model.processor)).video_processor.max_video_tokens = 6
+    if "cap_pixels_per_frame" not in processor.video_processor.valid_kwargs.__annotations__:
+        pytest.skip("this transformers has no such cap")
+    model, capped = LoadedModel(model.model, processor), {"processor_option": {"cap_pixels_per_frame": True}}
+    free, limited = (prepare(model, request, fps=1, max_video_tokens=limit, **capped) for limit in (0, 20))
+    assert limited.tokens == free.tokens

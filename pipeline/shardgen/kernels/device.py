@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -103,9 +104,15 @@ def inputs_for(model: Any, tensors: Mapping[str, Tensor], how: Mapping[str, Norm
     return {name: normalised(upload(x, model.device), how.get(name), model.dtype) for name, x in tensors.items()}
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out a few streams in turn. A new one could be the vision tower's, and share its cuBLAS workspace."""
+    return torch.cuda.Stream(device)
+
+
 def cuda_capture(device: torch.device) -> Capture:
     # Only one graph runs at a time, so they share memory, and that needs one stream.
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
     def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         stream.wait_stream(torch.cuda.current_stream())
@@ -115,7 +122,7 @@ def cuda_capture(device: torch.device) -> Capture:
         with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             output = work()
 
-        def replay() -> Tensor:
+        def replay(inputs: object = work) -> Tensor:  # the graph has only their addresses, so this keeps them alive
             graph.replay()
             return output
 

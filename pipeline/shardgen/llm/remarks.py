@@ -16,8 +16,7 @@ def without_effect(every: Sequence[GeneratorSettings], names: Collection[str]) -
     reasons = {} if any(one.temperature for one in generating) else reasons
     reasons |= {} if generating else dict.fromkeys((*SAMPLING_SETTINGS, "max_new_tokens", "drafter"), "with --choice")
     reasons |= {"draft_tokens": "without a --drafter"} if every[0].drafter == "none" else {}
-    if option := every[0].size_option:
-        reasons |= dict.fromkeys(("max_image_tokens", "max_video_tokens"), f"with the processor option {option}")
+    reasons |= {name: f"with the processor option {option}" for name, option in every[0].replaced_limits.items()}
     defaults = GeneratorSettings.model_fields
     return {
         name: reason

@@ -19,7 +19,7 @@ TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|merges|added_tokens|special_token
 # peft saves these whole when the vocabulary has been resized.
 WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in)\.(token_adapter\.)?(base_layer\.)?weight$")
 # If it has trained them too, it saves them again under these names.
-SECOND_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+SECOND_COPY = re.compile(r"\.(modules_to_save|original_module|lm_head\.token_adapter)\.")
 TEXT_ONLY_PREFIXES = ("base_model.model.model.layers.", "base_model.model.model.embed_tokens.")
 
 
@@ -47,6 +47,10 @@ def merge_adapter(model: Any, name: str, folder: Path) -> Any:
     if is_tied:  # or what is merged into the head would change the embeddings too, and the other way round
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
         _set_tied(model, False)
+    # peft cannot merge a LoRA that lies over trained tokens, so those go first.
+    outer = wrapped.get_output_embeddings()
+    if hasattr(inner := getattr(outer, "base_layer", outer), "token_adapter") and inner is not outer:
+        outer.base_layer = inner.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None)
     model.set_output_embeddings(head := wrapped.merge_and_unload(safe_merge=True).get_output_embeddings())
     if is_tied and head.weight.equal((embeddings := model.get_input_embeddings().weight).to(head.weight.device)):
         head.weight = embeddings

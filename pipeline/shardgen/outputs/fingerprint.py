@@ -131,7 +131,8 @@ def record_for(
     if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.settings.get("ask")):
         settings["ask"] = stored.settings["ask"]
     model_changes = _model_changes(spec, stored, fresh)
-    for name in MEDIA_LIMITS.keys() - stored.settings.keys() if not model_changes else ():
+    redoes_media = model_changes or settings["processor_option"] != (stored.settings.get("processor_option") or {})
+    for name in () if redoes_media else MEDIA_LIMITS.keys() - stored.settings.keys():
         if not (name in spec.model_fields_set and settings[name]):
             del settings[name]
     changes = {
@@ -161,7 +162,7 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     """Those that have no effect count as unset."""
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
     settings |= {name: None for name in ("top_p", "repetition_penalty", "n") if settings[name] == 1}
-    settings |= dict.fromkeys(MEDIA_LIMITS if spec.size_option else ())
+    settings |= dict.fromkeys(spec.replaced_limits)
     settings["logprobs"] = spec.logprobs_top is not None
     settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'

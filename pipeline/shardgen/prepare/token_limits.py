@@ -150,10 +150,12 @@ FAMILIES: dict[tuple[str, ...], type[TokenLimit]] = {
 
 
 def token_limit(processor: Any, kind: str, tokens: int, options: Mapping[str, Any], must_hold: bool) -> TokenLimit:
-    name = type(getattr(processor, f"{kind}_processor")).__name__
+    name = type(part := getattr(processor, f"{kind}_processor")).__name__
     family = next((one for names, one in FAMILIES.items() if name.startswith(names)), TokenLimit)
     if kind == "image" and type(processor).__name__ == "InternVLProcessor":
         family = InternVLTiles
+    if options.get("cap_pixels_per_frame", getattr(part, "cap_pixels_per_frame", None)):  # `Grid` has no such cap
+        family = TokenLimit
     return family(processor, kind, tokens, options, must_hold)
 
 

@@ -84,13 +84,23 @@ class Clip:
 
 def load_video(value: Any, policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:
     """`pixels_before` are those of the row's earlier media."""
+    clip, moments = _decoded(value, policy, sampling, pixels_before)
+    if clip.is_fitted and len(clip.times) < moments:  # as in a slideshow. Its few frames may each be larger
+        clip, _ = _decoded(value, policy, sampling, pixels_before, len(clip.times))
+    return clip
+
+
+def _decoded(
+    value: Any, policy: MediaPolicy, sampling: Sampling, pixels_before: int, distinct_frames: int = 0
+) -> tuple[Clip, int]:
+    """Also returns the number of moments that were sampled."""
     from shardgen.prepare.timeline import Timeline  # a job without clips runs without PyAV
 
     with open_media(value, policy, "video") as stream, closing(Timeline(stream)) as timeline:
         length, first = sampling.stretch(timeline.duration), timeline.first
         moments = sampling.moments(length)
         size = sampling.size(first.width * float(timeline.pixel_aspect), first.height, len(moments))
-        size = (fitted := sampling.fit and sampling.fit.of(*size, len(moments))) or size
+        size = (fitted := sampling.fit and sampling.fit.of(*size, distinct_frames or len(moments))) or size
         policy.row.reserve(pixels_before + len(moments) * size[0] * size[1] + first.width * first.height)
         frames, times = np.empty((len(moments), size[1], size[0], 3), np.uint8), list[float]()
         for moment in moments:
@@ -99,7 +109,8 @@ def load_video(value: Any, policy: MediaPolicy, sampling: Sampling, pixels_befor
                 frames[len(times)] = _pixels(frame, *size)
                 times.append(shown)
         ends_early = sampling.ends_after(timeline.duration)
-        return Clip(_upright(frames[: len(times)], first), times, float(length), ends_early, bool(fitted))
+        upright = _upright(frames[: len(times)], first)
+        return Clip(upright, times, float(length), ends_early, bool(fitted)), len(moments)
 
 
 def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:

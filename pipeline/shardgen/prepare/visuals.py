@@ -105,7 +105,7 @@ class VisualLoader:
             is_asked = tokens not in (0, GeneratorSettings.model_fields[name].default)
             if is_asked and not self.takes(kind):
                 raise BadJobError(f"{name} cannot apply: this model takes no {kind}")
-            if tokens and self.takes(kind) and not settings.size_option:
+            if tokens and self.takes(kind) and name not in settings.replaced_limits:
                 self._limits[kind] = token_limit(processor, kind, tokens, self._options[kind], is_asked)
             if how := normalisation_of(self._parts[kind], self._options[kind]):
                 self._normalisations[kind] = how

@@ -74,7 +74,8 @@ class Tuning(NamedTuple):
                     return stored
             timings = measure(*self)
             stored = [{"trial": trial, "timings": named} for trial, named in timings.items()]
-            if not any(timing.may_pass for named in timings.values() for timing in named.values()):
+            # Where no candidate works, the fault is probably the machine's, and may be repaired.
+            if all(winner(named) and not any(one.may_pass for one in named.values()) for named in timings.values()):
                 with suppress(OSError):
                     path.write_text(json.dumps(stored))
             return stored

@@ -52,6 +52,8 @@ def measure(kernels: Kernels, trials: Sequence[Trial], device: torch.device, dty
             [] if trial in seconds else [one for one in names[trial.operation] if (trial.operation, one) not in faults]
         )
 
+    if device.type == "cuda":  # the child cannot use the memory that this process has cached
+        recover(device)
     while todo := [(trial, left(trial)) for trial in trials if left(trial)]:
         # A child that dies before its first trial would do so again. One that dies making inputs spoils only those.
         suspects, is_certain = [(trial.operation, name) for trial, own in todo for name in own], False
@@ -129,7 +131,8 @@ def _run_trial(
         try:
             yield
         except Exception as error:  # Triton has many ways to say that a kernel does not build
-            send(("failed", str(error) if isinstance(error, _WrongError) else describe(error), is_out_of_memory(error)))
+            may_pass = is_out_of_memory(error) or isinstance(error, OSError)  # as from a full cache folder
+            send(("failed", str(error) if isinstance(error, _WrongError) else describe(error), may_pass))
             recover(random.device)  # raises if the GPU is broken, and a new child then goes on
 
     bind: Bind | None = None
