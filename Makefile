@@ -83,7 +83,7 @@ simulate: install .venv/kernel-packages
 # The packages that a machine with torch and transformers usually lacks. Gather them where there is a network.
 WHEELS ?= .wheels
 WHEELS_PYTHON ?= 3.12
-WHEELS_PACKAGES := annotated-types braceexpand einops fla-core flash-linear-attention greenlet pillow-heif pydantic \
+WHEELS_PACKAGES := annotated-types braceexpand chardet einops fla-core flash-linear-attention greenlet pillow-heif pydantic \
 	pydantic-core structlog typing-extensions typing-inspection
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl

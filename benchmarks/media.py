@@ -22,6 +22,7 @@ from skimage import data
 
 from shardgen.kernels.machine import usable_cores
 from shardgen.prepare.media import MediaPolicy
+from shardgen.prepare.reach import Reach
 from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 
@@ -145,7 +146,7 @@ def sample_clip(path):
     before, seconds = psutil.Process().memory_info().rss, []
     for _ in range(9):
         started = time.perf_counter()
-        load_video(path, MediaPolicy(Stores().at(".")), Sampling(1, 8))
+        load_video(path, MediaPolicy(Reach(Stores().at("."))), Sampling(1, 8))
         seconds.append(time.perf_counter() - started)
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     figures = {"seconds": round(statistics.median(seconds), 3), "peak_added_mb": round((peak - before) / 1e6)}

@@ -1,12 +1,10 @@
-"""A row with several named answers, as `--ask` gives it."""
+"""A row with several named answers, as `--ask` gives it, and what a retry keeps of a row."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from shardgen.records import FAILED, RowResult
-
-# The row's status is that of its worst answer.
-WORST_FIRST = (*FAILED, "truncated", "empty", "ok")
+from shardgen.records import FAILED, SAMPLE_FIELDS, WORST_FIRST, RowResult
 
 
 def answer_columns(name: str) -> tuple[str, str]:
@@ -30,6 +28,7 @@ def combined(answers: Mapping[str, RowResult]) -> RowResult:
         cause=worst.cause,
         error=error,
         answers=answers,
+        reads=next((answer.reads for answer in answers.values() if answer.reads), ()),
         spent=(sum(prompts), sum(completions)),
     )
 
@@ -43,9 +42,23 @@ def updated(names: Sequence[str], old: RowResult | None, new: RowResult) -> RowR
     answers = {name: _better(earlier.get(name), new.answers.get(name, new)) for name in names}
     if not new.answers and all(answer is new for answer in answers.values()):
         return replace(new, answers=answers)
-    return replace(combined(answers), spent=new.tokens_spent)
+    return replace(combined(answers), spent=new.tokens_spent, reads=new.reads or (old.reads if old else ()))
 
 
 def _better(old: RowResult | None, new: RowResult) -> RowResult:
+    if not (old and old.samples) or old.status == "ok":
+        return old if old and _stays(old.status, new.status) else new
+    if not new.samples:
+        return old if any(_stays(sample["status"], new.status) for sample in old.samples) else new
+    pairs = zip(old.samples, new.samples, strict=True)
+    samples = [before if _stays(before["status"], now["status"]) else now for before, now in pairs]
+    status = min((sample["status"] for sample in samples), key=WORST_FIRST.index)
+    told = new if status == new.status else old if status == old.status else RowResult(status=status)
+    first = {SAMPLE_FIELDS.get(name, name): value for name, value in samples[0].items()}
+    fields: dict[str, Any] = first | {"status": status, "cause": told.cause, "error": told.error}
+    return replace(new, **fields, samples=samples, spent=new.tokens_spent)
+
+
+def _stays(old: str, new: str) -> bool:
     """Part of an answer beats none."""
-    return old if old and (old.status == "ok" or (old.status == "truncated" and new.status in FAILED)) else new
+    return old == "ok" or (old == "truncated" and new in FAILED)

@@ -18,6 +18,8 @@ Cause = Literal[
     "media_undecodable",
     "media_not_allowed",
     "media_unsupported",
+    "media_opted_out",
+    "option_unsupported",
     "out_of_memory",
     "model_error",
     "non_finite_logits",
@@ -27,6 +29,7 @@ Cause = Literal[
     "loop",
     "unclosed_thinking",
     "empty_answer",
+    "no_choice",
 ]
 MAX_GROUPS = 100
 

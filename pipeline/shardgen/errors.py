@@ -121,8 +121,19 @@ def exception_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def without_secrets(text: str) -> str:
-    """With each URL's password and query taken out."""
-    return re.sub(r"(https?://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^\s/@]*:[^\s@]*@", "", text))
+    """With each URL's password and query taken out. A URL's path may have spaces."""
+    text = re.sub(r"(?<=://)[^\s/@]*:[^\s@]*@", "", text)
+    return re.sub(r"(?i)(https?://[^?\n]{0,4096})\?[^\s\"']+", r"\1", text)
+
+
+def shown(path: object) -> str:
+    """A path or a URL for a message. Use it where the URL's end is known, as its query may have spaces too."""
+    return without_secrets(re.sub(r"(?is)^(\s*(?:https?:)?//[^?]*)\?.*", r"\1", str(path)))
+
+
+def two_readings(subject: str, *readings: tuple[str, str]) -> BadJobError:
+    """Each reading is what the user may mean, and what to do if so."""
+    return BadJobError(" ".join([f"{subject}.", *(f"{meant}, {action}." for meant, action in readings)]))
 
 
 def one_line(text: str) -> str:

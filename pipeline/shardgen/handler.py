@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -30,8 +30,11 @@ class EndpointHandler:
         for use_mtp in (False, True):
             self({"inputs": "Hello", "parameters": {"max_new_tokens": 8, "use_mtp": use_mtp}})
 
-    def __call__(self, data: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """`inputs` is a text or a list of messages. Raises ValueError for a request that is wrong."""
+    def __call__(self, data: Mapping[str, Any], is_abandoned: Callable[[], bool] = bool) -> list[dict[str, Any]]:
+        """`inputs` is a text or a list of messages. Raises ValueError for a request that is wrong.
+
+        `is_abandoned` is asked between steps. Once it is true, the work ends with JobError.
+        """
         if not isinstance(data, Mapping):
             raise BadJobError("the request must be an object with inputs")
         inputs, parameters = data.get("inputs"), data.get("parameters") or {}
@@ -48,13 +51,14 @@ class EndpointHandler:
             settings = settings.model_copy(update={"drafter": "none"})
 
         started = time.perf_counter()
-        ((_, result, _),) = self._generator.outputs(_request(inputs), settings)
+        ((_, result, _),) = self._generator.outputs(_request(inputs), settings, is_abandoned=is_abandoned)
         seconds = time.perf_counter() - started
         if result.status in FAILED:
             raise (BadJobError if result.status == "invalid" else JobError)(result.error)
         return [
             {
                 "generated_text": result.generated_text,
+                "finish_reason": result.finish_reason,
                 "prompt_tokens": result.prompt_tokens,
                 "generated_tokens": result.completion_tokens,
                 "elapsed_seconds": round(seconds, 6),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import os
 import re
@@ -23,16 +24,19 @@ if TYPE_CHECKING:
 Status = Literal["ok", "truncated", "empty", "invalid", "oom", "error"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILED: tuple[Status, ...] = ("invalid", "oom", "error")
+# A row with several answers or samples has the status of the worst.
+WORST_FIRST: tuple[Status, ...] = (*FAILED, "truncated", "empty", "ok")
 METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a result
 # Counters of work that was not done again.
 SAVINGS = ("drafted_tokens", "accepted_tokens", "reused_prompt_tokens", "reused_images", "reused_answers")
 
 MAX_ASKS, ANSWER_SHIFT = 64, 34
-# The fields of a Request that replace a setting of the same name. `response_format` replaces `json_schema`.
+# The fields of a Request that replace a setting of the same name. The last two replace `json_schema`.
 REQUEST_OPTIONS = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop"),
-    *("n", "logprobs", "top_logprobs", "response_format"),
+    *("n", "logprobs", "top_logprobs", "response_format", "structured_outputs"),
 )
+ANSWER_ROLES = ("assistant", "gpt", "chatgpt", "model", "bot")  # what data sets call the model's turns
 
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request
@@ -49,7 +53,7 @@ def media_values(cell: Any) -> list[Any]:
         return []
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         try:
-            cell = from_json(cell)
+            cell = from_literal(cell)
         except ValueError:  # a file's name may start so too
             return [cell]
     return list(cell) if isinstance(cell, list | tuple) else [cell]
@@ -61,6 +65,16 @@ def from_json(text: str | bytes) -> Any:
         return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def from_literal(text: str) -> Any:
+    """JSON, or a list of strings as pandas writes it to a CSV file. Raises only ValueError."""
+    if not re.fullmatch(r"\[+\s*'[^(){}]*'\s*\]+", text):
+        return from_json(text)
+    try:
+        return ast.literal_eval(re.sub(r"'\s+'", "', '", text))  # NumPy writes no commas
+    except (SyntaxError, TypeError, RecursionError, MemoryError):
+        raise ValueError("it is not a list") from None
 
 
 def token_text(data: bytes) -> str:
@@ -79,6 +93,27 @@ def token_bytes(text: str) -> bytes:
 
 class RawPrompt(str):
     """A prompt that goes to the model as with `--raw`."""
+
+
+@dataclass(frozen=True)
+class InputFolder:
+    """Where the relative paths of a job's row start, and the folders that its paths may reach without --media-root."""
+
+    path: str
+    roots: tuple[str, ...]
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+class FileRead(NamedTuple):
+    """A file that an answer was made from. Output folders store these."""
+
+    kind: str  # image, video or sidecar
+    path: str  # from the row's folder, if it lies there
+    stamp: str  # as `Entry` has it; empty for a sidecar that was not there
+    digest: str
+    blocks: Sequence[int] = ()  # that were read, if it was not read whole
 
 
 class FilledTemplate(str):
@@ -117,6 +152,8 @@ class Request:
     logprobs: bool | None = None
     top_logprobs: int | None = None
     response_format: Mapping[str, Any] | None = None  # as OpenAI's API takes it
+    structured_outputs: Mapping[str, Any] | None = None  # as vLLM takes it: one of json, json_object, choice and regex
+    continue_final_message: bool = False  # go on with the assistant's turn that ends `messages`
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], *, max_new_tokens: int | None = None, id: Any = None) -> Request:
@@ -155,7 +192,7 @@ class Result:
     token_ids: list[int] | None = None
 
     # Fields only in a `DetailedResult`, so that `asdict` of a plain result keeps its released keys.
-    logprob = tokens = token_logprobs = top_logprobs = choice_probs = samples = cast(Any, None)
+    logprob = tokens = token_logprobs = top_logprobs = choice_probs = choice_mass = samples = cast(Any, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +204,7 @@ class DetailedResult(Result):
     token_logprobs: list[float] | None = None
     top_logprobs: list[list[dict[str, Any]]] | None = None
     choice_probs: list[float] | None = None
+    choice_mass: float | None = None
     samples: list[dict[str, Any]] | None = None
 
 
@@ -178,6 +216,7 @@ class RowResult(DetailedResult):
     top_logprobs: Any = None  # may be an Arrow scalar, which takes a tenth of the memory
     answers: Mapping[str, RowResult] = field(default_factory=dict)  # by name, with `--ask`
     spent: tuple[int, int] | None = None  # the prompt and completion tokens of all answers that this run gave
+    reads: Sequence[FileRead] = ()
 
     @property
     def tokens_spent(self) -> tuple[int, int]:
@@ -246,7 +285,7 @@ class PreparedRequest:
     identity: str = ""  # seeds its random draws
     visuals: int = 0  # its number of pictures and clips
     placeholders: Sequence[MediaPlaceholder] = ()
-    remarks: Sequence[str] = ()  # about what its row says and the model does not get
+    reads: Sequence[FileRead] = ()
     params: Any = None  # its own `SamplingParams`, in place of the engine's
     branch: Branch = Branch()  # noqa: RUF009  # an engine gets a request's branches together, in order
     normalisations: Mapping[str, Normalisation] = field(default_factory=dict)  # for the media that is still bytes
@@ -337,9 +376,10 @@ class Completion:
     branch: int = 0
     logprobs: Sequence[Logprobs] = ()  # for each token, if they were asked for
     scores: Mapping[tuple[int, int], Logprobs] = field(default_factory=dict)  # for each pair of `Branch.scored`
-    # These two are set when a request's branches are joined.
+    # These are set when a request's branches are joined.
     other_samples: Sequence[Completion] = ()
     choice_probs: list[float] | None = None
+    choice_mass: float | None = None
 
 
 class EmbeddedMedia(NamedTuple):

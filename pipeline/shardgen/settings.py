@@ -1,5 +1,6 @@
 """Every setting, once. Flags, job-file keys and variables are all derived from these fields."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -11,6 +12,7 @@ from shardgen.values import (
     ChoiceTexts,
     Device,
     Encodable,
+    Encoding,
     Extension,
     HeaderValue,
     Host,
@@ -68,12 +70,15 @@ class GeneratorSettings(DeviceSettings):
     system: Encodable | None = _setting(None, "System text for rows that have none.")
     answer_prefix: Text | None = _setting(None, "Start every answer with this text, and let the model go on from it.")
     raw: bool = _setting(False, "Send prompts with no chat template, and parse their special tokens.")
-    media_placeholders: bool = _setting(False, "Put a row's media where its text has <image> or <video>.")
+    media_placeholders: bool | None = _setting(
+        None,
+        "Whether each <image> or <video> in a text marks a place for media. Default: where the row has such media.",
+    )
     template_option: Options = _setting({}, "A variable of the chat template, with a JSON value. Repeatable.")
     thinking: bool = _setting(False, "Let the model think first. Its thinking goes to `reasoning`.")
 
     media_root: Annotated[tuple[Location, ...], Repeatable] = _setting(
-        (), "Refuse media paths outside this folder. Repeatable."
+        (), "A folder that rows' media paths may reach. Repeatable."
     )
     allow_host: Annotated[tuple[Host, ...], Repeatable] = _setting(
         (), "Fetch rows' http(s) media from this host; * matches any public one. Repeatable."
@@ -89,6 +94,10 @@ class GeneratorSettings(DeviceSettings):
         2, "Further tries of a download after a lost connection, a 429 or a 5xx."
     )
     user_agent: HeaderValue = _setting("shardgen", "The User-Agent header of downloads.")
+    ignore_robots: bool = _setting(False, "Download media that its X-Robots-Tag keeps from AI use.")
+    ignore_option: Annotated[tuple[Text, ...], Repeatable] = _setting(
+        (), "An option of OpenAI requests, or a key of messages, that is not part of the request. Repeatable."
+    )
 
     trust_remote_code: bool = _setting(False, "Run the Python code that comes with the model.")
     revision: Text | None = _setting(None, "Branch, tag or commit of a hub model.")
@@ -273,6 +282,10 @@ class TableSettings(AskSettings):
     video_column: Text | None = _setting(None, "Column with a video or a list of them. Default: video, videos.")
     start_column: Text | None = _setting(None, "Column with the time at which to start a clip. Default: video_start.")
     end_column: Text | None = _setting(None, "Column with the time at which to end a clip. Default: video_end.")
+    segment_column: Text | None = _setting(None, "Column with the [start, end] of each row's stretch of its clip.")
+    ignore_column: Annotated[tuple[Text, ...], Repeatable] = _setting(
+        (), "A column that is only carried, and is not part of the request. Repeatable."
+    )
 
     @property
     def asks(self) -> dict[str, GeneratorSettings]:
@@ -307,6 +320,11 @@ class TableSettings(AskSettings):
         given = [name for name in ("ask", "prompt_template", "prompt", "prompt_column") if getattr(self, name)]
         if len(given) > 1 and given[0] != "prompt":
             raise ValueError(f"{given[0]} makes every row's prompt, so {given[1]} would have no effect; choose one")
+        if self.segment_column and (self.start_column or self.end_column):
+            raise ValueError("segment_column has both times, so start_column and end_column would have no effect")
+        for name in ("prompt", "image", "video", "start", "end", "segment"):
+            if (column := getattr(self, f"{name}_column")) in self.ignore_column:
+                raise ValueError(f"{name}_column and ignore_column both name {column}; choose one")
         try:
             _ = self.asks
         except ValidationError as error:
@@ -330,6 +348,7 @@ class JobSpec(SingleSettings, TableSettings):
         None, "Do only the job's first N rows; a later run completes them."
     )
     skip_existing: Extension | None = _setting(None, "Leave out the media that has a sidecar with this extension.")
+    encoding: Encoding | None = _setting(None, "Encoding of text files, such as cp1250. Default: detected.")
 
     shard_rows: Annotated[int, Range(int, 1)] = _setting(50_000, "Cut new input files into shards of this many rows.")
     start_shard: Annotated[int, Range(int, 0)] = _setting(0, "Leave out the shards numbered below this.")
@@ -339,6 +358,7 @@ class JobSpec(SingleSettings, TableSettings):
     )
     retry_failed: bool = _setting(False, "Redo the rows that are not ok; --max-new-tokens may be higher for them.")
     overwrite: bool = _setting(False, "Redo the results that changed settings or inputs affect.")
+    keep_removed: bool = _setting(False, "Keep the results of input files that are gone, though others have appeared.")
     stall_seconds: Annotated[float, Range(float, 1)] = _setting(
         600, "Restart the worker if decoding one row, or one operation of the model, takes this long."
     )
@@ -399,6 +419,14 @@ def validate(kind: type[S], values: Mapping[str, Any]) -> S:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_flag(name: str, value: str) -> str:
+    return f"{flag(name)} {shlex.quote(value)}"
+
+
+def as_keyword(name: str, value: str) -> str:
+    return f"{name}={value!r}"
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

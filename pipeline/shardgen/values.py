@@ -1,5 +1,6 @@
 """The kinds of value that a setting can have, each with the words in which a wrong one is refused."""
 
+import codecs
 import json
 import os
 import re
@@ -94,6 +95,14 @@ def _header_value(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, UnicodeError):
+        raise ValueError(f"must be an encoding such as utf-8, cp1250 or shift_jis, not {name!r:.40}") from None
+
+
 def _device_name(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(all|0|[1-9]\d?))?", name):
         raise ValueError(f"must be auto, cpu, cuda, cuda:N or cuda:all, not {name!r}")
@@ -104,15 +113,17 @@ def parse_options(value: Any) -> Any:
     """`KEY=VALUE` texts as a mapping. A value is JSON, or else plain text."""
     if not isinstance(value, str | list | tuple):
         return value
-    options = {}
+    options: dict[str, Any] = {}
     for pair in [value] if isinstance(value, str) else value:
         key, equals, text = str(pair).partition("=")
         if not key or not equals:
             raise ValueError(f"must be KEY=VALUE, not {pair!r}")
         try:
-            options[key] = json.loads(text)
+            parsed = json.loads(text)
         except ValueError:
-            options[key] = text
+            parsed = text
+        if options.setdefault(key, parsed) != parsed:
+            raise ValueError(f"has {key} twice, as {options[key]!r:.40} and {parsed!r:.40}; give it once")
     return options
 
 
@@ -186,6 +197,7 @@ NotEmpty = BeforeValidator(_one_or_more)
 Repeatable = BeforeValidator(_listed)
 Asks = Annotated[dict[str, dict[str, Any]], BeforeValidator(parse_asks)]
 Extension = Annotated[str, AfterValidator(parse_extension)]
+Encoding = Annotated[Text, AfterValidator(_encoding)]
 Device = Annotated[str, AfterValidator(_device_name)]
 HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 Host = Annotated[str, AfterValidator(_host)]

@@ -142,22 +142,29 @@ def test_a_log_that_nobody_reads_holds_up_neither_saving_nor_a_stop(tmp_path, ll
         assert process.wait(60) == 75
 
 
-def test_the_batch_file_for_slurm_saves_on_its_warning_and_requeues(tmp_path, llama_folder):
+@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, ["requeue 77_1\n"]), (signal.SIGTERM, [])])
+def test_the_batch_file_for_slurm_saves_and_requeues_on_its_warning(tmp_path, llama_folder, number, requeued):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(ROWS))
     places = f"input = 'in'\noutput = 'out'\nmodel = '{llama_folder}'\n"
     (tmp_path / "job.toml").write_text(places + "max_new_tokens = 6\nbatch_size = 1\nshard_rows = 45")
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued')
     (tmp_path / "scontrol").chmod(0o755)
-    slurm = {"SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_COUNT": "2", "SLURM_JOB_ID": "77"}
+    slurm = {
+        "SLURM_ARRAY_TASK_ID": "1",
+        "SLURM_ARRAY_TASK_COUNT": "2",
+        "SLURM_JOB_ID": "77",
+        "SLURM_ARRAY_JOB_ID": "77",
+    }
     variables = os.environ | slurm | {"PATH": f"{tmp_path}:{Path(COMMAND).parent}:{os.environ['PATH']}"}
     command = ["bash", Path(__file__).parents[2] / "manifests/slurm/array.sbatch", "job.toml"]
     slow = variables | faults.environment(tmp_path, "slow 0.05")
     with subprocess.Popen(command, cwd=tmp_path, env=slow, stdout=subprocess.PIPE) as shell:
         events = map(json.loads, shell.stdout)
         until(events, "generation_end")
-        shell.send_signal(signal.SIGUSR1)
+        shell.send_signal(number)
         end = list(events)[-1]
-    assert (end["exit_code"], end["worker"]) == (75, 1) and (tmp_path / "requeued").read_text() == "requeue 77\n"
+    assert (end["exit_code"], end["worker"]) == (75, 1) and shell.returncode == 75
+    assert [path.read_text() for path in tmp_path.glob("requeued")] == requeued
     assert 0 < status_of(tmp_path / "out")["rows_done"] == end["rows_generated"]
     subprocess.run(command, cwd=tmp_path, env=variables, check=True, capture_output=True)
     assert status_of(tmp_path / "out")["rows_done"] == 45

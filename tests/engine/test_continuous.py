@@ -232,7 +232,8 @@ def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
     st.integers(),
 )
 def test_branches_and_log_probabilities_do_not_depend_on_the_schedule(rows, paths, limits, setup, chance, seed):
-    (pages, sliding, recurrent, drafts), choices, rng = setup, Choices(paths, [paged_fake.END]), random.Random(seed)
+    (pages, sliding, recurrent, drafts), rng = setup, random.Random(seed)
+    choices = Choices([[path] for path in paths], [[paged_fake.END]] * len(paths))
     params, requests = SamplingParams(frozenset([paged_fake.END]), logprobs=0), []
     for key, (start, length, is_scored) in enumerate(rows):
         row = PreparedRequest(key, [100] * 17 * start + [200 + key] * length, 6, params=params)
@@ -261,7 +262,7 @@ def test_branches_and_log_probabilities_do_not_depend_on_the_schedule(rows, path
 @pytest.mark.parametrize("batch_size", [1, 2, 5, 200])
 @pytest.mark.parametrize("length", [2, 40])
 def test_a_requests_branches_compute_and_encode_its_prompt_once(recurrent, batch_size, length):
-    choices, rows = Choices([[1], [2, 3], [2, 3, 4], [5]], [paged_fake.END]), 30
+    choices, rows = Choices([[(1,)], [(2, 3), (2, 3, 4)], [(5,)]], [[paged_fake.END]] * 3), 30
     for branches, own_tokens in ((choices.branches, 5), ([Branch(n, 4) for n in range(4)], 3)):
         marked = (
             replace(request(key, length, 1, media=True), placeholders=[MediaPlaceholder(0, 1, bytes([key] * 16))])

@@ -120,7 +120,7 @@ def test_a_random_model_follows_a_schema(way, temperature):
     ("settings", "message"),
     [
         ({"json_schema": {"type": "text"}}, "cannot be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"label": "positive"}}, "would allow any answer"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be used"),
         ({"json_schema": "gone.json"}, "cannot be read"),
         ({"json_schema": {"$schema": []}}, "cannot be used"),

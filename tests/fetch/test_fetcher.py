@@ -1,17 +1,22 @@
 """Downloads from real servers on loopback."""
 
+import gzip
+import json
+import os
 import pickle
+import socket
 from concurrent.futures import wait
 from contextlib import closing, contextmanager
 
 import pytest
 
 from shardgen import Generator, Request
-from shardgen.errors import JobError
+from shardgen.errors import BadJobError, InvalidRowError, JobError
 from shardgen.executors import launch
-from shardgen.fetch import download, fetcher, slots
+from shardgen.fetch import download, fetcher, links, slots
 from shardgen.fetch.fetcher import Fetcher
 from shardgen.fetch.links import IN_MEMORY_BYTES, Body, Link
+from shardgen.fetch.refusals import PrivateAddressError, require_public
 from shardgen.llm import prefetch
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
@@ -25,6 +30,12 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(download, "FIRST_PAUSE_S", 0.01)
     monkeypatch.setattr(slots, "MIN_OVERDUE_S", 0.1)
     monkeypatch.setattr(slots, "FIRST_DURATIONS_S", [0.02])
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_of_the_machine(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -95,8 +106,9 @@ def test_a_url_is_sent_as_it_was_signed_with_the_user_agent_and_no_login(web, tm
     assert headers["User-Agent"] == "Ours/1" and "Authorization" not in headers
 
 
-def test_a_proxy_in_the_environment_is_used(web, other, monkeypatch):
-    monkeypatch.setenv("http_proxy", web.url)
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_a_proxy_in_the_environment_is_used(web, other, monkeypatch, variable):
+    monkeypatch.setenv(variable, web.url)
     monkeypatch.setenv("no_proxy", "")
     assert fetch(f"{other.url}/a.png") == [PICTURE] and not other.asked
 
@@ -192,3 +204,73 @@ def test_hangs_in_all_of_a_hosts_slots_hold_it_up_only_if_its_cap_was_given(web)
         assert [outcome_of(stage, future) for future in futures[3:]] == [PICTURE] * 17
     with fetching(urls, fetch_per_host=3, fetch_timeout=600) as (stage, futures):
         assert not wait(futures, timeout=0.5).done
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_proxys_refusal_is_the_jobs_fault(web, other, monkeypatch, scheme):
+    monkeypatch.setenv("all_proxy", web.url)
+    web.refusal = 407
+    with pytest.raises(BadJobError, match="the proxy answers 407"):
+        fetch(f"{scheme}://{other.host}/a.png")
+
+
+def test_a_pattern_allows_no_private_address_however_it_is_reached(web, monkeypatch):
+    def look_up(host, port, *_, **__):
+        if host == "gone.test":
+            raise socket.gaierror(socket.EAI_NONAME, "not known")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port or 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    inside, gone = (f"http://{name}.test:{web.server_port}/a.png" for name in ("inside", "gone"))
+    assert "a private address" in fetch(inside, allow_host="*")[0] and not web.asked
+    monkeypatch.setenv("http_proxy", web.url)
+    private, unknown = fetch(inside, gone, allow_host="*")
+    assert "a private address" in private and "cannot be looked up" in unknown and not web.asked
+    assert fetch(gone, allow_host="gone.test") == [PICTURE]
+
+
+@pytest.mark.parametrize("address", ["10.0.0.1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "224.0.0.1"])
+def test_addresses_that_stand_for_private_ones(address):
+    with pytest.raises(PrivateAddressError):
+        require_public(address)
+
+
+@pytest.mark.parametrize(
+    ("tag", "is_taken"),
+    [
+        ("all", True),
+        ("noai", False),
+        ("nofollow, NoImageAI", False),
+        ("otherbot: noindex", True),
+        ("shardgen: noindex", False),
+    ],
+)
+def test_x_robots_tag_is_obeyed(web, tag, is_taken):
+    url = f"{web.url}/with/X-Robots-Tag/{tag}/a.png"
+    assert (fetch(url) == [PICTURE]) == is_taken and fetch(url, ignore_robots=True) == [PICTURE]
+
+
+def test_a_redirect_to_a_card_is_no_picture(web):
+    web.redirects |= {"/1.png": "/removed.png", "/2.png": "/cdn/2.png", "/missing-dog.png": "/cdn/missing-dog.png"}
+    gone, *moved = fetch(*(web.url + path for path in web.redirects))
+    assert "is gone" in gone and moved == [PICTURE] * 2
+
+
+def test_a_compressed_body_is_unpacked_only_up_to_a_limit(web, monkeypatch):
+    monkeypatch.setattr(links, "MAX_INFLATED_BYTES", 1 << 20)
+    good, bomb = (f"/with/Content-Encoding/gzip/{name}" for name in "ab")
+    web.files |= {good: gzip.compress(PICTURE), bomb: gzip.compress(bytes(2 << 20))}
+    assert fetch(web.url + good) == [PICTURE]
+    with pytest.raises(InvalidRowError, match="unpacks to over"):
+        fetch(web.url + bomb)
+
+
+def test_untidy_urls_are_fetched_and_no_signature_is_shown(job, web, tmp_path, smolvlm_folder):
+    untidy = [f" {web.url}/a b.png\n", f'"HTTP://{web.host}/é.png"', f"{web.url}/c.png?a=1&amp;b=2#top"]
+    web.files["/a%20page.png?a=b%20c&Signature=secret"] = b"<html>"
+    signed = [f"{web.url}/{path}?a=b c&Signature=secret" for path in ("404/a b.png", "a page.png")]
+    write_shard(tmp_path / "in/a.parquet", image=untidy + signed)
+    outcome = job(model=smolvlm_folder, prompt="a", allow_host=web.host)
+    assert outcome.column("cause")[3:] == ["media_unreadable", "media_undecodable"] and web.times("c.png?a=1&b=2")
+    assert len(set(outcome.column("generated_text")[:3]) - {None}) == 1
+    assert "secret" not in json.dumps([outcome.events, outcome.column("error")])

@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 
+from shardgen.cli.main import main
 from support import interface
 from support.jobs import status_of
 
@@ -53,7 +56,7 @@ def test_a_folder_that_the_first_release_left_half_done_resumes(job, old, tmp_pa
     assert 10 < before["rows_done"] < before["rows"] == 20 and before["errors"]
     outcome = job(**settings)
     assert outcome.code == 0 and outcome.end["rows_generated"] == 20 - before["rows_done"]
-    assert outcome.table == job(**settings | {"output": tmp_path / "fresh"}).table
+    assert outcome.table == job(**settings | {"output": tmp_path / "fresh"}).table.drop_columns("cause")
     assert status_of(settings["output"])["audit"]["ok"]
     assert not [*settings["output"].glob("_shardgen/running/*"), *settings["output"].glob("_shardgen/crashes/*")]
 
@@ -63,7 +66,7 @@ def test_where_a_reading_was_corrected_finished_rows_stay_and_the_rest_get_the_n
     folder = shutil.copytree(RELEASE / "corrected", tmp_path / "release", copy_function=shutil.copy)
     settings = {"input": folder / "input", "output": folder / "output", "model": old["model"], "max_failed": 1}
     before, outcome = pq.read_table(settings["output"]), job(**settings)
-    fresh = job(**settings | {"output": tmp_path / "fresh"}).table.to_pylist()
+    fresh = job(**settings | {"output": tmp_path / "fresh", "temperature": 0}).table.to_pylist()
     assert outcome.code == 0 and status_of(settings["output"])["audit"]["ok"]
     for name in ("generated_text", "status", "prompt_tokens"):
         assert outcome.column(name) == before[name].to_pylist() + [row[name] for row in fresh[4:]]
@@ -74,9 +77,61 @@ def test_where_a_reading_was_corrected_finished_rows_stay_and_the_rest_get_the_n
 
 def test_a_program_for_the_first_release_sees_what_it_saw_then(old, tmp_path):
     printed = subprocess.check_output([sys.executable, RELEASE / "program.py", old["model"], tmp_path])
-    assert json.loads(printed) == json.loads((RELEASE / "printed.json").read_text())
+    seen = json.loads(printed)
+    assert [row.pop("cause") for row in seen["rows"]] == ["token_limit", "missing_value", "token_limit"]
+    assert seen == json.loads((RELEASE / "printed.json").read_text())
 
 
 def test_all_of_the_released_interface_is_still_there():
     released = set((RELEASE / "interface.txt").read_text().splitlines())
-    assert len(released) > 300 and released - set(interface.facts()) == set()
+    # CHANGELOG.md has the upgrade step for each of these.
+    events = "columns_missing|columns_unused|media_column_unused|row_remark|same_prompt_for_all"
+    gone = rf"event ({events})\b|.*media_placeholders"
+    assert (
+        len(released) > 300
+        and {fact for fact in released - set(interface.facts()) if not re.match(gone, fact)} == set()
+    )
+
+
+GUESSED = Path(__file__).with_name("c98bc47")
+
+
+@pytest.fixture
+def begun(tmp_path):
+    """Half-done jobs whose input is now read in another way, or refused. The copy gives every file a new time."""
+    folder = shutil.copytree(GUESSED, tmp_path / "release", copy_function=shutil.copy)
+    jobs = json.loads((folder / "settings.json").read_text())
+    return {
+        name: {"input": folder / name / "input", "output": folder / name / "output", "model": folder / "model", **own}
+        for name, own in jobs.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["photos", "table", "polish", "batch", "tar"])
+def test_a_job_that_was_begun_on_a_guess_resumes_with_it(job, begun, name):
+    before = pq.read_table(begun[name]["output"])
+    outcome = job(**begun[name])
+    assert (outcome.code, len(outcome.table)) == (0, 4) and outcome.table.slice(0, len(before)) == before
+    assert status_of(outcome.output)["audit"]["ok"] and job(**begun[name]).end["rows_generated"] == 0
+    texts = outcome.column("generated_text")
+    if name == "table":  # its marks stay text
+        assert len(set(texts)) == len(set(outcome.column("prompt_tokens"))) == 1
+    if name == "batch":  # it stays greedy
+        assert texts[2:] == [texts[0], "a"]
+
+
+def test_overwriting_all_of_such_a_job_makes_it_a_new_one(job, begun):
+    outcome = job(**begun["batch"], overwrite=True, system="Be brief.")
+    assert (
+        "cause" in outcome.table.column_names
+        and outcome.column("generated_text")[0] != outcome.column("generated_text")[2]
+    )
+    assert job(**begun["table"], overwrite=True, system="Be brief.").code == 2
+
+
+def test_its_export_knows_a_replaced_picture_by_its_size(job, begun):
+    folder, output = begun["photos"]["input"], job(**begun["photos"]).output
+    (folder / "0.png").write_bytes((folder / "0.png").read_bytes() + b"more")
+    statuses = ["--status", "ok", "--status", "truncated"]
+    done = CliRunner().invoke(main, ["export", str(output), "--format", "txt", "--extension", "caption", *statuses])
+    assert done.exit_code == 4 and sorted(path.stem for path in folder.glob("*.caption")) == ["1", "2", "3"]

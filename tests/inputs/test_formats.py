@@ -36,15 +36,14 @@ def test_all_forms_give_the_same_answers(job, tmp_path, monkeypatch):
     datasets.load_from_disk(tmp_path / "saved").map(dict)  # leaves a file of its own there
     inputs += [tmp_path / "a.tsv", tmp_path / "saved"]
 
-    outcome = job(input=inputs, shard_rows=2)
+    outcome = job(input=inputs, shard_rows=2, temperature=0)
     answers = outcome.table.group_by(["id", "generated_text"]).aggregate([("row", "count")])
     assert outcome.code == 0 and sorted(answers["id"].to_pylist()) == [row["id"] for row in ROWS]
     assert set(answers["row_count"].to_pylist()) == {len(inputs)}
     assert "40 rows repeat an earlier row's id" in outcome.events.named("repeated_ids")[0]["message"]
-    assert "not used" in outcome.events.named("input_remark")[0]["message"]
     audit = status_of(outcome.output)["audit"]
     assert audit["ok"] and "'000'" in audit["remarks"][0]
-    assert not job(input=inputs).events.named("model_loaded")
+    assert not job(input=inputs, temperature=0).events.named("model_loaded")
     job(input=inputs[1], output=tmp_path / "hub")
     write_lines(inputs[0], [*ROWS, {"id": "new", "prompt": "more"}])
     assert "has changed" in job(input=inputs[1], output=tmp_path / "hub").end["error"]
@@ -112,9 +111,9 @@ def test_values_reach_the_model_as_their_writers_meant_them(job, tmp_path):
 
 def test_an_export_in_the_input_folder_is_not_input_and_no_images_is_no_picture(job, tmp_path):
     write_lines(tmp_path / "in/a.jsonl", [{"prompt": "a"}, {"images": []}])
-    assert job(prompt="look").column("status")[1] == "invalid"
+    assert job(prompt="look", prompt_column="prompt").column("status")[1] == "invalid"
     list(export_results(str(tmp_path / "out"), None, str(tmp_path / "in/all.csv"), (), False))
-    assert not job(prompt="look").events.named("model_loaded")
+    assert not job(prompt="look", prompt_column="prompt").events.named("model_loaded")
 
 
 def test_inline_pictures_in_json_are_used_and_not_carried(job, tmp_path, smolvlm_folder):
@@ -130,7 +129,7 @@ def test_inline_pictures_in_json_are_used_and_not_carried(job, tmp_path, smolvlm
             ],
         ).with_name("a.png")
     )
-    outcome = job(model=smolvlm_folder, prompt="unused")
+    outcome = job(model=smolvlm_folder)
     assert len(set(outcome.column("generated_text"))) == 1 and outcome.column("row") == [0, 1, 2]
     assert url[30:60] not in str(outcome.table.to_pylist())
 
@@ -142,7 +141,6 @@ def folder_job(job, tmp_path, smolvlm_folder):
         picture(number).save(tmp_path / "in" / name)
     (tmp_path / "in/c.mkv").write_bytes(noise_clip())
     (tmp_path / "in/bad.jpg").write_text("<html>")
-    (tmp_path / "in/notes.csv").write_text("a,b\n1,2\n")
     return lambda **settings: job(**{"model": smolvlm_folder, "prompt": "hi", "output": tmp_path / "in/out"} | settings)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -13,17 +12,17 @@ from shardgen.errors import BadJobError
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
+from shardgen.inputs.readings import check_file
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
 from shardgen.inputs.template import Template
-from shardgen.inputs.unused_columns import first_rows_of, warnings_of_unused
 from shardgen.llm.ordering import by_media
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.fingerprint import settings_used
 from shardgen.outputs.schema import input_columns, unify_schema
 from shardgen.prepare.preparer import Preparer
 from shardgen.records import Item, Request
-from shardgen.settings import JobSpec
+from shardgen.settings import JobSpec, as_flag
 from shardgen.stores.location import Stores
 from support import tiny
 from support.jobs import write_shard
@@ -74,7 +73,8 @@ def read_all(tmp_path_factory):
         columns, location = Columns.of(dict(spec) | {"prompt_template": template}), stores.at(str(folder / name))
         file = inspect_file(location, location.stat(), name, columns.read_options(None))
         schema, repeats, items = unify_schema([file], columns), RepeatedIds(), []
-        list(warnings_of_unused(name, file.schema, columns, partial(first_rows_of, file)) if file.rows else ())
+        with suppress(BadJobError):
+            check_file(file, columns, as_flag)
         for first, batch in RowReader().read(file, 0, file.rows):
             RowHash().add(batch)
             repeats.add(input_columns(batch, first, file, columns, schema)[0])

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from shardgen import Generator, Request
 from shardgen.cli.main import main
 from shardgen.prepare import clip_cache, media
+from shardgen.stores import digests
 from shardgen.stores.remote import RemoteStore
 from support.jobs import status_of, write_shard
 from support.media import clip, encoded, noise_clip, picture
@@ -31,7 +32,8 @@ def put(folder, files):
 
 
 def export(outcome, *more):
-    return CliRunner().invoke(main, ["export", str(outcome.output), "--format", "txt", *ANY_ANSWER, *more])
+    form = [] if "--format" in more else ["--format", "txt", "--keep-lines"]
+    return CliRunner().invoke(main, ["export", str(outcome.output), *form, *ANY_ANSWER, *more])
 
 
 def test_sidecars_are_columns_when_a_template_names_them(caption, tmp_path, smolvlm_folder):
@@ -62,7 +64,7 @@ def test_only_files_without_a_sidecar_are_done_also_after_an_export(caption, tmp
         "--text-template",
         "ohwx, {generated_text}",
     ]
-    export(caption(**settings, limit=2), *options, "--overwrite")
+    assert export(caption(**settings, limit=2), *options, "--partial").exit_code == 0
     put(folder, {"e.png": 4, "f.png": 5, "f.caption": "mine"})
     outcome = caption(**settings)
     assert outcome.end["rows_generated"] == 2 and outcome.column("id") == ["b.png", "c.png", "d.png", "e.png"]
@@ -115,7 +117,7 @@ def test_a_sidecar_goes_beside_a_path_inside_messages(caption, tmp_path):
 )
 @pytest.mark.parametrize("settings", [{"prompt": "A {}"}, {"prompt_template": "A {text}"}], ids=list)
 def test_an_image_folder_needs_no_flags(caption, tmp_path, smolvlm_folder, metadata, settings):
-    put(tmp_path / "in/train", {"a.png": 0, "b.mkv": noise_clip(), "unlisted.png": 1} | metadata)
+    put(tmp_path / "in/train", {"a.png": 0, "b.mkv": noise_clip()} | metadata)
     outcome = caption(**settings)
     first, second = [settings.get("prompt") or f"A {text}" for text in ("cat", "dog")]
     expected = Generator(smolvlm_folder, max_new_tokens=6).generate(
@@ -123,8 +125,9 @@ def test_an_image_folder_needs_no_flags(caption, tmp_path, smolvlm_folder, metad
     )
     assert outcome.column("generated_text") == [result.generated_text for result in expected]
     assert (outcome.column("id"), outcome.column("input_text")) == (["train/a.png", "train/b.mkv"], ["cat", "dog"])
-    assert ["unlisted.png" in event["message"] for event in outcome.events.named("files_passed_over")] == [True]
     assert "2 .txt files written" in export(outcome).stderr and status_of(outcome.output)["audit"]["ok"]
+    put(tmp_path / "in/train", {"unlisted.png": 1})
+    assert "unlisted.png has no row in metadata" in caption(**settings, output=tmp_path / "b").end["error"]
 
 
 def test_a_job_that_has_read_img2datasets_parquet_goes_on_with_it(job, tmp_path):
@@ -132,7 +135,10 @@ def test_a_job_that_has_read_img2datasets_parquet_goes_on_with_it(job, tmp_path)
     job(prompt_template="{caption}", limit=1)
     write_tar(tmp_path / "in/0.tar", samples(2))
     assert job(prompt_template="{caption}").column("source") == ["0.parquet"] * 2
-    assert job(prompt_column="caption", output=tmp_path / "named").column("source") == ["0.parquet"] * 2
+    assert (
+        job(prompt_template="{caption}", image_column="url", max_failed=1, output=tmp_path / "named").column("source")
+        == ["0.parquet"] * 2
+    )
 
 
 def test_partitions_below_the_input_are_carried_by_new_jobs(job, caption, tmp_path):
@@ -152,11 +158,12 @@ def test_segments_of_a_clip_in_a_store_get_their_own_answers_from_one_download(c
     fsspec.filesystem("memory").pipe_file(f"{root}/a.mkv", data := clip(frames, rate=1))
     for module in (clip_cache, media):
         monkeypatch.setattr(module, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(digests, "BLOCK_BYTES", 1000)
     read, taken = RemoteStore.read, Counter()
     monkeypatch.setattr(RemoteStore, "read", lambda self, *a: taken.update({a[0]: len(got := read(self, *a))}) or got)
     lines = ["0,4", "00:04,8.0", "8,", "12,14", "soon,"]
     put(tmp_path / "in", {"a.csv": "video,from,to\n" + "".join(f"{root}/a.mkv,{line}\n" for line in lines)})
-    outcome = caption(prompt="a", start_column="from", end_column="to")
+    outcome = caption(prompt="a", start_column="from", end_column="to", media_root=root)
     write_shard(tmp_path / "cut/a.parquet", video=[clip(frames[start : start + 4], rate=1) for start in (0, 4, 8)])
     expected = caption(prompt="a", input=tmp_path / "cut", output=tmp_path / "expected").column("generated_text")
     assert outcome.column("generated_text")[:3] == expected and len(set(expected)) == 3

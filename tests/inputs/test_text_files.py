@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import ReadOptions, RowReader, inspect_file
+from shardgen.inputs.readers import jsonl
 from shardgen.inputs.readers.base import PROBLEM
 from shardgen.stores.location import Stores
 
@@ -17,14 +19,16 @@ CSV = 'id,prompt\n007,"Café, ""to go""\n€5"\n1e3,NA\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def opened(path, content):
+def opened(path, content, encoding=None):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     location = Stores().at(str(path))
-    return inspect_file(location, location.stat(), path.name, ReadOptions(["id", "prompt", "messages"]))
+    return inspect_file(
+        location, location.stat(), path.name, ReadOptions(["id", "prompt", "messages"], encoding=encoding)
+    )
 
 
-def read(path, content):
-    file = opened(path, content)
+def read(path, content, encoding=None):
+    file = opened(path, content, encoding)
     rows = [row for _, batch in RowReader().read(file, 0, file.rows) for row in batch.to_pylist()]
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
@@ -108,13 +112,13 @@ def test_a_bad_line_costs_only_its_own_row(tmp_path, name, content, problem):
     [
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', "line 2 has a quote"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns called prompt"),
-        ("a.csv", b"prompt\n\xcf\xf0\xe8\xe2\xe5\xf2\n", "code page"),
+        ("a.tsv", "cat.jpg\ta cat\ncup.jpg\ta cup\n", "no header"),
         ("a.csv", CSV.encode("utf-16")[:-1], "cut off"),
         ("a.csv", b"PK\x03\x04", "Excel"),
         ("a.csv", "<!DOCTYPE html>", "HTML"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-20], "a.csv.gz"),
-        ("a.json", json.dumps(ROWS), "an object a line"),
-        ("a.json", json.dumps(ROWS, indent=1), "an object a line"),
+        ("a.json", json.dumps(ROWS)[:-9], "cut off"),
+        ("a.json", json.dumps({"rows": ROWS}, indent=1), "an object a line"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, content, message):
@@ -143,3 +147,44 @@ def test_ranges_of_a_text_file(tmp_path):
         assert [int(n) for _, rows in reader.read(file, start, stop) for n in rows["id"].to_pylist()] == [
             *range(start, stop)
         ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Napiš báseň o řece"),
+        ("cp1250", "Opisz zdjęcie w języku polskim"),
+        ("cp1252", "Décris la scène à l'été"),
+        ("cp1252", "¿Qué es el niño?"),
+        ("cp1251", "Опиши эту картинку"),
+        ("cp932", "この画像を説明してください"),
+    ],
+)
+def test_code_pages_are_told_apart_however_late_their_letters_come(tmp_path, encoding, text):
+    content = "prompt\n" + "Describe the cat\n" * 20_000 + f"{text}\n"
+    assert read(tmp_path / "a.csv", content.encode(encoding))[-1] == {"prompt": text}
+
+
+def test_a_named_encoding_wins_except_over_a_byte_order_mark(tmp_path):
+    for encoding in ("cp850", "utf-8-sig", "utf-16"):
+        assert read(tmp_path / "a.csv", "prompt\nGröße\n".encode(encoding), "cp850") == [{"prompt": "Größe"}]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_read_in_pieces(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(jsonl, "PIECE_CHARACTERS", 7)
+    text = json.dumps(ROWS * 3, indent=indent)
+    assert read(tmp_path / "a.json", text) == read(tmp_path / "a.json.xz", lzma.compress(text.encode())) == ROWS * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "whole"),
+    [
+        ("id,prompt,topic\n1,a,x\n2,half a\nprompt,y\n3,c,z\n", ["1", "3"]),
+        ("id,prompt\n1,a\n2,half a\nprompt\n3,c\n", ["1", "3"]),
+        ("prompt,id\na,1\nhalf a\nprompt,2\nc,3\n", ["1", "3"]),
+        ("id,prompt\n1,a\n2\n3,c\n", ["1", "3"]),
+    ],
+)
+def test_no_half_of_a_row_that_a_line_break_has_cut_is_a_request(tmp_path, text, whole):
+    assert [row["id"] for row in read(tmp_path / "a.csv", text) if PROBLEM not in row] == whole

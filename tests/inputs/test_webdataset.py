@@ -18,7 +18,7 @@ from shardgen.inputs.readers.tar import DamagedTarError, read_samples
 from shardgen.stores import remote
 from shardgen.stores.local import LocalStore
 from shardgen.stores.location import Stores
-from support.jobs import files_at, run_command, status_of
+from support.jobs import files_at, run_command, status_of, write_shard
 from support.media import encoded, noise_clip, picture
 from support.tars import read_back, samples, tar_bytes, write_tar
 
@@ -165,7 +165,11 @@ def test_a_damaged_tar_costs_only_its_remaining_rows_until_it_is_mended(caption,
         outcome = caption()
         assert (outcome.code, outcome.end["rows_generated"]) == (4, rows) and "a.tar" in outcome.end["error"]
     assert outcome.events.named("damaged_input") and "a.tar" in status_of(outcome.output)["audit"]["problems"][0]
-    assert "end early" in export(outcome, tmp_path / "new").stderr and len(read_back(tmp_path / "new/a.tar")) == 3
+    assert export(outcome, tmp_path / "new").exit_code == 2 and not (tmp_path / "new").exists()
+    assert (
+        "end early" in export(outcome, tmp_path / "new", "--partial").stderr
+        and len(read_back(tmp_path / "new/a.tar")) == 3
+    )
     path.write_bytes(whole)
     outcome = caption()
     assert (outcome.code, outcome.end["rows_generated"], outcome.table) == (0, 6, expected)
@@ -214,7 +218,7 @@ def test_an_export_is_the_same_tars_with_the_answers(caption, tmp_path):
     write_tar(tmp_path / "in/sub/b.tgz", samples(2, 4), "w:gz")
     outcome, new = caption(), tmp_path / "new"
     answers = dict(zip(outcome.column("id"), outcome.column("generated_text"), strict=True))
-    assert "2 tars written" in (told := export(outcome, new).stderr) and "1 samples were left out" in told
+    assert "2 tars written" in (told := export(outcome, new).stderr) and "1 were left out" in told
     read = read_back(new / "a.tar", new / "sub/b.tgz")
     assert {sample["__key__"]: sample["txt"].decode() for sample in read} == {k: v for k, v in answers.items() if v}
     assert all(read[0][field] == members[f"00000.{field}"] for field in ("jpg", "json"))
@@ -269,14 +273,78 @@ def test_an_export_refuses_other_pictures_in_a_tar_of_the_same_size(caption, tmp
     assert done.exit_code == 2 and "has changed" in done.stderr and not (tmp_path / "new/a.tar").exists()
 
 
-def test_links_and_pictures_that_share_a_key_are_warned_of_and_a_late_value_costs_only_itself(caption, tmp_path):
-    members = {name: data for name, data in samples(66).items() if not name.startswith("00065.j")}
-    members |= {"00065.json": b'{"width": 1.5}'} | {f"00065.{n}.jpg": members["00000.jpg"] for n in "ab"}
-    with tarfile.open(write_tar(tmp_path / "in/a.tar", members), "a") as archive:
+def test_a_later_sample_changes_no_carried_value(caption, tmp_path):
+    members = samples(67) | {"00065.json": b'{"width": 0.93}', "00066.json": b'{"width": "01067"}'}
+    write_tar(tmp_path / "in/a.tar", members)
+    outcome = caption(max_new_tokens=1)
+    assert outcome.column("input_width")[64:66] == [64, 0.93] and outcome.column("cause")[65:] == [
+        "token_limit",
+        "bad_value",
+    ]
+    assert "'01067', does not fit" in outcome.column("error")[66]
+    assert caption(max_new_tokens=1, ignore_column="width", retry_failed=True).column("status")[66] != "invalid"
+
+
+def test_a_link_is_a_row_that_says_so(caption, tmp_path):
+    with tarfile.open(write_tar(tmp_path / "in/a.tar", samples(2)), "a") as archive:
         link = tarfile.TarInfo("same.jpg")
         link.type, link.linkname = tarfile.LNKTYPE, "00000.jpg"
         archive.addfile(link)
-    outcome = caption(max_new_tokens=1)
-    said = " ".join(event["message"] for event in outcome.events.named("input_remark"))
-    assert "skipped, such as same.jpg" in said and "one row, 00065" in said
-    assert outcome.column("input_width") == [*range(65), None]
+    assert "--hard-dereference" in caption().column("error")[2]
+
+
+@pytest.mark.parametrize(
+    ("names", "is_merged"),
+    [
+        (["Shot at 10.15.30.png", "Shot at 10.48.02.png"], True),
+        (["cat.1.png", "cat.2.png"], True),
+        (["photo.png", "photo.2.png"], True),
+        (["a.left.png", "a.left.txt", "a.right.png", "a.right.txt"], True),
+        (["007.0.png", "007.1.png"], False),
+        (["a.left.png", "a.right.png", "a.txt"], False),
+        (["a.png", "a.seg.png"], False),
+    ],
+)
+def test_pictures_that_only_their_dots_make_one_sample_get_no_answer(caption, tmp_path, names, is_merged):
+    write_tar(tmp_path / "in/a.tar", {name: encoded(picture()) if "png" in name else b"text" for name in names})
+    (error,) = caption(max_failed=1).column("error")
+    assert ("fall into one sample" in (error or "")) == is_merged
+
+
+@pytest.mark.parametrize(
+    ("stem", "settings", "kind"),
+    [("frames.", {}, "video"), ("page", {}, "images"), ("v", {"video_column": "v"}, "video")],
+)
+def test_numbered_members_go_in_the_order_of_their_numbers(caption, tmp_path, stem, settings, kind):
+    frames = [encoded(picture(number)) for number in range(12)]
+    write_tar(tmp_path / "in/a.tar", sorted((f"a.{stem}{number}.png", frame) for number, frame in enumerate(frames)))
+    write_shard(tmp_path / "table/a.parquet", **{kind: [frames]})
+    small = {"processor_option": {"do_image_splitting": False}, "token_ids": True}
+    expected = caption(input=tmp_path / "table", output=tmp_path / "b", **small).column("token_ids")
+    assert caption(**settings, **small).column("token_ids") == expected != [None]
+
+
+def test_an_unsorted_tar_is_named_before_any_row_goes_without_its_text(caption, tmp_path):
+    for count, code in ((4, 2), (300, 4)):
+        write_tar(tmp_path / "in/a.tar", sorted(samples(count).items(), key=lambda pair: pair[0].endswith("txt")))
+        outcome = caption(prompt=None, prompt_template="Alt: {txt?}")
+        assert (outcome.code, outcome.end["rows_generated"]) == (code, 0) and "--sort=name" in outcome.end["error"]
+
+
+def test_xz_is_read_and_written(caption, tmp_path):
+    write_tar(tmp_path / "in/a.tar.xz", samples(2), "w:xz")
+    assert export(caption(input=tmp_path / "in/a.tar.xz"), tmp_path / "new").exit_code == 0
+    with tarfile.open(tmp_path / "new/a.tar.xz", "r:xz") as archive:
+        assert sorted(archive.getnames()) == sorted(samples(2))
+
+
+def test_an_export_mends_its_own_tars_and_keeps_others(caption, tmp_path):
+    write_tar(tmp_path / "in/a.tar", samples(5))
+    new, target = tmp_path / "new", tmp_path / "new/a.tar"
+    assert export(caption(limit=2), new, "--partial").exit_code == 0
+    assert export(outcome := caption(), new).exit_code == 0 and len(read_back(target)) == 5
+    whole = target.read_bytes()
+    target.write_bytes(whole[:3000])
+    assert export(outcome, new).exit_code == 0 and target.read_bytes() == whole
+    mine = write_tar(target, samples(1)).read_bytes()
+    assert export(outcome, new).exit_code == 4 and target.read_bytes() == mine

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,6 +40,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
     operation |= {"media_root", "allow_host", "heartbeat_file", "termination_log"}
     operation |= {"fetch_concurrency", "fetch_per_host", "fetch_timeout", "fetch_retries", "user_agent"}
     operation |= {"require_progress", "workers", "ray", "worker_count", "worker_index"}
+    operation |= {"ignore_robots", "keep_removed"}
     assert set(JobSpec.model_fields) == {*ANSWER_SETTINGS, *identity, *speed, *operation}
 
 
@@ -114,6 +116,7 @@ def test_a_file_that_grew_or_shrank(job, tmp_path, path, rows, generated, number
 
 def test_a_changed_setting_redoes_only_shards_that_used_it_and_keeps_other_files(job, tmp_path, path):
     write_shard(tmp_path / "in/b.parquet", prompt=["own", None])
+    job = partial(job, prompt_column="prompt")
     job(prompt="first")
     mine = [
         write_shard(tmp_path / "out/mine.parquet", x=[1]),

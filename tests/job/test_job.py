@@ -37,7 +37,7 @@ def test_each_shard_gets_one_file_with_its_rows_in_order(engine, job, tmp_path, 
 
 def test_events_are_stamped_and_hold_no_text(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=["row-secret", "long-secret" * 200, None])
-    outcome = job(prompt="job-secret", system="system-secret")
+    outcome = job(prompt="job-secret", prompt_column="prompt", system="system-secret")
     names = [event["event"] for event in outcome.events if event["event"] != "progress"]
     assert names[:4] == ["job_start", "kernel_check", "model_loaded", "shard_start"] and "shard_end" in names
     assert all({"utc", "level", "run_id", "worker"} <= event.keys() for event in outcome.events)
@@ -71,7 +71,7 @@ def test_bad_rows_are_invalid_and_cost_no_other_row(job, tmp_path, smolvlm_folde
         image=[good, b"", good[:50], None, good, None, good],
         max_new_tokens=[1, None, None, None, None, 2, -1],
     )
-    outcome = job(model=smolvlm_folder, prompt="describe", max_failed=1)
+    outcome = job(model=smolvlm_folder, prompt="describe", prompt_column="prompt", max_failed=1)
     rows = outcome.table.drop_columns("input_prompt").to_pylist()
     assert outcome.code == 0 and [row["completion_tokens"] for row in rows] == [1, 0, 0, 0, 0, 2, 0]
     causes = {1: "empty", 2: "cannot read", 3: "image is missing", 4: "UTF-8", 6: "max_new_tokens"}
@@ -119,7 +119,7 @@ def test_a_stretch_of_bad_rows_stops_no_run_that_starts_in_it(job, tmp_path, smo
     picture().save(tmp_path / "a.png")
     write_shard(tmp_path / "in/a.parquet", image=["gone.png" if 300 <= n < 570 else "../a.png" for n in range(900)])
     settings = {"prompt": "look", "max_new_tokens": 1, "processor_option": {"do_image_splitting": False}}
-    outcomes = [job(model=smolvlm_folder, **settings, **more) for more in runs]
+    outcomes = [job(model=smolvlm_folder, media_root=tmp_path, **settings, **more) for more in runs]
     assert [outcome.code for outcome in outcomes] == [0] * len(runs)
     assert len(outcomes[-1].table) == 900 and outcomes[-1].column("status").count("invalid") == 270
     assert sum(outcome.end["rows_generated"] for outcome in outcomes) == 900
@@ -167,11 +167,6 @@ def test_a_bad_processor_option_value_is_found_before_any_row(job, tmp_path, smo
     write_shard(tmp_path / "in/a.parquet", image=[encoded(picture())])
     outcome = job(model=smolvlm_folder, prompt="look", processor_option={"do_image_splitting": "False"})
     assert outcome.code == 2 and "do_image_splitting" in outcome.end["error"]
-
-
-def test_a_job_prompt_with_nothing_to_look_at_brings_a_warning(job, tmp_path):
-    write_shard(tmp_path / "in/a.parquet", jpg=[b"picture"])
-    assert "--image-column" in job(prompt="describe").events.named("same_prompt_for_all")[0]["message"]
 
 
 def test_a_file_damaged_inside_ends_the_job_after_the_shards_before_it(job, tmp_path):

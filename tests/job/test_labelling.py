@@ -7,23 +7,18 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from shardgen import Generator, Request
-from shardgen.cli.main import main
+from shardgen.engine import output_processor
 from shardgen.tools.report import sample
 from support import tiny
-from support.jobs import prompts, status_of, write_shard
+from support.jobs import prompts, shardgen, status_of, write_shard
 
 HOT = {"temperature": 1, "n": 3}
 ASKS = {"hot": {"prompt_template": "{prompt}", **HOT}, "kind": {"prompt_template": "{prompt}", "choice": ["x", "y"]}}
-
-
-def shardgen(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def rounded(value):
@@ -53,7 +48,7 @@ def test_results_are_the_same_through_checkpoints_and_workers(job, tmp_path, set
 
 def test_samples_are_counted_and_retried(job, tmp_path):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(12))
-    before = job(**HOT, max_new_tokens=20)
+    before = job(**HOT, max_new_tokens=60)
     rows = before.table.to_pylist()
     assert list(rows[0]["samples"][0]) == ["text", "status", "finish_reason", "completion_tokens", "logprob"]
     assert before.end["completion_tokens"] == sum(one["completion_tokens"] for row in rows for one in row["samples"])
@@ -62,7 +57,8 @@ def test_samples_are_counted_and_retried(job, tmp_path):
         job(**HOT, max_new_tokens=500, retry_failed=True),
         job(**HOT, max_new_tokens=500, output=tmp_path / "b"),
     )
-    assert {row["status"] for row in rows} == {"ok", "truncated"}
+    mixed = [row for row in rows if [one["status"] for one in row["samples"]][:2] == ["ok", "truncated"]]
+    assert mixed and all(row["status"] == "truncated" and row["error"].startswith("sample 1") for row in mixed)
     for old, new, full in zip(rows, retried.table.to_pylist(), whole.table.to_pylist(), strict=True):
         assert new == (old if old["status"] == "ok" else full)
 
@@ -92,22 +88,18 @@ def test_a_batch_file_is_obeyed_and_its_export_parses_with_openais_types(job, tm
         tmp_path / "in/a.jsonl",
         CHAT | {"temperature": 1, "seed": -1, "n": 2, "logprobs": True, "top_logprobs": 2, "presence_penalty": 0},
         CHAT | {"response_format": form, "max_tokens": 20, "logprobs": True},
-        CHAT | {"response_format": {"type": "json_object"}, "logit_bias": {"1": 5}, "top_p": 0.5},
-        {"prompt": "Once", "logprobs": 1},
+        CHAT | {"response_format": {"type": "json_object"}, "logit_bias": {}, "top_p": 0.5},
+        {"prompt": "Once", "logprobs": 1, "temperature": 0},
         {
             "input": "hi",
             "text": {"format": {"type": "json_schema", "schema": schema}, "verbosity": "low"},
             "max_output_tokens": 20,
         },
-        CHAT | {"n": 2},
+        CHAT | {"n": 2, "temperature": 0},
         CHAT | {"logprobs": False, "n": 1, "stop": None},
     )
-    outcome = job(model=folder)
-    assert "not used: logit_bias, text.verbosity" in remarks(outcome) and "a request's top_p has no effect" in remarks(
-        outcome
-    )
-    plan = json.loads(shardgen("plan", "--input", tmp_path / "in", "--model", folder, "--json").stdout)
-    assert plan["bad_rows"] == 1 and any("top_p" in warning for warning in plan["warnings"])
+    outcome = job(model=folder, ignore_option="text.verbosity")
+    assert json.loads(shardgen("plan", "--input", tmp_path / "in", "--model", folder, "--json").stdout)["bad_rows"] == 2
     lines = list(map(json.loads, shardgen("export", outcome.output, "--format", "openai").stdout.splitlines()))
     assert [line["custom_id"] for line in lines] == [f"r{n}" for n in range(7)] and len(
         {line["id"] for line in lines}
@@ -137,12 +129,50 @@ def test_a_batch_file_is_obeyed_and_its_export_parses_with_openais_types(job, tm
     ]
 
 
-def test_an_export_of_several_answers_has_the_first_ones_own_status(job, tmp_path):
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"], other=[None])
-    outcome = job(ask={"kind": ASKS["kind"], "more": "{other}"}, max_failed=1)
-    done = shardgen("export", outcome.output, "--format", "openai")
-    (choice,) = json.loads(done.stdout)["response"]["body"]["choices"]
-    assert outcome.column("status") == ["invalid"] and choice["finish_reason"] == "stop" and "not more" in done.stderr
+def test_several_answers_do_not_fit_a_line_of_openais_format(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    done = shardgen("export", job(ask={"one": "{prompt}", "two": "{prompt}!"}).output, "--format", "openai")
+    assert done.exit_code == 2 and "one, two" in done.stderr and not done.stdout
+
+
+def test_lines_follow_openais_api_and_vllms_options(job, tmp_path, llama_folder):
+    schema, tool = {"enum": [[1], [2]]}, {"type": "function", "function": {"name": "f"}}
+    begun = [*CHAT["messages"], {"role": "assistant", "content": "It is"}]
+    write_batch(
+        tmp_path / "in/a.jsonl",
+        CHAT | {"n": 3, "model": "any", "user": "me"},
+        CHAT | {"guided_json": json.dumps(schema)},
+        CHAT | {"guided_choice": ["a|b", " c"]},
+        CHAT | {"structured_outputs": {"json": schema}},
+        CHAT | {"structured_outputs": {"regex": "[0-9]{3}"}},
+        {"messages": begun, "continue_final_message": True, "add_generation_prompt": False, "temperature": 0},
+        {"prompt": "Once", "guided_regex": " up \\n"},
+        CHAT | {"tools": [tool], "tool_choice": tool},
+        CHAT | {"frequency_penalty": 1},
+        CHAT | {"structured_outputs": {"grammar": "root ::= 1"}},
+        {"messages": begun},
+    )
+    outcome = job(max_new_tokens=8, token_ids=True)
+    _, first, chosen, second, digits, _, completion, *_ = texts = outcome.column("generated_text")
+    assert len({sample["text"] for sample in outcome.column("samples")[0]}) == 3
+    assert {first, second} <= {"[1]", "[2]"} and chosen in ("a|b", " c") and re.fullmatch(r"\d{3}", digits)
+    (prefixed,) = Generator(llama_folder, max_new_tokens=8, answer_prefix="It is").generate("hi")
+    assert outcome.column("token_ids")[5] == prefixed.token_ids and "It is" not in texts[5] and completion == " up \n"
+    assert outcome.column("cause")[7:] == ["option_unsupported"] * 3 + ["bad_messages"]
+    assert "--ignore-option tool_choice --ignore-option tools" in outcome.column("error")[7]
+    again = job(max_new_tokens=8, token_ids=True, retry_failed=True, ignore_option=["tools", "tool_choice"])
+    assert again.column("status")[7:9] in (["ok", "invalid"], ["truncated", "invalid"])
+
+
+def test_sampled_rows_that_repeat_an_id_and_a_prompt_differ_on_any_worker(job, tmp_path, llama_folder):
+    for name in "ab":
+        write_shard(tmp_path / f"in/{name}.parquet", id=[1, 1, 2], prompt=["hi", "hi", name])
+    alone = job(temperature=1).column("generated_text")
+    for index in (1, 0):
+        shared = job(temperature=1, output=tmp_path / "b", shard_rows=1, worker_count=2, worker_index=index)
+    assert len(set(alone)) == 6 and shared.column("generated_text") == alone
+    twins = Generator(llama_folder, temperature=1, max_new_tokens=6).generate([Request("hi", id=1)] * 2)
+    assert alone[0] == twins[0].generated_text != twins[1].generated_text and twins[1].id == 1
 
 
 def test_a_flag_wins_over_a_lines_option_and_is_part_of_the_job(job, tmp_path):
@@ -154,7 +184,7 @@ def test_a_flag_wins_over_a_lines_option_and_is_part_of_the_job(job, tmp_path):
     assert (
         greedy.column("generated_text") == table.column("generated_text") and "samples" not in table.table.schema.names
     )
-    assert "not used, as --temperature decides: temperature" in remarks(greedy)
+    assert "--temperature replaces these options" in remarks(greedy)
     assert [job(**own).code for own in ({"seed": 3}, {"seed": 4}, {"seed": 3, "temperature": 0})] == [0, 2, 2]
     assert job(input=tmp_path / "table", output=tmp_path / "t", temperature=0).code == 0
     write_batch(path, *[CHAT | {"temperature": 2}] * 3)
@@ -166,8 +196,8 @@ def test_a_later_file_is_told_that_the_job_has_no_column_for_its_samples(job, tm
     job()
     write_batch(tmp_path / "in/b.jsonl", CHAT | HOT)
     outcome = job()
-    assert "no column for that; choose another --output: n" in remarks(outcome) and job().code == 0
-    assert len(set(outcome.column("generated_text"))) == 2 and status_of(outcome.output)["audit"]["ok"]
+    assert "no column for the request's n" in outcome.column("error")[1] and job().code == 0
+    assert status_of(outcome.output)["audit"]["ok"]
 
 
 def test_a_batch_job_that_the_first_release_began_obeys_the_options_of_the_rest(job, tmp_path):
@@ -181,11 +211,12 @@ def test_a_batch_job_that_the_first_release_began_obeys_the_options_of_the_rest(
         job(**settings | {"output": tmp_path / "b"}).column("generated_text"),
     )
     assert outcome.end["rows_generated"] == 2 and texts[0] == texts[1] != fresh[0] and texts[2:] == fresh[2:]
-    assert "no column" in remarks(outcome) and job(**settings).code == 0 and status_of(outcome.output)["audit"]["ok"]
+    assert job(**settings).code == 0 and status_of(outcome.output)["audit"]["ok"]
 
 
 def test_the_report_of_a_large_job_has_its_most_doubtful_rows(job, tmp_path, monkeypatch):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(90))
+    monkeypatch.setattr(output_processor, "MIN_CHOICE_MASS", 0)  # a random model's choices hold next to nothing
     outcome = job(choice=["<b>", "abc"])
     monkeypatch.setattr(sample, "MAX_CARDS", 20)
     monkeypatch.setattr(sample, "MAX_DOUBTFUL_CARDS", 10)

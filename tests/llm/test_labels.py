@@ -17,7 +17,7 @@ from shardgen.records import token_bytes
 from support import tiny
 from support.families import Oracle
 from support.media import picture
-from support.oracle import chat_inputs, choice_probs, logprobs_after
+from support.oracle import chat_inputs, choice_logprobs, logprobs_after
 
 MODELS = {"llama": tiny.text_model, "qwen3.5": tiny.qwen3_5, "gemma4": tiny.gemma4, "31B": partial(tiny.gemma4, "31B")}
 # Some start alike, one starts two others, and one is longer than a page and a sliding window.
@@ -35,16 +35,22 @@ def rows_for(processor):
 def test_choices_are_scored_whole(name, engine):
     model, processor = MODELS[name]()
     loaded, (requests, inputs) = LoadedModel(model, processor), rows_for(processor)
-    tokens = [loaded.tokenizer.encode(choice, add_special_tokens=False) for choice in CHOICES]
+    encode = partial(loaded.tokenizer.encode, add_special_tokens=False)
+    tokens = [[tuple(encode(gap + one)) for gap in ("", " ") for one in (name, name.capitalize())] for name in CHOICES]
     results = Generator(model, processor, engine=engine, choice=CHOICES, top_logprobs=2).generate(requests)
     for result, own in zip(results, inputs, strict=True):
-        expected = choice_probs(model, own, tokens, loaded.end_tokens)
+        totals = choice_logprobs(model, own, tokens, [*loaded.end_tokens, *encode(".!,;\n")])
+        expected = totals.softmax(0)
+        assert result.choice_mass == pytest.approx(totals.exp().sum().item(), rel=1e-3)
         # As logarithms, since a random model gives a long choice next to nothing.
         torch.testing.assert_close(
             torch.tensor(result.choice_probs, dtype=float).log(), expected.log(), atol=1e-3, rtol=0
         )
-        assert (result.generated_text, result.status) == (CHOICES[expected.argmax()], "ok")
-        assert result.token_ids[:-1] == tokens[expected.argmax()] and result.prompt_tokens == own["input_ids"].numel()
+        assert (result.generated_text, result.status) == (CHOICES[expected.argmax()], "empty")
+        assert (
+            tuple(result.token_ids[:-1]) in tokens[expected.argmax()]
+            and result.prompt_tokens == own["input_ids"].numel()
+        )
         assert_logprobs(model, own, result)
 
 
@@ -115,13 +121,14 @@ def test_a_choice_follows_the_template_or_the_prefix_and_stays_text():
         ({"choice": ["<|im_end|>"]}, " <|im_end|>", "<|im_end|>"),
     ):
         (result,) = generator.generate("?", **{"choice": ["ab"]} | settings)
-        assert (result.tokens[:-1], result.generated_text, result.choice_probs) == (list(tokens), text, [1])
+        assert "".join(result.tokens[:-1]).strip().lower() == tokens.strip()
+        assert (result.generated_text, result.choice_probs) == (text, [1])
 
 
 def test_a_choice_needs_room_for_itself_and_not_for_the_token_limit(engine):
     generator = Generator(*tiny.text_model(), engine=engine, choice=["a", "b" * 50])
     fits, too_long = generator.generate(["x" * 900, "x" * 980])
-    assert fits.status == "ok" and "the longest choice's 51" in too_long.error and too_long.choice_probs is None
+    assert fits.choice_probs and "the longest choice's 52" in too_long.error and too_long.choice_probs is None
 
 
 def test_logits_that_are_not_finite_give_no_label(engine):
@@ -129,7 +136,7 @@ def test_logits_that_are_not_finite_give_no_label(engine):
     model.model.embed_tokens.weight.data[tokenizer.convert_tokens_to_ids("#")] = torch.nan
     generator = Generator(model, tokenizer, engine=engine, logprobs=True, max_new_tokens=2)
     good, bad = generator.generate(["a", "#"], choice=["x", "y"])
-    assert (good.status, bad.status, bad.generated_text) == ("ok", "error", None) and "NaN" in bad.error
+    assert (good.status, bad.status, bad.generated_text) == ("empty", "error", None) and "NaN" in bad.error
     assert [generator.generate("a", choice=["x", "#"])[0].status, generator.generate("#")[0].status] == ["error"] * 2
 
 

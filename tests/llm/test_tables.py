@@ -87,8 +87,7 @@ def test_misuse_is_named(generator, caplog):
         (lambda: generator.generate_table([{"prompt": "a"}]), "not list"),
         (lambda: generator.generate_table(frame), "no column prompt or messages; it has url"),
         (lambda: generator.generate_table(frame, prompt_template="{uri}"), "did you mean url"),
+        (lambda: generator.generate_table(frame, prompt="Describe it."), "add image_column='url'"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
-    generator.generate_table(frame, prompt="Describe it.", progress=False)
-    assert "does not see what the column url" in caplog.text

@@ -10,7 +10,7 @@ from support.media import encoded, noise_clip, picture
 
 OWN_COLUMNS = [
     *("id", "source", "row", "generated_text", "reasoning", "status", "finish_reason", "error"),
-    *("prompt_tokens", "completion_tokens", "token_ids"),
+    *("prompt_tokens", "completion_tokens", "token_ids", "cause"),
 ]
 
 
@@ -44,7 +44,8 @@ def test_the_schema_is_frozen_by_the_first_run(job, tmp_path):
     outcome = job()
     assert outcome.table.schema == schema and outcome.column("id") == [1, 2]
     assert outcome.column("input_old") == outcome.column("input_n") == [1, None]
-    assert [event["columns"] for event in outcome.events.named("columns_left_out")] == [["new"], ["n"]]
+    assert [event["columns"] for event in outcome.events.named("columns_left_out")] == [["new"]]
+    assert "its n, 'many', does not fit" in outcome.column("error")[1]
 
 
 @pytest.mark.parametrize("ids", [{"id": ["x"]}, {"id": ["007"]}, {"id": [1.5]}, {}], ids=str)
@@ -69,7 +70,7 @@ def test_media_bytes_are_left_out_and_paths_are_kept(job, tmp_path, smolvlm_fold
     )
     (tmp_path / "in/c.png").write_bytes(data)
     write_shard(tmp_path / "in/b.parquet", image=["c.png"])
-    outcome = job(model=smolvlm_folder, prompt="look")
+    outcome = job(model=smolvlm_folder, prompt="look", prompt_column="messages")
     assert not outcome.events.named("row_failed") and "binary" not in str(outcome.table.schema)
     assert outcome.column("input_image") == ["a.png", *none, "c.png"]
     assert outcome.column("input_images") == [None, [None, "b.png"], *none]
@@ -92,13 +93,6 @@ def test_the_image_path_may_be_the_id(job, tmp_path, smolvlm_folder):
     picture().save(tmp_path / "in/a.png")
     plain, named = job(model=smolvlm_folder), job(model=smolvlm_folder, id_column="image", output=tmp_path / "named")
     assert named.column("id") == ["a.png"] and named.column("prompt_tokens") == plain.column("prompt_tokens")
-
-
-def test_a_file_without_a_named_column_brings_a_warning(job, tmp_path):
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"], key=["k"])
-    write_shard(tmp_path / "in/b.parquet", prompt=["b"], Key=["k"])
-    (warning,) = job(id_column="key").events.named("columns_missing")
-    assert (warning["source"], warning["columns"]) == ("b.parquet", ["key"])
 
 
 def test_unusual_columns_are_carried(job, tmp_path):

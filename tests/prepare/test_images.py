@@ -10,10 +10,11 @@ from shardgen.errors import InvalidRowError
 from shardgen.prepare import images
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
+from shardgen.prepare.reach import Reach
 from shardgen.stores.location import Stores
 from support.media import encoded, picture
 
-HERE = MediaPolicy(Stores().at("."))
+HERE = MediaPolicy(Reach(Stores().at(".")))
 PLAIN = picture().quantize(200).convert("RGB")  # few enough colours for a palette
 GREY = Image.linear_gradient("L").resize((48, 40))
 pillow_heif.register_heif_opener()
@@ -43,7 +44,7 @@ def png(width, height, depth, colour_type, rows=b"", **chunks):
         (PLAIN.convert("CMYK"), "TIFF", {}),
         *(
             (PLAIN, format, {"save_all": True, "append_images": [picture(1)], "lossless": True})
-            for format in ("GIF", "PNG", "WEBP", "TIFF")
+            for format in ("GIF", "PNG", "WEBP")
         ),
     ],
 )

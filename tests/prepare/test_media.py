@@ -5,11 +5,16 @@ import pytest
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.images import load_image
 from shardgen.prepare.media import MediaPolicy
+from shardgen.prepare.reach import Reach
 from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 from support.media import encoded, noise_clip, picture
 
-HERE = MediaPolicy(Stores().at("."))
+HERE = MediaPolicy(Reach(Stores().at(".")))
+
+
+def in_folder(path, **more):
+    return MediaPolicy(Reach(Stores().at(str(path)), **more))
 
 
 def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
@@ -17,9 +22,9 @@ def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     (tmp_path / "a.png").write_bytes(data)
     forms = [data, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
     forms += [b"a.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"]
-    assert {load_image(form, MediaPolicy(HERE.folder / str(tmp_path))).tobytes() for form in [*forms, picture()]} == {
-        picture().tobytes()
-    }
+    forms += [base64.b64encode(data).decode(), base64.urlsafe_b64encode(data).decode().rstrip("=")]
+    forms += [base64.encodebytes(data).decode()]
+    assert {load_image(form, in_folder(tmp_path)).tobytes() for form in [*forms, picture()]} == {picture().tobytes()}
 
 
 @pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, Sampling(1, 4))])
@@ -44,7 +49,7 @@ def test_bad_media_is_invalid_with_the_cause(tmp_path, load, value, message):
     (tmp_path / "empty.bin").touch()
     (tmp_path / "page.jpg").write_text("<html>Not found</html>")
     with pytest.raises(InvalidRowError, match=message):
-        load(value, MediaPolicy(HERE.folder / str(tmp_path)))
+        load(value, in_folder(tmp_path))
 
 
 def test_the_limit_on_bytes_holds_before_the_file_is_read(tmp_path):
@@ -62,10 +67,10 @@ def test_a_media_root_confines_paths(tmp_path, path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         picture().save(tmp_path / name)
     (tmp_path / "root/link.png").symlink_to(tmp_path / "outside.png")
-    root, path = HERE.folder / str(tmp_path / "root"), path.format(tmp=tmp_path)
-    assert load_image("inside.png", MediaPolicy(root, [root])) == load_image(path, MediaPolicy(root))
+    root, path = Stores().at(str(tmp_path / "root")), path.format(tmp=tmp_path)
+    assert load_image("inside.png", in_folder(root, roots=[root])) == load_image(path, in_folder(root))
     with pytest.raises(InvalidRowError, match="outside --media-root"):
-        load_image(path, MediaPolicy(root, [root]))
+        load_image(path, in_folder(root, roots=[root]))
 
 
 @pytest.mark.parametrize(
@@ -81,5 +86,5 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch, web, text):
     (tmp_path / "real.mkv").write_bytes(noise_clip())
     (tmp_path / "a.m3u8").write_text(text.format(host=web.host))
     with pytest.raises(InvalidRowError, match="playlist"):
-        load_video("a.m3u8", MediaPolicy(HERE.folder / str(tmp_path), hosts=[web.host]), Sampling(1, 8))
+        load_video("a.m3u8", in_folder(tmp_path, hosts=[web.host]), Sampling(1, 8))
     assert not web.asked

@@ -67,9 +67,9 @@ def test_thinking_is_off(text):
         (Request(" "), "job", "{a} {{ b }}"),
         (Request("own", system="row"), "row", "own"),
         (Request("caf\xe9".encode()), "job", "caf\xe9"),
-        (Request("unused", messages=[turn("user", "said")]), "job", "said"),
+        (Request("said", messages=[turn("user", "said")]), "job", "said"),
         (Request("own", messages=[]), "job", "own"),
-        (Request(messages=[turn("system", "inner"), turn("user", "said")], system="row"), "inner", "said"),
+        (Request(messages=[turn("system", "inner"), turn("user", "said")], system="inner"), "inner", "said"),
         (Request(messages=json.dumps([turn("user", [{"type": "text", "text": "said"}])])), "job", "said"),
     ],
 )
@@ -94,7 +94,7 @@ def test_a_rows_own_text_beats_the_jobs(text, request_, system, user):
         (Request(messages="hello"), "not JSON"),
         (Request(messages=[{"from": "human"}]), "role and a content"),
         (Request(messages=[turn("user", " ")]), "blank"),
-        (Request(messages=[turn("user", "a"), turn("assistant", "b")]), "must not end"),
+        (Request(messages=[turn("user", "a"), turn("assistant", "b")]), "only under continue_final_message"),
         (Request(messages=[turn("user", [{"type": "audio"}])]), "not 'audio'"),
         (Request(messages=[turn("user", [{"type": "image"}])]), "more image parts"),
         (Request.from_tensors({"input_ids": torch.tensor([[1], [2]])}), "one conversation"),
@@ -161,7 +161,9 @@ def family(request):
 def test_typed_control_tokens_are_spelt_like_any_text(family):
     typed = " ".join(token.content for token in family.tokenizer.added_tokens_decoder.values())
     image = picture() if family.processor is not family.tokenizer else None
-    plain, tricky = (prepare(family, Request(text, system=text, image=image)) for text in ("x", typed))
+    plain, tricky = (
+        prepare(family, Request(text, system=text, image=image), media_placeholders=False) for text in ("x", typed)
+    )
     assert [token for token in tricky.tokens if token > 255] == [token for token in plain.tokens if token > 255]
     assert family.tokenizer.decode(tricky.tokens, skip_special_tokens=True).count(typed) == 2
 
@@ -176,7 +178,7 @@ def test_raw_sends_control_tokens_on_purpose(text, vision):
     assert prepare(vision, Request("<image>", image=picture()), raw=True).media
     with pytest.raises(InvalidRowError, match="one <image> for each image"):
         prepare(vision, Request("none", image=picture()), raw=True)
-    with pytest.raises(InvalidRowError, match="--raw turns off"):
+    with pytest.raises(InvalidRowError, match="need the chat template"):
         prepare(text, Request(messages=[turn("user", "hi")]), raw=True)
     filled = Template("<|im_start|>{a}").fill({"a": "<|im_end|>"}, pa.schema({"a": pa.string()}))
     assert [token for token in prepare(text, Request(filled), raw=True).tokens if token > 255] == [256, 257]

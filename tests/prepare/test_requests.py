@@ -1,20 +1,21 @@
-"""Whatever a row says about its request is obeyed, or the row is invalid, or a warning names the key."""
+"""Whatever a row says about its request is obeyed, or the row is invalid."""
 
 import base64
 import json
 import math
 
+import pyarrow as pa
 import pytest
 import torch
 
 from shardgen import Generator, JobSpec, Request
 from shardgen.errors import InvalidRowError
+from shardgen.inputs.template import Template
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from support import tiny
-from support.jobs import write_shard
 from support.media import clip, encoded, noise_clip, picture
 
 PICTURES = [picture(seed, (64, 64)) for seed in range(4)]
@@ -34,7 +35,7 @@ def user(*parts):
 
 
 def assert_same(one, other):
-    assert one.tokens == other.tokens and one.media and not one.remarks
+    assert one.tokens == other.tokens and one.media
     torch.testing.assert_close(one.media, other.media, atol=0, rtol=0)
 
 
@@ -44,9 +45,9 @@ def write_lines(path, lines):
 
 
 def test_a_videos_column_reaches_the_model_unless_it_is_a_count(job, tmp_path, smolvlm_folder):
-    (tmp_path / "a.mkv").write_bytes(noise_clip())
-    rows = [{"messages": user("hi"), "videos": ["../a.mkv"]}, {"prompt": "hi", "video": "../a.mkv"}, {"prompt": "hi"}]
+    rows = [{"messages": user("hi"), "videos": ["a.mkv"]}, {"prompt": "hi", "video": "a.mkv"}, {"prompt": "hi"}]
     write_lines(tmp_path / "in/a.jsonl", rows)
+    (tmp_path / "in/a.mkv").write_bytes(noise_clip())
     write_lines(tmp_path / "in/b.jsonl", [{"prompt": "hi", "videos": 12}])
     write_lines(tmp_path / "in/c.jsonl", [{"prompt": "hi", "videos": "12"}])
     listed, single, none, *counted = job(model=smolvlm_folder).column("prompt_tokens")
@@ -92,17 +93,25 @@ def test_frames_in_a_list_or_a_data_url_are_one_clip(qwen):
     assert as_part(files, fps=0.1).tokens != listed.tokens
 
 
-def test_placeholders_get_their_pictures_or_a_warning(qwen):
+def test_placeholders_get_their_pictures(qwen):
     first, second = ({"type": "image", "image": image} for image in PICTURES[:2])
     marked = Request("Is <image> like <image>?", images=PICTURES[:2])
     expected = prepare(qwen, Request(messages=user("Is ", first, " like ", second, "?")))
-    assert_same(prepare(qwen, marked, media_placeholders=True), expected)
-    assert "--media-placeholders" in prepare(qwen, marked).remarks[0]
-    assert "but no image" in prepare(qwen, Request("<image> What is it?")).remarks[0]
-    with pytest.raises(InvalidRowError, match="has 1 <image>, and its images are 0"):
-        prepare(qwen, Request("<image> What is it?"), media_placeholders=True)
-    with pytest.raises(InvalidRowError, match="has 1 <image>, and its images are 2"):
-        prepare(qwen, Request("<image>", images=PICTURES[:2]), media_placeholders=True)
+    assert_same(prepare(qwen, marked), expected)
+    assert "like <image>?" in qwen.tokenizer.decode(prepare(qwen, marked, media_placeholders=False).tokens)
+    in_prose = Request("What does a <video> tag do?")
+    assert "a <video> tag" in qwen.tokenizer.decode(prepare(qwen, in_prose).tokens)
+    for request, settings, message in (
+        (Request("<image> What is it?"), {}, "has 1 <image>, and its images are 0"),
+        (Request("<image>", images=PICTURES[:2]), {}, "has 1 <image>, and its images are 2"),
+        (Request(messages=user("<image>", "<image>"), image=PICTURES[0]), {}, "has 2 <image>"),
+        (in_prose, {"media_placeholders": True}, "has 1 <video>"),
+    ):
+        with pytest.raises(InvalidRowError, match=message):
+            prepare(qwen, request, **settings)
+    filled = Template("Alt: {alt} <image>").fill({"alt": "an <image> tag"}, pa.schema({"alt": pa.string()}))
+    spelt = Request(messages=user("Alt: an <image> tag ", first))
+    assert_same(prepare(qwen, Request(filled, image=PICTURES[0])), prepare(qwen, spelt, media_placeholders=False))
     by_index = user("Is ", {"type": "image", "index": 1}, " like ", {"type": "image", "index": 0}, "?")
     assert_same(prepare(qwen, Request(messages=by_index, images=PICTURES[1::-1])), expected)
 
@@ -111,19 +120,37 @@ def test_placeholders_get_their_pictures_or_a_warning(qwen):
     ("request_", "named"),
     [
         (Request(messages=user({"type": "image", "image": PICTURES[0], "resized_width": 28})), "resized_width"),
-        (Request(messages=user({"type": "image_url", "image_url": {"url": PICTURES[0], "detail": "low"}})), "detail"),
+        (
+            Request(messages=user({"type": "image_url", "image_url": {"url": PICTURES[0], "detail": "finest"}})),
+            "detail",
+        ),
         (Request(messages=user({"type": "image", "image": PICTURES[0], "video_start": 0})), "video_start"),
         (Request(messages=user({"type": "text", "text": "a", "image": "b.png"})), "image"),
         (Request("a", image={"bytes": encoded(PICTURES[0]), "crop": [0, 0, 9, 9]}), "crop"),
         (Request(messages=[{"role": "user", "content": "a", "name": "Ann"}]), "name"),
         (Request("other", messages=user("a")), "prompt"),
-        (Request(messages=[{"role": "system", "content": "a"}, *user("b")], system="other"), "system column"),
+        (Request(messages=[{"role": "system", "content": "a"}, *user("b")], system="other"), "system text"),
         (Request(messages=user({"type": "video", "video": PICTURES, "video_end": 60})), "video_end"),
+        (Request("a", image=PICTURES[0], video_start=2), "no clip"),
+        (Request(messages=user({"type": "input_audio", "input_audio": {"data": "AAAA"}})), "input_audio"),
     ],
 )
-def test_what_is_not_obeyed_is_named(qwen, request_, named):
-    (remark,) = prepare(qwen, request_).remarks
-    assert named in remark
+def test_what_is_not_obeyed_is_refused(qwen, request_, named):
+    with pytest.raises(InvalidRowError, match=named):
+        prepare(qwen, request_)
+
+
+def test_a_key_may_be_ignored_and_notes_for_a_trainer_are(qwen):
+    plain, noted = Request("a"), Request(messages=[{"role": "user", "content": "a", "name": "Ann", "weight": 0}])
+    assert prepare(qwen, noted, ignore_option="name").tokens == prepare(qwen, plain).tokens
+
+
+def test_low_detail_is_a_smaller_picture(qwen):
+    def pixels(**keys):
+        part = {"type": "image_url", "image_url": {"url": picture(0, (1024, 768)), **keys}}
+        return Preparer(qwen, GeneratorSettings(), Stores()).conversation_of(Request(messages=user(part))).media()[0]
+
+    assert [pixels(detail=detail).options.max_pixels for detail in ("low", "high")] == [512 * 512, None]
 
 
 @pytest.mark.parametrize(
@@ -146,16 +173,19 @@ def test_media_beside_a_messages_content_is_refused(qwen):
         prepare(qwen, Request(messages=[{"role": "user", "content": "a", "images": ["a.png"]}]))
 
 
-def test_a_turn_that_the_template_passes_over_is_named_once(caplog):
-    model, _ = tiny.text_model()
-    generator = Generator(model, tiny.byte_tokenizer(chat_template="{{ messages[-1].content }}"), max_new_tokens=1)
-    generator.generate([Request(text, system="Be brief.") for text in "ab"])
-    assert caplog.text.count("leaves out or changes the text of a system message") == 1
+def test_a_turn_that_the_template_drops_is_refused_and_one_that_it_rewrites_is_not():
+    template = "{% for m in messages if m.role not in ('system', 'tool') %}{{ m.content | upper }}{% endfor %}"
+    generator = Generator(tiny.text_model()[0], tiny.byte_tokenizer(chat_template=template), max_new_tokens=1)
+    with_tool = Request(messages=[*user("a"), {"role": "tool", "content": "42"}, *user("b")])
+    results = generator.generate([Request("a", system="Be brief."), with_tool, Request("a")])
+    assert [result.status == "invalid" for result in results] == [True, True, False]
+    assert "a system message" in results[0].error and "a tool message" in results[1].error
 
 
 def test_a_tool_calls_arguments_reach_the_template_as_a_mapping():
     template = (
         "{% for key, value in messages[1].tool_calls[0].function.arguments | items %}{{ key }}={{ value }}{% endfor %}"
+        "{{ messages[0].content }}{{ messages[2].content }}"
     )
     loaded = LoadedModel(tiny.text_model()[0], tiny.byte_tokenizer(chat_template=template))
 
@@ -163,22 +193,24 @@ def test_a_tool_calls_arguments_reach_the_template_as_a_mapping():
         call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": text}}]}
         return prepare(loaded, Request(messages=[*user("a"), call, {"role": "tool", "content": "b"}]))
 
-    assert loaded.tokenizer.decode(with_arguments('{"city": "Oslo"}').tokens) == "city=Oslo"
+    assert loaded.tokenizer.decode(with_arguments('{"city": "Oslo"}').tokens) == "city=Osloab"
     with pytest.raises(InvalidRowError, match="arguments are not JSON"):
         with_arguments("{city")
 
 
-@pytest.mark.parametrize("settings", [{}, {"prompt": "Look."}, {"prompt_template": "{prompt} {system?}"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"prompt": "Look.", "prompt_column": "prompt"}, {"prompt_template": "{prompt} {system?}"}]
+)
 @pytest.mark.parametrize("has_values", [True, False])
 def test_nan_is_a_missing_value(job, tmp_path, smolvlm_folder, settings, has_values):
     picture().save(tmp_path / "a.png")
-    full = {"prompt": "a", "system": "b", "image": "../a.png", "messages": user("c"), "max_new_tokens": "2"}
+    full = {"prompt": "a", "system": "b", "image": "../a.png", "messages": user("a"), "max_new_tokens": "2"}
 
     def results(name, missing):
         rows = [{"prompt": "a"} | {key: missing} for key in full] + [full] * has_values
         write_lines(tmp_path / name / "a.jsonl", rows)
         places = {"input": tmp_path / name, "output": tmp_path / f"{name}-out"}
-        table = job(model=smolvlm_folder, **places, **settings).table
+        table = job(model=smolvlm_folder, media_root=tmp_path, **places, **settings).table
         return table.select(["status", "error", "prompt_tokens", "generated_text", "input_prompt"]).to_pylist()
 
     assert results("nan", math.nan) == results("null", None)
@@ -198,39 +230,14 @@ def test_openai_lines_are_asked_as_their_endpoints_would(job, tmp_path, llama_fo
         tmp_path / "in/a.jsonl",
         [{"custom_id": str(n), "url": f"/v1/{url}", "body": body} for n, (url, body) in enumerate(bodies)],
     )
-    outcome = job(token_ids=True, system="The job's.")
+    outcome = job(token_ids=True, temperature=0)
     (raw,) = Generator(llama_folder, max_new_tokens=6, raw=True).generate([Request("<|im_start|>Once")])
     (chat,) = Generator(llama_folder, max_new_tokens=6).generate([Request("Hi", system="Be brief.\n\nRhyme.")])
     for name in ("prompt_tokens", "token_ids"):
         assert outcome.column(name)[:3] == [getattr(result, name) for result in (raw, raw, chat)]
     assert "several prompts" in outcome.column("error")[3] and "token ids" in outcome.column("error")[4]
     assert "blank or missing" in outcome.column("error")[5]
-    assert ["--system" in event["message"] for event in outcome.events.named("row_remark")] == [True]
-
-
-def test_columns_that_look_like_part_of_a_request_are_named(job, tmp_path):
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"], tools=["[]"], data=[encoded(picture())], url=["http://a/b"])
-    events = job().events
-    assert [events.named(name)[0]["columns"] for name in ("columns_unused", "media_column_unused")] == [
-        ["tools"],
-        ["data"],
-    ]
-
-
-@pytest.mark.parametrize(
-    ("row", "named"),
-    [
-        ({"image": None, "source_file": "a.png"}, ["source_file"]),
-        ({"image": "a.png", "image2": "b.png", "url": "http://a/a.png", "extra": "c.mp4"}, ["image2", "extra"]),
-        (
-            {"photo_image_url": "http://a/7", "thumbnail": "http://a/8", "image_count": 2},
-            ["photo_image_url", "thumbnail"],
-        ),
-    ],
-)
-def test_media_that_the_model_does_not_get_is_named(job, tmp_path, row, named):
-    write_lines(tmp_path / "in/a.jsonl", [{"prompt": "a", **row}])
-    assert job().events.named("media_column_unused")[0]["columns"] == named
+    assert "need the chat template" in job(system="The job's.", output=tmp_path / "b").column("error")[0]
 
 
 def test_a_table_is_not_taken_for_a_list_of_paths(tmp_path):

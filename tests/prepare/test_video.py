@@ -9,12 +9,13 @@ from PIL import Image
 
 from shardgen.errors import InvalidRowError
 from shardgen.prepare.media import MediaPolicy
+from shardgen.prepare.reach import Reach
 from shardgen.prepare.timeline import Timeline
 from shardgen.prepare.video import Sampling, load_video
 from shardgen.stores.location import Stores
 from support.media import clip, encoded, picture
 
-HERE = MediaPolicy(Stores().at("."))
+HERE = MediaPolicy(Reach(Stores().at(".")))
 
 
 def numbered(count):
@@ -176,9 +177,10 @@ def test_colours_follow_the_tag_or_else_the_size(size, tags, red):
 
 def test_a_stretch_is_timed_from_its_own_start():
     data = clip(numbered(40), format="mp4", codec="libx264", options={"g": "5"})
-    sampled = load_video(data, HERE, Sampling(2, 8, start=Fraction(2), end=Fraction(3)))
-    assert (numbers(sampled), sampled.duration, sampled.ends_early) == ([22, 27], 1, False)
+    sampled = load_video(data, HERE, Sampling(2, 8, first_second=Fraction(2), end=Fraction(3)))
+    assert (numbers(sampled), sampled.duration) == ([22, 27], 1)
     assert sampled.times == pytest.approx([0.2, 0.7])
-    assert load_video(data, HERE, Sampling(1, 8, start=Fraction(3), end=Fraction(9))).ends_early
+    with pytest.raises(InvalidRowError, match="video_end is 9 s, and the clip ends at 4 s"):
+        load_video(data, HERE, Sampling(1, 8, first_second=Fraction(3), end=Fraction(9)))
     with pytest.raises(InvalidRowError, match="video_start is 4 s, and the clip ends at 4 s"):
-        load_video(data, HERE, Sampling(1, 8, start=Fraction(4)))
+        load_video(data, HERE, Sampling(1, 8, first_second=Fraction(4)))

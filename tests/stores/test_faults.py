@@ -161,7 +161,7 @@ def test_an_output_that_stops_taking_writes_keeps_no_part_and_resumes(job, tmp_p
 
 
 def test_a_real_write_failure(job, tmp_path, llama_folder):
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"] * 3, big=[encoded(picture(n, (200, 200))) for n in range(3)])
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"] * 3, big=[picture(n, (200, 200)).tobytes() for n in range(3)])
     command = [COMMAND, "run", "--input", tmp_path / "in", "--output", tmp_path / "out", "--model", llama_folder]
     done = subprocess.run(
         [*command, "--max-new-tokens", "6"],

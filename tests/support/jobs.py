@@ -96,6 +96,18 @@ def write_shard(path, **columns):
     return path
 
 
+def put(folder, files):
+    """A list is written as JSON lines."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = "".join(json.dumps(row) + "\n" for row in content) if isinstance(content, list) else content
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def shardgen(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
 def status_of(output):
     done = CliRunner().invoke(main, ["status", str(output), "--json"], catch_exceptions=False)
     status = json.loads(done.stdout)

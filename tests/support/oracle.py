@@ -43,10 +43,15 @@ def logprobs_after(model, inputs, generated):
     return logits_after(model, inputs, generated).float().log_softmax(-1)
 
 
-def choice_probs(model, inputs, choices, end_tokens):
-    """`choices` are lists of tokens."""
-    totals = []
-    for tokens in choices:
-        logprobs = logprobs_after(model, inputs, tokens)
-        totals.append(logprobs[range(len(tokens)), tokens].sum() + logprobs[-1, sorted(end_tokens)].logsumexp(0))
-    return torch.stack(totals).double().softmax(0)
+def choice_logprobs(model, inputs, choices, end_tokens):
+    """`choices` has each one's spellings, as tuples of tokens. A token that leads on to a longer one ends none."""
+    starts = {tokens[:length] for own in choices for tokens in own for length in range(len(tokens) + 1)}
+
+    def logprob(tokens):
+        logprobs, ends = (
+            logprobs_after(model, inputs, list(tokens)),
+            [end for end in end_tokens if (*tokens, end) not in starts],
+        )
+        return logprobs[range(len(tokens)), tokens].sum() + logprobs[-1, ends].logsumexp(0)
+
+    return torch.stack([torch.stack(list(map(logprob, own))).logsumexp(0) for own in choices]).double()

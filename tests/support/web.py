@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from support.media import encoded, picture
 
@@ -25,6 +26,7 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.host, self.url = f"127.0.0.1:{self.server_port}", f"http://127.0.0.1:{self.server_port}"
         self.asked, self.files, self.open, self.peak = [], {}, set(), 0
+        self.redirects, self.refusal = {}, 0
         self.released = threading.Event()  # ends every hang
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -52,8 +54,13 @@ class Handler(BaseHTTPRequestHandler):
         if kind in ("hang", "slow"):
             server.released.wait(None if kind == "hang" else 0.03)
         server.open.discard(self)
-        if kind == "to":
-            return self.answer(302, Location=rest)
+        if kind == "to" or self.path in server.redirects:
+            return self.answer(302, Location=server.redirects.get(self.path, rest))
+        if kind == "with":  # one header, as NAME/VALUE/...
+            name, value, *_ = unquote(rest).split("/")
+            return self.answer(200, server.files.get(self.path, PICTURE), **{name: value})
+        if self.path.startswith("http") and server.refusal:  # as a proxy
+            return self.answer(server.refusal)
         if kind.isdecimal():
             return self.answer(int(kind))
         if kind == "busy" and is_first:
@@ -68,6 +75,9 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "huge":
             return self.answer(200, **{"Content-Length": 2**31})
         return self.answer(200, server.files.get(self.path, PICTURE))
+
+    def do_CONNECT(self):
+        self.answer(self.server.refusal)
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)

@@ -10,7 +10,7 @@ from shardgen.cli.main import main
 from support.jobs import prompts, write_shard
 from support.media import picture
 
-FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", " \n=1", "\t1", "\uff1d1"]
+FORMULAS = ["=1+1", "+1+1", "-1-cmd", "@SUM(A1)", " \n=1", "\t1", "\uff1d1"]
 
 
 def export(*arguments):
@@ -18,7 +18,12 @@ def export(*arguments):
 
 
 def test_jsonl_and_csv(job, tmp_path):
-    others = {"when": [datetime(2020, 1, 2)] * 7, "price": [Decimal("1.50")] * 7, "x": [float("nan"), *[-1.5] * 6]}
+    others = {
+        "n": ["-7"] * 7,
+        "when": [datetime(2020, 1, 2)] * 7,
+        "price": [Decimal("1.50")] * 7,
+        "x": [float("nan"), *[-1.5] * 6],
+    }
     write_shard(tmp_path / "in/a.parquet", id=FORMULAS, prompt=["é\u2028", *prompts(5), ""], **others)
     outcome = job(shard_rows=3)
     rows = [json.loads(line) for line in export(outcome.output).stdout.splitlines()]
@@ -30,7 +35,10 @@ def test_jsonl_and_csv(job, tmp_path):
     assert export(outcome.output, "-o", tmp_path / "a.csv").exit_code == 0
     with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = list(csv.DictReader(file))
-    assert [row["id"] for row in cells] == [f"'{text}" for text in FORMULAS] and cells[1]["input_x"] == "-1.5"
+    assert [row["id"] for row in cells] == [f"'{text}" for text in FORMULAS] and (
+        cells[1]["input_x"],
+        cells[1]["input_n"],
+    ) == ("-1.5", "-7")
     for target in (tmp_path / "a.csv", outcome.output / "a.csv", tmp_path / "a.xlsx"):
         assert export(outcome.output, "-o", target).exit_code == 2
     assert export(outcome.output, "-o", tmp_path / "a.csv", "--overwrite").exit_code == 0
@@ -44,7 +52,10 @@ def test_captions_go_beside_the_pictures_and_replace_nothing_unasked(job, tmp_pa
         picture(number).save(folder / name)
     (folder / "b.txt").write_text("mine")
     outcome = job(model=smolvlm_folder, prompt="hi")
-    texts, arguments = outcome.column("generated_text"), ["--format", "txt", "--status", "ok", "--status", "truncated"]
+    texts, arguments = (
+        outcome.column("generated_text"),
+        ["--format", "txt", "--keep-lines", "--status", "ok", "--status", "truncated"],
+    )
     told = export(outcome.output, *arguments).stderr
     assert [(folder / name).read_bytes().decode() for name in ("a.txt", "b.txt", "sub/c.d.txt")] == [
         texts[0],

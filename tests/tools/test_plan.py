@@ -88,19 +88,19 @@ def test_it_shows_the_first_request_and_every_warning_of_a_run(job, tmp_path, sm
     picture().save(tmp_path / "a.png")
     write_shard(tmp_path / "in/a.parquet", URL=["https://example.com/7"] * 2, TEXT=["a cat"] * 2, file=["../a.png"] * 2)
     flags = ["--prompt-template", "Alt: {TEXT}", "--top-k", 3]
+    assert "--image-column file" in invoke(tmp_path, smolvlm_folder, *flags).stderr
     forgotten, outcome = (
-        plan(tmp_path, smolvlm_folder, *flags),
-        job(model=smolvlm_folder, prompt_template=flags[1], top_k=3),
+        plan(tmp_path, smolvlm_folder, *flags, "--ignore-column", "file"),
+        job(model=smolvlm_folder, prompt_template=flags[1], top_k=3, ignore_column="file"),
     )
     given = [event["message"] for event in outcome.events if "message" in event and event["event"] != "many_truncated"]
     assert set(given) <= set(forgotten["warnings"]) and any("--top-k" in text for text in given)
-    assert outcome.events.named("media_column_unused")[0]["columns"] == ["file", "URL"]
     for listing in (forgotten, outcome.events.named("job_start")[0]):
         assert (listing["columns_used"], listing["columns_carried"]) == (["TEXT"], ["URL", "file"])
     assert forgotten["first_request"]["text"] == "<s>user:Alt: a cat<|im_end|>assistant:"
-    assert "the model sees no picture" in invoke(tmp_path, smolvlm_folder, *flags).stdout
+    assert "the model sees no picture" in invoke(tmp_path, smolvlm_folder, *flags, "--ignore-column", "file").stdout
 
-    shown = invoke(tmp_path, smolvlm_folder, *flags, "--image-column", "file").stdout
+    shown = invoke(tmp_path, smolvlm_folder, *flags, "--image-column", "file", "--media-root", tmp_path).stdout
     assert "Media:    image ../a.png" in shown and "<image>x4" in shown and "used: file, TEXT" in shown
 
 

@@ -1,13 +1,15 @@
 """`shardgen export`: which format goes where."""
 
 import io
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
 from shardgen.answers import names_in
-from shardgen.errors import BadJobError, JobError, counted
+from shardgen.errors import BadJobError, JobError, RowsFailedError, StoppedError, counted
 from shardgen.outputs.folder import OutputFolder
 from shardgen.records import STATUSES
 from shardgen.stores.location import Stores
@@ -15,7 +17,7 @@ from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults
 from shardgen.tools.export_openai import batch_output
 from shardgen.tools.export_tars import TarExport
 from shardgen.tools.export_text import ExportText
-from shardgen.tools.sidecars import write_sidecars
+from shardgen.tools.sidecars import SidecarExport
 
 TABLE_WRITERS = {"jsonl": write_jsonl, "csv": write_csv}
 FILE_FORMS = (*TABLE_WRITERS, "openai")
@@ -28,6 +30,8 @@ def export_results(
     statuses: Sequence[str],
     overwrite: bool,
     text_options: tuple[str | None, str | None, Sequence[str]] = (None, None, ()),
+    partial: bool = False,
+    keep_lines: bool = False,
 ) -> Iterator[str]:
     """Yields what to tell the user. `text_options` are the extension, the template and the patterns to remove."""
     stores = Stores()
@@ -40,18 +44,23 @@ def export_results(
             raise BadJobError("-o takes a plain .jsonl or .csv file, or any name with --format jsonl or csv")
     if form in FILE_FORMS and any(text_options):
         raise BadJobError("--extension, --text-template and --remove are for --format txt and webdataset")
+    if keep_lines and form != "txt":
+        raise BadJobError("--keep-lines is for --format txt; the other formats always keep line breaks")
     published = PublishedResults(OutputFolder(stores.at(output)))
     if published.rows_missing:
         about = "about " * any(not file.is_counted for file in published.manifest.files.values())
-        yield f"The job is not finished, so this leaves out {about}{counted(published.rows_missing, 'row')}."
+        missing = f"{about}{counted(published.rows_missing, 'row')}"
+        if not partial:
+            raise BadJobError(
+                f"the job has no result yet for {missing}; finish it, or add --partial to go without them"
+            )
+        yield f"The job is not finished, so this leaves out {missing}."
 
     if form == "txt":
         text = ExportText(published.schema, *text_options)
-        outcomes = write_sidecars(published, text, statuses or ["ok"], overwrite)
+        outcomes = SidecarExport(published, text, statuses or ["ok"], keep_lines).run(overwrite)
         yield from _told(outcomes, f".{text.extension} file")
-        if others := published.rows - outcomes.counts.total():
-            yield f"{counted(others, 'row')} left out because of status; --status chooses which to take."
-        return
+        return _require_done(outcomes)
     if form == "webdataset" and target:
         export = TarExport(
             published, target, ExportText(published.schema, *text_options), statuses or ["ok"], overwrite
@@ -60,7 +69,7 @@ def export_results(
         yield from _told(export.outcomes, "tar")
         if export.failures:
             raise BadJobError(f"{counted(len(export.failures), 'tar')} could not be written: {min(export.failures)}")
-        return
+        return _require_done(export.outcomes)
 
     def write(stream: TextIO) -> int:
         if form == "openai":
@@ -68,7 +77,7 @@ def export_results(
         return TABLE_WRITERS[form](published.schema, published.batches(statuses or STATUSES), stream)
 
     if form == "openai" and len(names := names_in(published.schema.names)) > 1:
-        yield f"A line of this format has one answer, so it gets {names[0]}, and not {', '.join(names[1:])}."
+        raise BadJobError(f"a line of this format has one answer, and the job has {', '.join(names)}; use jsonl")
     if target is None:
         stream = io.TextIOWrapper(sys.stdout.buffer, "utf-8", newline="")
         try:
@@ -85,10 +94,29 @@ def export_results(
             # Without the mark, Excel reads a CSV file in the machine's own code page.
             stream = io.TextIOWrapper(file, "utf-8-sig" if form == "csv" else "utf-8", newline="")
             rows = write(stream)
-            target.put(stream.detach(), target.parent, replace=overwrite)
+            target.put(stream.detach(), None, replace=overwrite)
     except OSError as error:
         raise JobError(f"cannot write {target}: {error.strerror or error}") from error
     yield f"{counted(rows, 'row')} written to {target}"
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """SIGTERM then unwinds as Ctrl-C does, so that no temporary file is left."""
+
+    def stop(*_: object) -> None:
+        raise StoppedError("the export was stopped; the same command does the rest")
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _require_done(outcomes: Outcomes) -> None:
+    if undone := outcomes.undone:
+        raise RowsFailedError(f"the export is not complete: {outcomes.counts[undone[0]]:,} {undone[0]}")
 
 
 def _told(outcomes: Outcomes, noun: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from shardgen.cli.options import GroupedCommand, flags_for, gather
+from shardgen.cli.options import Command, GroupedCommand, flags_for, gather
 from shardgen.errors import BadJobError, ExitCode, JobError, escape_unencodable, printable, without_secrets
 from shardgen.records import STATUSES, Request
 from shardgen.settings import JobSpec, SingleSettings, flag, validate
@@ -33,6 +33,9 @@ Example:
 def main() -> None:
     """Offline batch captioning and generation over Parquet, JSONL, CSV, WebDataset and media folders."""
     escape_unencodable(sys.stdout)
+
+
+main.command_class = Command
 
 
 @main.command(cls=GroupedCommand, params=flags_for(JobSpec), epilog=RUN_EXAMPLE)
@@ -171,6 +174,8 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
     "--text-template", metavar="TEXT", help="What to write there, from result columns. Default: {generated_text}."
 )
 @click.option("--remove", metavar="REGEX", multiple=True, help="Cut this from the answers first. Repeatable.")
+@click.option("--keep-lines", is_flag=True, help="Keep a sidecar's line breaks. Most trainers read only one line.")
+@click.option("--partial", is_flag=True, help="Export a job that is not finished.")
 def export(
     output: str,
     form: str | None,
@@ -180,18 +185,22 @@ def export(
     extension: str | None,
     text_template: str | None,
     remove: tuple[str, ...],
+    keep_lines: bool,
+    partial: bool,
 ) -> None:
     """Write the results as JSONL, CSV, sidecars or tars.
 
     With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each image or video. With
-    webdataset, the input's tars are written again, with each answer as a member.
+    webdataset, the input's tars are written again, with each answer as a member. Exits 4 if a part of that could not be
+    done.
     """
-    from shardgen.cli.export import export_results
+    from shardgen.cli.export import export_results, stopping_cleanly
 
     if form == "txt" and to:
         raise click.UsageError("--format txt writes beside each image, and takes no -o")
-    with _reporting_errors():
-        _say(export_results(output, form, to, statuses, overwrite, (extension, text_template, remove)), err=True)
+    with _reporting_errors(), stopping_cleanly():
+        text_options = extension, text_template, remove
+        _say(export_results(output, form, to, statuses, overwrite, text_options, partial, keep_lines), err=True)
 
 
 @main.command()
@@ -211,7 +220,7 @@ def report(output: str, to: str) -> None:
             raise BadJobError(
                 f"readers of the output folder would take {target.name} for a result; call it _{target.name}"
             )
-        target.put(io.BytesIO(make_report(OutputFolder(source))), target.parent)
+        target.put(io.BytesIO(make_report(OutputFolder(source))), None)
     _say([f"Wrote {target}"], err=True)
 
 

@@ -15,32 +15,58 @@ from shardgen.settings import JobSpec, Settings, flag
 from shardgen.values import Range, parse_asks, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ("input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice", "template_option")
+REPEATABLE = ["input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice", "template_option"]
+REPEATABLE += ["ignore_column", "ignore_option"]
 METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
 METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
 METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT", "top_logprobs": "K", "template_option": "KEY=VALUE"}
 METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
+METAVARS |= dict.fromkeys(("ignore_column", "ignore_option", "encoding"), "NAME")
 # The sections of `--help`, in order. Every setting is in one.
 GROUPS = {
     "Main options": "input output model prompt max_new_tokens",
-    "Input and results": "limit skip_existing media_root token_ids",
-    "Columns": "id_column prompt_column image_column video_column start_column end_column",
-    "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent",
-    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking template_option",
+    "Input and results": "limit skip_existing encoding media_root token_ids",
+    "Columns": "id_column prompt_column image_column video_column start_column end_column segment_column ignore_column",
+    "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent ignore_robots",
+    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking template_option ignore_option",
     "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
     "Labels and samples": "choice n logprobs top_logprobs",
     "Model": "revision adapter trust_remote_code device dtype quantize",
     "Media": "max_image_tokens max_video_tokens fps max_frames processor_option",
     "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
     "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",
-    "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite",
+    "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite keep_removed",
     "Many workers": "workers ray worker_count worker_index",
     "Failures": "max_failed strict require_progress stall_seconds store_retry_seconds",
     "Monitoring": "heartbeat_file termination_log log_prefix",
 }
 
 
-class GroupedCommand(click.Command):
+class Command(click.Command):
+    """Refuses an option that is given twice with different values, of which click would keep the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        twins: list[click.Parameter] = [
+            click.Option(
+                [str(one.name), "/".join([one.opts[0], *one.secondary_opts]), *one.opts[1:]],
+                multiple=True,
+                is_flag=one.is_flag or None,
+            )
+            for one in options
+        ]
+        given = click.Command(None, params=twins).make_parser(ctx).parse_args(list(args))[0]
+        for option in options:
+            values = given.get(str(option.name))
+            if not option.multiple and isinstance(values, list) and len(distinct := list(dict.fromkeys(values))) > 1:
+                first, second = (f"{value!r:.60}" for value in distinct[:2])
+                hint = " For several prompts, give --ask NAME=PROMPT for each." * str(option.name).startswith("prompt")
+                problem = f"{option.opts[-1]} is given twice, as {first} and {second}; give only the one that you mean."
+                raise click.UsageError(problem + hint, ctx)
+        return super().parse_args(ctx, args)
+
+
+class GroupedCommand(Command):
     """Shows `--help` in sections. Options that are not settings go in the first."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -60,7 +86,7 @@ def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click
     for name, field in kind.model_fields.items():
         if name in without:
             continue
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             options.append(click.Option([f"{flag(name)}/--no-{flag(name)[2:]}"], default=None, help=field.description))
             continue
         metavar = METAVARS.get(name, "N" if any(isinstance(mark, Range) for mark in field.metadata) else "TEXT")
@@ -81,7 +107,9 @@ def gather(job_file: str | None, environment: Mapping[str, str], flags: Mapping[
         for name in layer.keys() & {"processor_option", "template_option"}:
             try:
                 layer[name] = values.get(name, {}) | parse_options(layer[name])
-            except (ValueError, TypeError):
+            except ValueError as error:
+                raise BadJobError(f"{name} {error}") from None
+            except TypeError:
                 raise BadJobError(f"{name} must be KEY=VALUE, not {layer[name]!r}") from None
         if "ask" in layer and "ask" in values:
             with suppress(ValueError, TypeError, AttributeError):  # the settings say what is wrong with them

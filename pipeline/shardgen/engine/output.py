@@ -48,6 +48,7 @@ class SamplingParams:
     n: int = 1
     choices: Choices | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to give beside each; None for no log probabilities
+    strips: bool = True  # whether white space is taken from the text's ends
     label: str = ""  # differs between parameters that are in use together
 
     @cached_property
@@ -114,7 +115,7 @@ class SequenceOutput:
             self._text_start = len(self.tokens)
         if is_text and self._matcher and not self._matcher.consume_token(token):
             self._failure = Failure(
-                "json_schema", f"the JSON schema could not be followed: {self._matcher.get_error():.200}"
+                "json_schema", f"the answer's grammar could not be followed: {self._matcher.get_error():.200}"
             )
         elif params.stop and self._has_stop():
             self._ending = "stop"

@@ -8,10 +8,12 @@ from typing import Any
 
 from shardgen.engine.output import SamplingParams, ThinkingMarkers
 from shardgen.engine.token_texts import TokenTexts
-from shardgen.records import SAMPLE_FIELDS, Completion, RowResult, logprob_lists
+from shardgen.records import SAMPLE_FIELDS, WORST_FIRST, Completion, RowResult, logprob_lists
 
 # Qwen's and Gemma's.
 THINKING_MARKERS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
+# With less of the model's probability than this, the likeliest choice says little about what the model would answer.
+MIN_CHOICE_MASS = 0.01
 
 
 def thinking_markers(tokenizer: Any) -> ThinkingMarkers | None:
@@ -36,8 +38,9 @@ class OutputProcessor:
         self._choices, self._sample_extras, self._token_texts = choices, sample_extras, TokenTexts(tokenizer)
         self._tokenizer, self._params, self._json_fault = tokenizer, params, json_fault
         self._prefix, self._prefix_tokens = prefix, tokenizer.encode(prefix, add_special_tokens=False) if prefix else []
-        # Some tokenizers do not flag their end marker as special, and would print it.
-        self._unprinted = params.end_tokens & set(tokenizer.added_tokens_decoder)
+        # Other special tokens are the model's words, such as the places on a page that an OCR model gives.
+        self._unprinted = {*params.end_tokens, tokenizer.pad_token_id} & set(tokenizer.added_tokens_decoder)
+        self._word = tokenizer.encode("a", add_special_tokens=False)
 
     def for_request(self, params: SamplingParams, json_fault: Callable[[str], str | None] | None) -> "OutputProcessor":
         other = copy(self)
@@ -50,9 +53,10 @@ class OutputProcessor:
             return results[0]
         extras = [*self._sample_extras, *logprob_lists(self._params.logprobs)]
         fields = SAMPLE_FIELDS | {name: name for name in extras}
-        return replace(
-            results[0], samples=[{key: getattr(one, name) for key, name in fields.items()} for one in results]
-        )
+        samples = [{key: getattr(one, name) for key, name in fields.items()} for one in results]
+        number, worst = min(enumerate(results), key=lambda pair: WORST_FIRST.index(pair[1].status))
+        error = worst.error and f"sample {number}: {worst.error}"
+        return replace(results[0], status=worst.status, cause=worst.cause, error=error, samples=samples)
 
     def _with_logprobs(self, result: RowResult, completion: Completion) -> RowResult:
         if (top := self._params.logprobs) is None or not completion.tokens:
@@ -78,7 +82,11 @@ class OutputProcessor:
         result = replace(result, finish_reason=ending)
         if probs := completion.choice_probs:
             text = (self._prefix + self._choices[probs.index(max(probs))]).strip()
-            return replace(result, generated_text=text, choice_probs=probs)
+            result = replace(result, generated_text=text, choice_probs=probs, choice_mass=completion.choice_mass)
+            if (mass := completion.choice_mass or 0) >= MIN_CHOICE_MASS:
+                return result
+            error = f"the model gives all choices together a probability of {mass:.2g}; ask for them in the prompt"
+            return replace(result, status="empty", cause="no_choice", error=error)
         truncated = partial(replace, result, status="truncated")
         if ending == "loop":
             return truncated(
@@ -89,7 +97,7 @@ class OutputProcessor:
             return truncated(cause="token_limit", error=f"{problem} {len(tokens)} tokens; raise max_new_tokens")
         if still_thinking:
             return truncated(cause="unclosed_thinking", error="the model ended without closing its thinking")
-        if text == self._prefix.strip():
+        if text.strip() == self._prefix.strip():
             error = "the model ended its answer without any text; try another prompt"
             return replace(result, status="empty", cause="empty_answer", error=error)
         if not self._json_fault or not (fault := self._json_fault(text)):
@@ -106,21 +114,22 @@ class OutputProcessor:
     def _texts(self, completion: Completion) -> tuple[str, str, bool]:
         """Returns the answer, the thinking, and whether the thinking is still open."""
         tokens, markers, thinking = completion.tokens, self._params.markers, completion.began_thinking
-        words, thoughts = tokens[:-1] if tokens and tokens[-1] in self._unprinted else tokens, list[int]()
+        words, thoughts = [token for token in tokens if token not in self._unprinted], list[int]()
         if markers:
             tokens, words = words, []
             for token in tokens:
                 was_thinking, thinking = thinking, markers.thinks_after(token, thinking)
                 if token not in markers[:2]:
                     (thoughts if was_thinking else words).append(token)
-        text, reasoning = (self._tokenizer.decode(part, skip_special_tokens=True) for part in (words, thoughts))
-        if self._prefix:  # decoded alone, the first word may lose the space before it
-            before = self._tokenizer.decode(self._prefix_tokens, skip_special_tokens=True)
-            whole = self._tokenizer.decode(self._prefix_tokens + words, skip_special_tokens=True)
+        text, reasoning = map(self._tokenizer.decode, (words, thoughts))
+        # Decoded alone, the first word may lose the space before it.
+        if lead := self._prefix_tokens or ([] if self._params.strips else self._word):
+            before, whole = map(self._tokenizer.decode, (lead, lead + words))
             text = whole[len(before) :] if whole.startswith(before) else text
         if completion.ending == "stop":
             text = text.lstrip() if thoughts or completion.began_thinking else text
             text = text[: min((text.find(stop) for stop in self._params.stop if stop in text), default=None)]
         if markers and not completion.began_thinking:
             reasoning = reasoning.removeprefix(markers.label)
-        return (self._prefix + text).strip(), reasoning.strip(), thinking
+        text = self._prefix + text
+        return text.strip() if self._params.strips else text, reasoning.strip(), thinking

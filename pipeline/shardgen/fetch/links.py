@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,6 +17,8 @@ from shardgen.stores.location import Ranges
 PORTS = {"http": 80, "https": 443}
 # A larger download waits for its row in a temporary file.
 IN_MEMORY_BYTES = 4 << 20
+# Media is compressed already, so a server gains little by gzip, and only a bomb grows by much.
+MAX_INFLATED_BYTES = 64 << 20
 
 
 class Link(NamedTuple):
@@ -27,8 +30,9 @@ class Link(NamedTuple):
 class Body:
     """A download's bytes. Rows that share it may read it at the same time."""
 
-    def __init__(self, data: bytes = b"") -> None:
-        self._pieces, self.size = [data], len(data)
+    def __init__(self, data: bytes = b"", is_compressed: bool = False) -> None:
+        """One that is compressed stays so until it is opened."""
+        self._pieces, self.size, self._is_compressed = [data], len(data), is_compressed
         self._file: IO[bytes] | None = None
 
     def append(self, data: bytes) -> None:
@@ -44,6 +48,14 @@ class Body:
             self._pieces.clear()
 
     def open(self) -> IO[bytes]:
+        if not self._is_compressed:
+            return self._as_sent()
+        data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(self._as_sent().read(), MAX_INFLATED_BYTES + 1)
+        if len(data) > MAX_INFLATED_BYTES:
+            raise InvalidRowError("too_large", f"the download unpacks to over {MAX_INFLATED_BYTES:,} bytes")
+        return io.BytesIO(data)
+
+    def _as_sent(self) -> IO[bytes]:
         if not (file := self._file):
             return io.BytesIO(b"".join(self._pieces))
         ranges = Ranges(lambda start, stop: os.pread(file.fileno(), stop - start, start), self.size, "a download")
@@ -52,16 +64,16 @@ class Body:
     def __reduce__(self) -> tuple[Any, ...]:
         """A helper process opens the same file, so that a clip is not copied for each of its segments."""
         if self._file:
-            return _reopened, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", self.size)
-        return Body, (b"".join(self._pieces),)
+            return _reopened, (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", self.size, self._is_compressed)
+        return Body, (b"".join(self._pieces), self._is_compressed)
 
     def __del__(self) -> None:
         if self._file:
             self._file.close()
 
 
-def _reopened(path: str, size: int) -> Body:
-    body = Body()
+def _reopened(path: str, size: int, is_compressed: bool) -> Body:
+    body = Body(is_compressed=is_compressed)
     body._file, body.size = Path(path).open("rb"), size  # noqa: SIM115
     return body
 

@@ -61,7 +61,6 @@ class Host:
     refused_at: float = 0
     timeouts: int = 0  # since its last answer, as is the next
     refusals: int = 0
-    is_public: bool = False  # once that has been checked
 
 
 @dataclass(eq=False)

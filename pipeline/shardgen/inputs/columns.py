@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shardgen.errors import BadJobError, one_line, suggestion
 from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
-from shardgen.inputs.layouts import ImageFolder
-from shardgen.inputs.readers.base import IMAGES, KEY, VIDEOS, is_reserved
+from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
+from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, is_reserved
 from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
 from shardgen.inputs.template import BRACES_HINT, Template
 from shardgen.records import MEDIA_FIELDS
@@ -23,7 +23,10 @@ RENAMING = {
     "video": "video_column",
     "video_start": "start_column",
     "video_end": "end_column",
+    "segment": "segment_column",  # which stands for the two above
 }
+USUAL = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS, "video_start", "video_end")
+CONVERSATIONS = ("conversations", "conversation")  # what LLaVA's and ShareGPT's data call `messages`
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,19 @@ class Columns:
     has_default_prompt: bool
     renamed: dict[str, str]  # those of `fields` that a flag has set
     skip_existing: str | None = None
-    unused_options: Collection[str] = ()  # of OpenAI requests
+    encoding: str | None = None
+    ignored: Collection[str] = ()
+    has_default_system: bool = False
+    samples: bool = False  # whether equal requests get different answers
+    is_early: bool = False  # whether an earlier release began the job, whose rows stay as that one made them
+    roots: tuple[str, ...] | None = None  # as `InputFolder` has them
+    # Of OpenAI requests.
+    ignored_options: Collection[str] = ()
+    overridden_options: Collection[str] = ()
+    options_without_column: Collection[str] = ()
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Columns":
+    def of(cls, settings: Mapping[str, Any], is_early: bool = False) -> "Columns":
         """A flag such as --prompt-column replaces the default column, and frees its own from any other use.
 
         `settings` are a job's, or those that an output folder has stored.
@@ -56,14 +68,24 @@ class Columns:
             for name, ask in given.items()
         }
         others = {"prompt": "messages", "image": "images", "video": "videos"}
-        taken = {*renamed.values(), *map(others.get, renamed), *(("prompt", "messages") if template or asks else ())}
-        usual = ("prompt", "messages", "system", "max_new_tokens", *MEDIA_FIELDS, "video_start", "video_end")
+        ignored = settings.get("ignore_column") or ()
+        taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if template or asks else [])}
+        taken |= {"video_start", "video_end"} if "segment" in renamed else set()
         named = dict.fromkeys(template.columns if template else (), "prompt_template")
         named |= {name: "ask" for one in asks.values() for name in one.columns}
         named |= {settings[setting]: setting for setting in ("id_column", *RENAMING.values()) if settings.get(setting)}
-        fields = {field: field for field in usual if field not in taken} | renamed
+        fields = {field: field for field in USUAL if field not in taken} | renamed
         id, has_prompt = settings["id_column"] or "id", bool(settings["prompt"])
-        return cls(id, fields, named, template, asks, has_prompt, renamed, settings.get("skip_existing"))
+        return cls(
+            *(id, fields, named, template, asks, has_prompt, renamed),
+            skip_existing=settings.get("skip_existing"),
+            encoding=settings.get("encoding"),
+            ignored=ignored,
+            has_default_system=bool(settings.get("system")),
+            samples=any(one.get("temperature") for one in (settings, *given.values())),
+            is_early=is_early,
+            ignored_options=settings.get("ignore_option") or (),
+        )
 
     @property
     def templates(self) -> list[Template]:
@@ -85,20 +107,32 @@ class Columns:
     def read_options(self, cache: LayoutCache | None) -> ReadOptions:
         # The names that the user has spelt come last, and so win.
         names = [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
-        tars = TarLayouts(TarOptions(list(self.named), self.optional, self.media_members, self.skip_existing))
-        return ReadOptions(names, self.in_templates, cache, tars, finds_media=not self.media_members)
+        others = self.skip_existing, self.encoding, self.is_early, self.id
+        tars = TarLayouts(TarOptions(list(self.named), self.optional, self.media_members, *others))
+        finds_media = not self.media_members and set(self.ignored).isdisjoint(IMG2DATASET_FORMATS)
+        return ReadOptions(names, self.in_templates, cache, tars, finds_media, self.encoding)
+
+    def for_schema(self, schema: pa.Schema) -> "Columns":
+        """Where a table has nothing else to ask, its conversations are its messages."""
+        if has_prompts(self, schema) or "messages" not in self.fields:
+            return self
+        found = (name for name in CONVERSATIONS if name in schema.names and name not in self.ignored)
+        return replace(self, fields=self.fields | {"messages": name}) if (name := next(found, None)) else self
 
     def for_file(self, file: InputFile) -> "Columns":
         """Where a file's layout says which its id and its media are."""
         if file.is_counted and not file.known:
-            return self
+            return self.for_schema(file.schema)
         has_own_id = self.named.get(self.id) == "id_column" or (file.is_counted and self.id in file.schema.names)
         media, fields = {"images": IMAGES, "videos": VIDEOS}, self.fields
         if not file.is_counted:
             # Metadata describes the media, and instructs no one: many tars hold the prompt that made each picture.
             fields = {field: name for field, name in self.renamed.items() if field not in MEDIA_FIELDS}
+            media["video"] = FRAMES
         elif not isinstance(file.known, ImageFolder):
-            media = {} if "prompt" in self.renamed else {"image": file.media_columns[0]}
+            column = file.media_columns[0]
+            is_text_job = "prompt" in self.renamed and self.is_early
+            media = {} if is_text_job else {"video" if column == "mp4" else "image": column}
         elif self.has_default_prompt:
             fields = {field: name for field, name in fields.items() if field != "prompt" or field in self.renamed}
         return replace(self, id=self.id if has_own_id or not media else KEY, fields=fields | media)
@@ -117,7 +151,7 @@ class Columns:
 def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool) -> None:
     if all_files and files:
         _require_named(
-            columns, dict.fromkeys(name for file in files for name in (*file.schema.names, *file.media_columns))
+            columns, dict.fromkeys(name for file in files for name in (*file.schema.names, *file.members_met))
         )
     for file in files:
         if columns.has_default_prompt and file.layout.dialect.get("is_list"):
@@ -126,7 +160,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
                 "paths or URLs, add a first line that says image; to put each in a prompt, use --prompt-template "
                 "'... {prompt}'"
             )
-        if file.rows and not _has_prompts(columns.for_file(file), file.schema):
+        if file.rows and not has_prompts(columns.for_file(file), file.schema):
             if file.entry.is_folder or not file.is_counted:
                 kind = "media files" if file.entry.is_folder else "samples"
                 raise BadJobError(f"the {kind} in {file.location} need a prompt; give --prompt")
@@ -135,7 +169,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
 
 def check_table_columns(columns: Columns, schema: pa.Schema) -> None:
     _require_named(columns, schema.names)
-    if not _has_prompts(columns, schema):
+    if not has_prompts(columns, schema):
         raise _no_prompts("the table", columns, schema)
 
 
@@ -146,7 +180,7 @@ def _require_named(columns: Columns, existing: Collection[str]) -> None:
             raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
 
 
-def _has_prompts(columns: Columns, schema: pa.Schema) -> bool:
+def has_prompts(columns: Columns, schema: pa.Schema) -> bool:
     return bool(columns.has_default_prompt or columns.templates or columns.present(schema, "prompt", "messages"))
 
 

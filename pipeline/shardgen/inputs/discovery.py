@@ -1,6 +1,6 @@
 """From `--input` values to input files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from types import MappingProxyType
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from shardgen.errors import BadJobError, and_others
 from shardgen.inputs import hub
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import ReadOptions
-from shardgen.inputs.formats import Form, FormatChoice, skipped_for_suffix
+from shardgen.inputs.formats import FormatChoice, skipped_for_suffix
 from shardgen.inputs.search import FileSearch, searches_for
 from shardgen.inputs.sources import FoundFile, media_kind
-from shardgen.stores.location import Location
+from shardgen.stores.location import Location, Stores
 
 
 class Listing(NamedTuple):
@@ -26,11 +26,11 @@ def find_files(
     output: Location,
     columns: Columns,
     read_options: ReadOptions,
-    forms: Mapping[str, Form] = MappingProxyType({}),
+    forms: Mapping[str, Collection[str]] = MappingProxyType({}),
 ) -> Listing:
     """`forms` says what each root has given the job before, and so goes on giving."""
     files: dict[Location, FoundFile] = {}
-    passed_over: dict[str, list[FoundFile]] = {}
+    passed_over: dict[str, list[Location]] = {}
     skipped: list[tuple[int, str]] = []
     logged: dict[Location, str] = {}
     output, resolved = output.resolved(), cache(Location.resolved)
@@ -58,13 +58,19 @@ def find_files(
             # Two links to one picture are two rows, as each name expects its caption.
             files.setdefault(folder / location.name if media_kind(location.name) else location.resolved(), file)
     taken = {file.location for file in files.values()}
-    left = {why: [file for file in group if file.location not in taken] for why, group in passed_over.items()}
+    left = {why: [file for file in group if file not in taken] for why, group in passed_over.items()}
     warnings = [
-        (len(group), f"{and_others(group[0].location, len(group))} is not read: it {why}")
+        (len(group), f"{and_others(group[0], len(group))} is not read: it {why}")
         for why, group in left.items()
         if group
     ]
     return Listing(list(files.values()), warnings + skipped, logged)
+
+
+def input_roots(inputs: Sequence[str], roots: Collection[str], stores: Stores) -> tuple[str, ...]:
+    """What a job's rows may reach by default: its input folders, or their whole buckets or servers."""
+    own = (f"{root.origin}/" if root.origin else root.path for root in map(stores.at, roots))
+    return tuple(dict.fromkeys([*own, *(path for text in inputs if hub.is_hub_name(text) for path in hub.roots(text))]))
 
 
 def logged_table_message(folder: Location, kind: str) -> str:

@@ -15,8 +15,8 @@ from shardgen.errors import BadJobError, escaped
 from shardgen.inputs.layouts import KnownLayout, known_layout
 from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet, webdataset
 from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader
+from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import DamagedTarError, is_tar
-from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
@@ -48,6 +48,7 @@ class ReadOptions(NamedTuple):
     cache: LayoutCache | None = None  # keeps what was learnt by reading a whole file
     tars: TarLayouts | None = None
     finds_media: bool = False  # whether a table's known layout may say where its media is
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class InputFile:
     reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
     partition: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)  # columns in its path
     known: KnownLayout | None = field(default=None, kw_only=True)
+    read_options: ReadOptions = field(default=ReadOptions(), compare=False, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -84,6 +86,11 @@ class InputFile:
     def media_columns(self) -> list[str]:
         """The columns or members in which its layout has the media."""
         return [self.known.column] if self.known else list(self.layout.dialect.get("media", ()))
+
+    @property
+    def members_met(self) -> list[str]:
+        """Those, and a tar's members that are neither media nor text."""
+        return [*self.media_columns, *self.layout.dialect.get("unused", ())]
 
     @property
     def request_options(self) -> list[str]:
@@ -128,7 +135,9 @@ def inspect_file(location: Location, entry: Entry, source: str, read_options: Re
     }
     is_table = read_options.finds_media and not is_tar(location.name)
     known = known_layout(location.name, source, layout.schema, read_options.for_template) if is_table else None
-    return InputFile(source, location, entry, layout, reader, partition=partition, known=known)
+    return InputFile(
+        source, location, entry, layout, reader, partition=partition, known=known, read_options=read_options
+    )
 
 
 def partitions_in(path: str) -> dict[str, str | None]:
@@ -142,12 +151,12 @@ def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[
         return (read_options.tars or TarLayouts(TarOptions())).scan(location, entry), cast(Reader, webdataset)
     reader = READERS.get(suffix_of(location.name), parquet)
     # The number rises when a reader learns more of a file than an earlier release stored.
-    fact = f"layout 2 {location} {entry.stamp} {list(read_options.names)}"
+    fact = f"layout 3 {location} {entry.stamp} {list(read_options.names)} {read_options.encoding}"
     if read_options.cache and (known := read_options.cache.get(fact)):
         return Layout(**known | {"schema": parse_schema(known["schema"])}), reader
     if reader is not parquet and entry.size > 4 and location.read(0, 4) == b"PAR1":
         reader = parquet
-    layout = reader.scan(location, entry, read_options.names)
+    layout = reader.scan(location, entry, read_options.names, read_options.encoding)
     if len(set(layout.schema.names)) < len(layout.schema.names):
         raise BadJobError(f"input {location} has two columns of one name: {', '.join(layout.schema.names)}")
     text = schema_text(with_labels(layout.schema).remove_metadata())

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardgen.inputs.readers.base import CONTENT, DIGESTED, OPTIONS, is_reserved
+from shardgen.inputs.readers.base import BODY, CONTENT, DIGESTED, OPTIONS, is_reserved
 
 TEXT = (pa.string(), pa.large_string(), pa.string_view())
 BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -22,15 +22,15 @@ class RowHash:
     def __init__(self) -> None:
         # Each column's nulls, lengths and values are streams of their own, which batches only cut into pieces.
         self._streams: defaultdict[tuple[str, ...], Any] = defaultdict(hashlib.sha256)
-        self._options: Any = None
+        self._requests: defaultdict[str, Any] = defaultdict(hashlib.sha256)  # OpenAI's, by reserved column
 
     def add(self, batch: pa.RecordBatch) -> None:
         if CONTENT in batch.schema.names:
             self._add((CONTENT,), batch[CONTENT])
             return
-        for options in filter(None, batch[OPTIONS].to_pylist()) if OPTIONS in batch.schema.names else ():
-            self._options = self._options or hashlib.sha256()
-            self._options.update(options.encode())
+        for name in (OPTIONS, BODY):
+            for text in filter(None, batch[name].to_pylist()) if name in batch.schema.names else ():
+                self._requests[name].update(text.encode())
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if DIGESTED + name in batch.schema.names:
                 column = pc.coalesce(batch[DIGESTED + name], column)
@@ -41,11 +41,11 @@ class RowHash:
         whole = hashlib.sha256()
         for path, stream in sorted(self._streams.items()):
             whole.update("\0".join(path).encode() + stream.digest())
-        return whole.hexdigest()[:32] + (f"+{self._options.hexdigest()[:16]}" if self._options else "")
+        return "+".join([whole.hexdigest()[:32], *(part.hexdigest()[:16] for part in self._requests.values())])
 
     def matches(self, stored: str) -> bool:
-        """The first release left out the options of OpenAI requests, which come after a plus."""
-        return stored in (digest := self.digest(), digest.partition("+")[0])
+        """Earlier releases stored fewer of its parts."""
+        return f"{self.digest()}+".startswith(f"{stored}+")
 
     def _add(self, path: tuple[str, ...], array: pa.Array) -> None:
         if isinstance(array.type, pa.BaseExtensionType):

@@ -39,6 +39,17 @@ def cached_files(text: str, stores: Stores) -> list[str]:
         raise BadJobError(f"cannot load input {text}, which has the form {FORM}: {cause}") from error
 
 
+def roots(text: str) -> list[str]:
+    """Where `datasets` leaves the media files that a dataset's rows name."""
+    import datasets
+    from huggingface_hub import constants
+
+    name = parts["path"] if (parts := _NAME.fullmatch(text)) else ""
+    unpacked = [datasets.config.DOWNLOADED_DATASETS_PATH, datasets.config.EXTRACTED_DATASETS_PATH]
+    own = Path(name) if Path(name).is_dir() else Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    return [*(str(Path(path).absolute()) for path in (own, *unpacked)), "hf://datasets/"]
+
+
 def _commit_of(name: str, revision: str, stores: Stores) -> str:
     import huggingface_hub
 

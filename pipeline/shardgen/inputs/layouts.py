@@ -13,7 +13,7 @@ from shardgen.records import MEDIA_FIELDS, media_values
 
 FILE_NAME_COLUMNS = ("file_name", "file_names")
 IMG2DATASET_COLUMNS = {"url", "key", "status"}
-IMG2DATASET_FORMATS = ("jpg", "png", "webp")
+IMG2DATASET_FORMATS = ("jpg", "png", "webp", "mp4")  # video2dataset writes the last
 
 
 class ImageFolder(NamedTuple):

@@ -4,10 +4,10 @@ The manifest lists each shard's members, so a file that arrives later joins a ne
 """
 
 import hashlib
+import json
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,12 +15,22 @@ import pyarrow as pa
 from shardgen.errors import escaped, is_utf8
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import BATCH_ROWS, FOLDER, PROBLEM, SOURCE, Batches, Cursor, Layout
+from shardgen.inputs.readers.base import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    FOLDER,
+    PROBLEM,
+    READS,
+    SOURCE,
+    Batches,
+    Cursor,
+    Layout,
+)
 from shardgen.inputs.readers.jsonl import array_of
-from shardgen.inputs.sidecars import read_sidecars
+from shardgen.inputs.sidecars import Sidecars, read_sidecars
 from shardgen.inputs.sources import FoundFile, media_kind
 from shardgen.stores.base import Entry
-from shardgen.stores.location import map_requests
+from shardgen.stores.location import REQUESTS_AT_ONCE, map_requests
 
 # Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
 DEFAULT_MEMBERS = 2000
@@ -40,13 +50,27 @@ class MediaShard(InputFile):
         return self.entry
 
     def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
-        members = iter(self.members)
-        for first in range(0, self.rows, BATCH_ROWS):
-            sources = list(islice(members, BATCH_ROWS))
-            if first + len(sources) > cursor():
-                yield first, self._batch(sources)
+        members, first = list(self.members), 0
+        while (first := max(first, cursor())) < self.rows:
+            sources = members[first : first + BATCH_ROWS]
+            sidecars = self._sidecars(sources) if sidecar_names(self.columns) else None
+            yield first, (batch := self._batch(sources[: len(sidecars or sources)], sidecars))
+            first += batch.num_rows
 
-    def _batch(self, sources: Sequence[str]) -> pa.RecordBatch:
+    def _sidecars(self, sources: Sequence[str]) -> list[Sidecars]:
+        """Of as many as fill a batch."""
+        named, found = sidecar_names(self.columns), list[Sidecars]()
+
+        def read(source: str) -> Sidecars:
+            file = self.found.get(source)
+            own = read_sidecars(file.location, named, self.columns.encoding) if file else Sidecars({})
+            return own._replace(values={name: own.values.get(name) for name in named})
+
+        while len(found) < len(sources) and sum(one.size for one in found) < BATCH_BYTES:
+            found += map_requests(read, list(sources[len(found) :][:REQUESTS_AT_ONCE]), self.location)
+        return found
+
+    def _batch(self, sources: Sequence[str], sidecars: Sequence[Sidecars] | None) -> pa.RecordBatch:
         files = list(map(self.found.get, sources))
         values: dict[str, Sequence[str | None]] = {self.columns.id: sources, SOURCE: sources}
         # As in a table, the path starts at its source's folder. Only a URL can spell a name that is not UTF-8.
@@ -62,12 +86,11 @@ class MediaShard(InputFile):
         problems = [
             None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
         ]
-        if named := sidecar_names(self.columns):
-            read = map_requests(
-                lambda file: read_sidecars(file.location, named) if file else ({}, None), files, self.location
-            )
-            values |= {name: array_of([row.get(name) for row, _ in read]).cast(pa.string()) for name in named}
-            problems = [missing or problem for missing, (_, problem) in zip(problems, read, strict=True)]
+        if sidecars:
+            for name in sidecar_names(self.columns):
+                values[name] = array_of([one.values.get(name) for one in sidecars]).cast(pa.string())
+            values[READS] = [json.dumps(one.reads) for one in sidecars]
+            problems = [missing or one.problem for missing, one in zip(problems, sidecars, strict=True)]
         return pa.record_batch(
             {name: pa.array(column, pa.string()) for name, column in (values | {PROBLEM: problems}).items()}
         )

@@ -1,6 +1,7 @@
 """Making requests from rows."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +10,12 @@ import pyarrow as pa
 
 from shardgen.errors import InvalidRowError, row_guard
 from shardgen.inputs.columns import Columns
+from shardgen.inputs.conversations import as_question
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import ENDPOINT, FOLDER, OPTIONS, PROBLEM, is_reserved
-from shardgen.inputs.readers.openai import as_the_endpoint_takes_it
+from shardgen.inputs.readers.base import BODY, ENDPOINT, FOLDER, OPTIONS, PROBLEM, is_reserved
+from shardgen.inputs.readers.openai import TEMPERATURE, as_the_endpoint_takes_it, options_asked
 from shardgen.inputs.template import Template
-from shardgen.records import MEDIA_FIELDS, AskedRequest, Failure, Request, is_missing
+from shardgen.records import MEDIA_FIELDS, AskedRequest, Failure, InputFolder, Request, is_missing, media_values
 
 
 class RequestMaker:
@@ -40,6 +42,11 @@ class RequestMaker:
             del cells["videos"]
         if row.get(ENDPOINT) and "messages" in columns.fields:
             cells = as_the_endpoint_takes_it(cells, row[ENDPOINT])
+        elif not row.get(ENDPOINT):
+            cells = as_question(cells)
+        if "segment" in cells:
+            cells |= _stretch(cells.pop("segment"))
+        options = self._options(row) if row.get(OPTIONS) else {}
         if self._media_columns and not any(
             _has_value(cells.get(field)) for field in ("prompt", "messages", *MEDIA_FIELDS)
         ):
@@ -48,15 +55,32 @@ class RequestMaker:
             raise InvalidRowError(
                 "missing_value", f"the row has no prompt of its own, and its {name} is missing or empty"
             )
-        folder = row.get(FOLDER) or self._folder
+        folder: str | os.PathLike[str] = row.get(FOLDER) or self._folder
+        if columns.roots is not None:
+            folder = InputFolder(os.fspath(folder), columns.roots)
         if columns.asks:
             prompts = {name: self._prompt_or_failure(template, row) for name, template in columns.asks.items()}
             return AskedRequest(**cells, folder=folder, prompts=prompts)
         if columns.template:
             cells["prompt"] = self._prompt(columns.template, row)
-        if options := row.get(OPTIONS):
-            cells |= {name: value for name, value in json.loads(options).items() if name not in columns.unused_options}
-        return Request(**cells, folder=folder)
+            options.pop("continue_final_message", None)
+        return Request(**cells, **options, folder=folder)
+
+    def _options(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Of an OpenAI request."""
+        columns = self._columns
+        options = options_asked(json.loads(row[OPTIONS]), json.loads(row[BODY]), columns.ignored_options)
+        if not columns.is_early:
+            options.setdefault("temperature", TEMPERATURE)
+        unused = {*columns.overridden_options, *(columns.options_without_column if columns.is_early else ())}
+        options = {name: value for name, value in options.items() if name not in unused}
+        for name in filter(options.__contains__, columns.options_without_column):
+            raise InvalidRowError(
+                "option_unsupported",
+                f"the results of this job have no column for the request's {name}; choose another --output, or add "
+                f"--ignore-option {name}",
+            )
+        return options
 
     def _prompt(self, template: Template, row: Mapping[str, Any]) -> str:
         try:
@@ -83,10 +107,20 @@ def requests_in(
                 if field.name in schema.names or _is_filled(batch, field.name)
             }
         )
-    names = [*columns.used(schema), PROBLEM, FOLDER, ENDPOINT, OPTIONS]
+    names = [*columns.used(schema), PROBLEM, FOLDER, ENDPOINT, OPTIONS, BODY]
     arrays = {name: batch.column(name) for name in names if name in batch.schema.names}
     make = RequestMaker(columns, schema, str(file.location.parent))
     return (make(partial(_row, arrays, index)) for index in indices)
+
+
+def _stretch(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, str) and cell.startswith("(") and cell.endswith(")"):  # a tuple, as pandas writes it
+        cell = f"[{cell[1:-1]}]"
+    times = media_values(cell.tolist() if hasattr(cell, "tolist") else cell)
+    times = media_values(times[0]) if len(times) == 1 and isinstance(times[0], list) else times
+    if len(times) not in (0, 2) or any(isinstance(time, list) for time in times):
+        raise InvalidRowError("bad_value", f"the segment must be one [start, end], not {cell!r:.60}")
+    return dict(zip(("video_start", "video_end"), times, strict=False))
 
 
 def _is_filled(batch: pa.RecordBatch, name: str) -> bool:

@@ -14,20 +14,27 @@ from braceexpand import braceexpand
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import ARROW_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES
+from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import is_tar
-from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.sources import FoundFile, media_kind
 from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry, Wanted
 from shardgen.stores.location import Location, map_requests
 
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, *ARROW_SUFFIXES, *TEXT_SUFFIXES)
-# File servers and desktops keep thumbnails, snapshots and deleted files in these. Others start with . or _.
+# File servers and desktops keep thumbnails, snapshots and deleted files in these. Others start with a dot.
 SYSTEM_FOLDERS = re.compile(
     r"@(eaDir|tmp|sharebin|Recycle|Recently-Snapshot|Transcode|__thumb)|#(recycle|snapshot)|~snapshot|\$RECYCLE\.BIN"
     r"|RECYCLER|System Volume Information|lost\+found|Network Trash Folder|Temporary Items",
     re.IGNORECASE,
 )
+# Parquet writers, archivers and Python keep markers, logs and unfinished files under these names.
+WRITERS_NAMES = re.compile(
+    rf"{METADATA_FOLDER}|_(temporary|SUCCESS|metadata|common_metadata|delta_log|change_data|spark_metadata|_MACOSX"
+    r"|_pycache__|symlink_format_manifest|impala_insert_staging|(task_)?tmp(\..*)?|(started|committed)_.*)"
+    r"|.*_\$folder\$"
+)
+MASKS = re.compile(r".+-(mask|cond)label\.png", re.IGNORECASE)  # OneTrainer's
 # Nobody expects these to be read, so they are skipped without a word.
 NOTES = re.compile(
     r"thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\..*)?|(state|dataset_infos?|dataset_dict)\.json|.*\.(crc|lock)|\d+_stats\.json",
@@ -50,6 +57,8 @@ class FileSearch:
         self.logged: dict[Location, str] = {}  # the folders that were met which hold a table with a log, and its kind
         self.skipped: Counter[str] = Counter()  # by suffix: the files that are neither tables nor media
         self.skipped_example: Location | None = None
+        self.met: dict[str, list[Location]] = {}  # by its ending: the first two tars or media files
+        self.has_sidecars = False
         self.source_root: Location | None = None  # where sources start, if not at this input's own root
         self._entry, self.root = input_location.stat(), input_location
         if self._entry is None:
@@ -82,6 +91,7 @@ class FileSearch:
             return list(self.named)
         parts = ["**"] if self._entry else (self.input_location.below(self.root) or "").split("/")
         self.skipped.clear()
+        self.met.clear()
         folder = self.root
         while folder.name == "data" or "=" in folder.name:  # a part of a table that lies further up
             with suppress(OSError):
@@ -127,11 +137,14 @@ class FileSearch:
         if folder != self.root and any(entry.name == METADATA_FOLDER for entry in entries):
             self.other_outputs.add(folder)
         self._note_log(folder, entries)
-        self._note_skipped(folder, {name for name in names if not wanted(name)}, names)
+        companions = _companions(names, pattern)
+        left = {name for name in names if not (wanted(name) or name in companions or _is_hidden(name))}
+        self._note_skipped(folder, left, names)
         return [
             entry
             for entry in entries
-            if not _is_hidden(entry.name) and (entry.name == named_folder or not SYSTEM_FOLDERS.fullmatch(entry.name))
+            if not (_is_hidden(entry.name) or entry.name in companions)
+            and (entry.name == named_folder or not SYSTEM_FOLDERS.fullmatch(entry.name))
         ]
 
     def _note_log(self, folder: Location, entries: list[Entry]) -> None:
@@ -146,12 +159,16 @@ class FileSearch:
             self.logged[folder] = "an Iceberg table"
 
     def _note_skipped(self, folder: Location, left: set[str], names: list[str]) -> None:
-        others = [
-            name for name in left if not (media_kind(name) or is_tar(name) or _is_hidden(name) or NOTES.fullmatch(name))
-        ]
+        others = []
+        for name in left:
+            if not (media_kind(name) or is_tar(name)):
+                others += [] if NOTES.fullmatch(name) else [name]
+            elif len(met := self.met.setdefault(ending_of(name), [])) < 2:
+                met.append(folder / name)
         media = {one for name in filter(media_kind, names if others else ()) for one in (name, _stem(name))}
         for name in sorted(others):
             is_sidecar = suffix_of(name) in SIDECAR_SUFFIXES and _stem(name) in media
+            self.has_sidecars |= is_sidecar
             if not is_sidecar and suffix_of(name) not in TABLE_SUFFIXES:
                 self.skipped[suffix_of(name) or "no suffix"] += 1
                 self.skipped_example = self.skipped_example or folder / name
@@ -179,9 +196,25 @@ def searches_for(location: Location, output: Location) -> list[FileSearch]:
     return searches
 
 
+def ending_of(name: str) -> str:
+    """As it is spelt, with that of any compression."""
+    return (
+        name[name.lower().rfind(suffix if (suffix := suffix_of(name)) in name.lower() else ".") :]
+        if "." in name
+        else ""
+    )
+
+
 def _is_hidden(name: str) -> bool:
-    """Parquet writers keep markers and unfinished files under such names. Cameras write _DSC0001.JPG."""
-    return name[0] == "." or (name[0] == "_" and not media_kind(name))
+    return name[0] == "." or bool(WRITERS_NAMES.fullmatch(name))
+
+
+def _companions(names: list[str], pattern: str) -> set[str]:
+    """Media files that belong to another: a picture's mask, and a clip's sound as video2dataset saves it."""
+    masks = set() if "label" in pattern else set(filter(MASKS.fullmatch, names))
+    sounds = {name for name in names if name.lower().endswith(".m4a")}
+    clips = {_stem(name) for name in names if media_kind(name) == "video" and name not in sounds} if sounds else ()
+    return masks | {name for name in sounds if _stem(name) in clips}
 
 
 def _stem(name: str) -> str:

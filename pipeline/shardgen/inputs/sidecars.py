@@ -6,20 +6,32 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError, one_line
 from shardgen.inputs.readers.text import UNDECODED
 from shardgen.inputs.sources import FoundFile
+from shardgen.records import FileRead
+from shardgen.stores.digests import digest_of
 from shardgen.stores.location import Location, map_requests
 
 TEXT_EXTENSIONS = ("txt", "text", "cls", "cls2", "caption", "tags", "transcript")
 SAMPLED_FILES = 256
 # A larger file is not read to see whether it is blank.
 MAX_BLANK_BYTES = 8
+MAX_SIDECAR_BYTES = 16 << 20
 
 
-def sidecar_columns(files: Mapping[str, bytes], named: Collection[str]) -> tuple[dict[str, Any], str | None]:
+class Sidecars(NamedTuple):
+    values: dict[str, Any]
+    problem: str | None = None
+    reads: Sequence[FileRead] = ()
+    size: int = 0
+
+
+def sidecar_columns(
+    files: Mapping[str, bytes], named: Collection[str], encoding: str | None = None
+) -> tuple[dict[str, Any], str | None]:
     """By extension, each text is a column, and so is each key of a JSON object.
 
     Also returns what is wrong, if a file that cannot be read may hold one of the `named` columns.
@@ -29,10 +41,11 @@ def sidecar_columns(files: Mapping[str, bytes], named: Collection[str]) -> tuple
     problem = json_problem = None
     for extension, data in files.items():
         try:
-            text = data.decode(json.detect_encoding(data))
+            unicode = json.detect_encoding(data)
+            text = data.decode(encoding if encoding and unicode == "utf-8" and "json" not in extension else unicode)
         except UnicodeError:
             text = data.decode(errors="replace")
-            problem = f"its {extension} is not valid UTF-8" if extension in named else problem
+            problem = f"its {extension} is not valid UTF-8; give its --encoding" if extension in named else problem
         if extension.endswith("json") and text.strip():
             try:
                 if isinstance(parsed := json.loads(text, strict=False), dict):
@@ -49,18 +62,31 @@ def sidecar_of(media: Location, extension: str) -> Location:
     return replace(media, path=f"{posixpath.splitext(media.path)[0]}.{extension}")
 
 
-def read_sidecars(media: Location, named: Collection[str]) -> tuple[dict[str, Any], str | None]:
+def too_large(extension: str) -> str:
+    return f"its {extension} is too large: the limit is {MAX_SIDECAR_BYTES:,} bytes"
+
+
+def is_blank(location: Location, size: int) -> bool:
+    return not size or (size <= MAX_BLANK_BYTES and not sidecar_columns({"txt": location.read()}, ())[0]["txt"])
+
+
+def read_sidecars(media: Location, named: Collection[str], encoding: str | None = None) -> Sidecars:
     """Reads only the files that the named columns may be in."""
-    files: dict[str, bytes] = {}
+    files, reads = dict[str, bytes](), list[FileRead]()
     for extension in [*(name for name in named if name in TEXT_EXTENSIONS), "json"]:
-        if extension != "json" or set(named) - files.keys():
-            try:
-                files[extension] = sidecar_of(media, extension).read()
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                return {}, f"cannot read its {extension}: {error.strerror}"
-    return sidecar_columns(files, named)
+        if extension == "json" and not set(named) - files.keys():
+            break
+        location, stamp, digest = sidecar_of(media, extension), "", ""
+        try:
+            if entry := location.stat():
+                if entry.size > MAX_SIDECAR_BYTES:
+                    return Sidecars({extension: None}, too_large(extension))
+                files[extension] = location.read(0, entry.size) if entry.size else b""
+                stamp, digest = entry.stamp, digest_of(files[extension])
+        except OSError as error:
+            return Sidecars({}, f"cannot read its {extension}: {error.strerror}")
+        reads.append(FileRead("sidecar", location.name, stamp, digest))
+    return Sidecars(*sidecar_columns(files, named, encoding), reads, sum(map(len, files.values())))
 
 
 def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optional: Collection[str]) -> None:
@@ -69,7 +95,7 @@ def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optio
     if not (wanted and files):
         return
     sample = [file.location for file in files[:: -(-len(files) // SAMPLED_FILES)]]
-    found = map_requests(lambda media: read_sidecars(media, wanted)[0], sample, sample[0])
+    found = map_requests(lambda media: list(read_sidecars(media, wanted).values), sample, sample[0])
     existing = dict.fromkeys(name for values in found for name in values)
     for name in set(wanted) - existing.keys():
         raise BadJobError(
@@ -88,9 +114,8 @@ def with_sidecar(files: Sequence[FoundFile], extension: str) -> set[Location]:
 
     def has_one(media: Location) -> bool:
         name, size = sizes_in(media.parent).get(posixpath.splitext(media.name)[0], ("", 0))
-        if 0 < size <= MAX_BLANK_BYTES:
-            with suppress(OSError):
-                return bool(sidecar_columns({"txt": (media.parent / name).read()}, ())[0]["txt"])
-        return bool(size)
+        with suppress(OSError):
+            return not is_blank(media.parent / name, size)
+        return True
 
     return {file.location for file in files if has_one(file.location)}

@@ -1,21 +1,17 @@
 """The events at the start of a run: its work, and warnings about its inputs and output."""
 
 import hashlib
-from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
-from shardgen.errors import and_others, counted, without_secrets
+from shardgen.errors import and_others, counted, shown
 from shardgen.inputs.discovery import logged_table_message
-from shardgen.inputs.files import InputFile
-from shardgen.inputs.readers.base import KEY, REMARK, is_reserved
-from shardgen.inputs.unused_columns import first_rows_of, warnings_of_unused
+from shardgen.inputs.readers.base import is_reserved
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import PRIVATE_SETTINGS
 from shardgen.outputs.schema import PREFIX, columns_left_out
 from shardgen.records import Emit
+from shardgen.settings import flag
 
 
 def announce_start(run: RunContext, work: Work) -> None:
@@ -26,9 +22,9 @@ def announce_start(run: RunContext, work: Work) -> None:
         if settings[name]:
             settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
     settings |= {
-        "input": list(map(without_secrets, spec.input)),
-        "output": without_secrets(spec.output),
-        "ray": spec.ray and without_secrets(spec.ray),
+        "input": list(map(shown, spec.input)),
+        "output": shown(spec.output),
+        "ray": spec.ray and shown(spec.ray),
     }
     if not run.worker.is_restart:
         run.emit("job_start", settings=settings, shards=len(work.counts), rows=work.rows, **column_uses(work))
@@ -71,47 +67,16 @@ def emit_warnings(work: Work, emit: Emit) -> None:
     for file in work.files:
         for remark in file.layout.remarks:
             emit("input_remark", "warning", source=file.source, message=f"{file.source} {remark}")
-        for reason in dict.fromkeys(filter(None, map(work.unused_options.get, file.request_options))):
-            names = ", ".join(name for name in file.request_options if work.unused_options.get(name) == reason)
-            message = f"{file.source} has request options that are not used, as {reason}: {names}"
+        for setting in dict.fromkeys(filter(None, map(work.overridden_options.get, file.request_options))):
+            names = ", ".join(name for name in file.request_options if work.overridden_options.get(name) == setting)
+            message = f"{flag(setting)} replaces these options of the requests in {file.source}: {names}"
             emit("input_remark", "warning", source=file.source, message=message)
-        is_new_kind = id(file.layout.schema) not in schemas_seen
-        if file.rows and (file.is_counted or is_new_kind):
-            _warn_of_columns(file, work, emit)
-        if file.rows and file.schema.names != [KEY] and not file.entry.is_folder and is_new_kind:
+        if file.rows and (file.is_counted or id(file.layout.schema) not in schemas_seen):
             schemas_seen.add(id(file.layout.schema))
-            _warn_of_unused_columns(file, work, emit)
-
-
-def warn_of_remark(source: str, batch: pa.RecordBatch, given: set[str], emit: Emit) -> None:
-    """Of what only reading a tar shows. `given` holds the file's remarks so far."""
-    if REMARK in batch.schema.names and (remark := batch[REMARK][0].as_py()) and remark not in given:
-        given.add(remark)
-        emit("input_remark", "warning", source=source, message=f"{source} {remark}")
-
-
-def warn_of_uncastable(source: str, columns: list[str], emit: Emit) -> None:
-    message = f"{source} has values unfit for the job's types, left null in: {', '.join(columns)}"
-    emit("columns_left_out", "warning", source=source, columns=columns, message=message)
-
-
-def _warn_of_columns(file: InputFile, work: Work, emit: Emit) -> None:
-    columns, source, names = work.columns, file.source, [*file.schema.names, *file.media_columns]
-    if new := columns_left_out(file.schema, columns.for_file(file), work.schema):
-        warn_of_new_columns(source, new, emit)
-    if absent := [name for name in columns.named if name not in names and names != [KEY]]:
-        message = f"{source} has no column {', '.join(absent)}, so its rows go without"
-        emit("columns_missing", "warning", source=source, columns=absent, message=message)
+            if new := columns_left_out(file.schema, work.columns.for_file(file), work.schema):
+                warn_of_new_columns(file.source, new, emit)
 
 
 def warn_of_new_columns(source: str, new: list[str], emit: Emit) -> None:
     message = f"{source} has columns that the job's first run did not find, left out: {', '.join(new)}"
     emit("columns_left_out", "warning", source=source, columns=new, message=message)
-
-
-def _warn_of_unused_columns(file: InputFile, work: Work, emit: Emit) -> None:
-    columns, first_rows = work.columns.for_file(file), partial(first_rows_of, file)
-    for event, text, names in warnings_of_unused(file.source, file.schema, columns, first_rows):
-        if file.known and event == "media_column_unused":  # its layout says which the media is
-            continue
-        emit(event, "warning", source=file.source, message=text, **({"columns": names} if names else {}))

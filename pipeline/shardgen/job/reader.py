@@ -1,6 +1,6 @@
 """Reading a worker's tasks as one stream of requests, across shard borders."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, groupby
 from operator import itemgetter
@@ -10,14 +10,15 @@ import pyarrow as pa
 from shardgen.errors import InvalidRowError, JobError, without_secrets
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
-from shardgen.inputs.readers.base import Batches, python_values
+from shardgen.inputs.readers.base import Batches
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
-from shardgen.job.announce import warn_of_new_columns, warn_of_remark, warn_of_uncastable
+from shardgen.job.announce import warn_of_new_columns
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import InputDamaged, ShardStarted
+from shardgen.job.seeds import Seeds
 from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
@@ -41,7 +42,7 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
-        self._samples = work.requests_sample or any(one.temperature for one in (run.spec, *run.spec.asks.values()))
+        self._seeds = Seeds(work) if work.requests_sample or work.columns.samples else None
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -98,21 +99,17 @@ class TaskReader:
         run.send(ShardStarted(shard.number, self._tags[shard.number]))
         run.emit("shard_start", shard=shard.number, source=shard.source, first_row=shard.start, rows=task.rows_left)
         opened, previous = OpenShard(task, file.entry.stamp), PreviousResults(task.state)
-        row_hash, settings_in_use, warned, stop = RowHash(), set[str](), False, shard.start
-        input_rows, remarks = file.rows if file.is_counted else UNCOUNTED, set[str]()
+        row_hash, settings_in_use, stop = RowHash(), set[str](), shard.start
+        input_rows = file.rows if file.is_counted else UNCOUNTED
         for first, batch in self._batches(file, task):
             rows = range(first, stop := first + batch.num_rows)
             row_hash.add(batch)
             if is_last := stop == task.stop:
                 self._confirm_unchanged(file, task, row_hash.digest())
-            values, uncastable = input_columns(batch, first, file, work.columns, work.schema)
+            values, unfit = input_columns(batch, first, file, work.columns, work.schema)
             self._repeats.add(values)
-            if uncastable and not warned:
-                warn_of_uncastable(shard.source, uncastable, run.emit)
-                warned = True
             if not file.is_counted:
                 self._warn_of_new_columns(file, batch)
-                warn_of_remark(shard.source, batch, remarks, run.emit)
 
             earlier = previous.take(rows.start, rows.stop)
             kept = {row: old.result for row, old in earlier.items() if not work.round.redoes(old)}
@@ -120,10 +117,12 @@ class TaskReader:
             requests = dict(
                 zip(to_do, requests_in(batch, [row - first for row in to_do], file, work.columns), strict=True)
             )
+            requests |= {first + index: error for index, error in unfit.items() if first + index in requests}
             if run.spec.ask:
                 requests = {row: _still_asked(request, earlier.get(row)) for row, request in requests.items()}
-            if self._samples:
-                requests = {row: _with_id(request, values, row - first) for row, request in requests.items()}
+            for row, request in requests.items() if self._seeds else ():
+                if self._seeds and isinstance(request, Request):
+                    requests[row] = replace(request, id=self._seeds.of(values, row - first, file))
             used_before = {tuple(old.metadata.uses) for old in earlier.values()}
             settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
             settings_in_use |= {OVERRIDES} if file.request_options and to_do else set()
@@ -204,16 +203,6 @@ def _still_asked(request: Request | InvalidRowError, earlier: PreviousResult | N
     return replace(
         request, prompts={name: text for name, text in request.prompts.items() if answers[name].status != "ok"}
     )
-
-
-def _with_id(
-    request: Request | InvalidRowError, values: Mapping[str, pa.Array], index: int
-) -> Request | InvalidRowError:
-    """Adds the id that the result will have, which seeds the request's random draws."""
-    if isinstance(request, InvalidRowError):
-        return request
-    id, source, row = (python_values(values[name].slice(index, 1))[0] for name in ("id", "source", "row"))
-    return replace(request, id=f"{source}:{row}" if id is None else id)
 
 
 def _changed(file: InputFile, now: Entry | None) -> JobError:

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, and_others, two_readings
 from shardgen.inputs.columns import Columns, check_columns
-from shardgen.inputs.discovery import Listing, find_files, logged_table_message
+from shardgen.inputs.discovery import Listing, find_files, input_roots, logged_table_message
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
 from shardgen.inputs.hub import follow_versions, is_hub_name
 from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of, sidecar_names
 from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.sidecars import require_sidecars, with_sidecar
-from shardgen.inputs.sources import FoundFile, media_kind, name_sources
+from shardgen.inputs.sources import FoundFile, locations_of, media_kind, name_sources
+from shardgen.job.checks import check_readings
 from shardgen.job.context import RunContext
 from shardgen.job.request_options import overridden_options
 from shardgen.outputs.fingerprint import OVERRIDES, JobRecord, overrides_of, record_for
@@ -21,6 +22,7 @@ from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.schema import answer_fields, unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.prepare.reach import media_roots
 from shardgen.settings import flag
 from shardgen.stores.location import Location, map_requests
 
@@ -38,19 +40,39 @@ class ResumeState:
     sources: list[str]  # of the tables and the media shards
     tables: dict[str, FoundFile]  # by source
     listing: Listing
+    columns: Columns
     files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
     outdated: list[ListedFile] = field(default_factory=list)  # results of other settings or inputs
     reasons: list[str] = field(default_factory=list)  # why those are outdated
+    outdated_rows: dict[int, int] = field(default_factory=dict)  # by shard: how many results it had, if it loses any
     obsolete: list[ListedFile] = field(default_factory=list)  # no longer needed, though nothing has changed
+    replaced: list[str] = field(default_factory=list)  # sources whose place new files have taken
     deferred: list[str] = field(default_factory=list)  # sources that have yet to be compared
 
 
 def resume(
     run: RunContext, output: OutputFolder, cache: VerificationCache, others_running: bool, may_defer: bool
 ) -> ResumeState:
-    spec, columns = run.spec, Columns.of(dict(run.spec))
-    options, existing = columns.read_options(cache), OutputState.read(output, cache)
-    stored = existing.manifest
+    existing = OutputState.read(output, cache)
+    is_early = existing.manifest.job is not None and existing.manifest.job.is_early
+    is_early &= existing.has_results_to_keep or others_running or run.has_peers
+    resumed = _resume(run, output, cache, existing, others_running, may_defer, is_early)
+    if is_early and not resumed.record.is_early:  # nothing is left of the earlier release's work
+        return _resume(run, output, cache, OutputState.read(output, cache), others_running, may_defer, False)
+    return resumed
+
+
+def _resume(
+    run: RunContext,
+    output: OutputFolder,
+    cache: VerificationCache,
+    existing: OutputState,
+    others_running: bool,
+    may_defer: bool,
+    is_early: bool,
+) -> ResumeState:
+    spec, stored, columns = run.spec, existing.manifest, Columns.of(dict(run.spec), is_early)
+    options, had = columns.read_options(cache), _result_counts(existing)
     forms = stored.forms if existing.has_results_to_keep else {}
     listing = find_files(spec.input, output.location, columns, options, forms)
     listed = listing.files
@@ -101,14 +123,20 @@ def resume(
         require_sidecars(list(media.values()), flags, columns.optional)
     manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
     manifest.roots = roots
-    resumed = ResumeState(existing, manifest, record, list(tables), tables, listing)
+    manifest.media_roots = sorted({*manifest.media_roots, *map(str, media_roots(spec.media_root, run.stores))})
+    columns = replace(columns, roots=input_roots(spec.input, roots, run.stores))
+    resumed = ResumeState(existing, manifest, record, list(tables), tables, listing, columns)
     resumed.outdated, resumed.reasons = list(existing.orphans), list(changes.values()) if is_tied else []
     for shard in existing.states.values():
         resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)
         resumed.outdated += shard.remove(lambda metadata: not record.made(metadata))
+    if not spec.keep_removed and (new := [source for source in tables if source not in manifest.files]):
+        _drop_replaced(run, resumed, new[0], output.location)
     media_shards = _known_media_shards(run, resumed, media, columns, others_running)
     for source in manifest.files.keys() - tables.keys() - media_shards.keys():  # no longer among the inputs
-        if not others_running and not any(shard.saved for shard in existing.states_of(source)):
+        if (source in resumed.replaced or not others_running) and not any(
+            shard.saved for shard in existing.states_of(source)
+        ):
             del manifest.files[source]
 
     to_open = [source for source in tables if not _is_finished(run, existing, source, tables[source], cache)]
@@ -123,17 +151,55 @@ def resume(
 
     opened, old = list(resumed.files.values()), existing.states
     check_columns(columns, opened, all_files=len(opened) == len(resumed.sources))
+    # How a file is read was settled when the job took it, and stays so.
+    taken = {source: file.signature for source, file in stored.files.items()} if is_tied and not changes else {}
+    check_readings([file for file in opened if taken.get(file.source) != file.signature], columns)
+    if is_tied:
+        resumed.outdated_rows = {
+            shard: had[shard] for shard, now in _result_counts(existing).items() if now < had[shard]
+        }
     request_options = {name for file in opened for name in file.request_options}
     if request_options and not has_options:  # no result depends on them yet
         resumed.record = record = replace(record, settings={**record.settings, OVERRIDES: overrides_of(spec)})
     # The schema and the chat format are frozen for as long as any result has them.
     if not any(state.saved for state in old.values()) and (not is_tied or changes or resumed.outdated):
-        answers = answer_fields(spec, request_options - overridden_options(spec).keys())
+        answers = answer_fields(spec, request_options - overridden_options(spec).keys() - set(spec.ignore_option))
         resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns, answers)), chat_format=None)
     existing.states = {
         shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards
     }
     return resumed
+
+
+def _result_counts(existing: OutputState) -> dict[int, int]:
+    """By shard. A retry's checkpoints hold rows that are published too."""
+    return {
+        number: min(state.rows, sum(sum(metadata.counts.values()) for _, metadata in state.saved))
+        for number, state in existing.states.items()
+    }
+
+
+def _drop_replaced(run: RunContext, resumed: ResumeState, new: str, near: Location) -> None:
+    """Spark and others write a table again under new names. Its old rows would then stay beside the new ones."""
+    manifest, states_of = resumed.manifest, resumed.output_state.states_of
+    gone = [
+        source
+        for source, file in manifest.files.items()
+        if source not in resumed.tables
+        and not file.members
+        and any(state.saved for state in states_of(source))
+        and not any(location.stat() for location in locations_of(source, manifest.roots, near))
+    ]
+    if gone and not run.spec.overwrite:
+        raise two_readings(
+            f"input {and_others(gone[0], len(gone))} has results and is gone, and {new} is new",
+            ("If the new files replace the old ones", "add --overwrite, which deletes the old results"),
+            ("If they add to them", "add --keep-removed"),
+        )
+    for source in gone:
+        resumed.outdated += [file for state in states_of(source) for file in state.remove(lambda metadata: True)]
+        resumed.reasons.append(f"input {source} is gone")
+    resumed.replaced = gone
 
 
 def _without_existing(
@@ -158,7 +224,7 @@ def _known_media_shards(
         shards = resumed.output_state.states_of(source)
         if replaced := replaced_members(resumed.output_state, source, sizes):
             if not run.spec.overwrite:
-                raise _changed(media[replaced[0]].location, "it has another size")
+                raise changed_error(media[replaced[0]].location, "it has another size")
             resumed.outdated += [file for shard in shards for file in shard.remove(lambda metadata: True)]
             resumed.reasons.append(f"input {replaced[0]} has changed")
         # Results are saved by position, so once there are any, a deleted file keeps its row.
@@ -212,21 +278,21 @@ def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCa
                 resumed.deferred.append(source)
                 continue
         if known.exact_rows != file.exact_rows and not run.spec.overwrite:
-            raise _changed(file.location, f"it had {known.rows} rows, and has {file.rows}")
+            raise changed_error(file.location, f"it had {known.rows} rows, and has {file.rows}")
         if not announced:
             run.emit("comparing_inputs", source=source)
             announced = True
         if outdated := outdated_metadata(file, shards, cache):
             if not run.spec.overwrite:
                 first, last = outdated[0].start, outdated[0].start + outdated[0].rows - 1
-                raise _changed(file.location, f"there is a difference in rows {first} to {last}")
+                raise changed_error(file.location, f"there is a difference in rows {first} to {last}")
             resumed.outdated += [listed for shard in shards for listed in shard.remove(outdated.__contains__)]
             resumed.reasons.append(f"input {source} has changed")
         cache.save_if_due()
 
 
-def _changed(location: Location, how: str) -> BadJobError:
+def changed_error(location: Location, how: str) -> BadJobError:
     return BadJobError(
         f"input {location} has changed since its results were written: {how}. "
-        "Add --overwrite to redo the shards that this affects, or choose another --output"
+        "Add --overwrite to redo what this affects, or choose another --output"
     )

@@ -2,24 +2,30 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from shardgen.errors import BadJobError
-from shardgen.inputs.columns import Columns
+from shardgen.errors import BadJobError, counted
 from shardgen.inputs.files import InputFile, inspect_file, parse_schema
+from shardgen.job.checks import check_paths
 from shardgen.job.context import RunContext
-from shardgen.job.request_options import unused_options
-from shardgen.job.resume import resume
+from shardgen.job.request_options import options_without_column, overridden_options
+from shardgen.job.resume import changed_error, resume
 from shardgen.job.retries import choose_round
 from shardgen.job.shares import assign
+from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Shard
+from shardgen.outputs.results import FILES
 from shardgen.outputs.run_records import CrashRecord, LeaseRecord, read_records
 from shardgen.outputs.schema import check_ids
 from shardgen.outputs.state import ShardState
 from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.prepare.reach import media_roots
 
 FIRST_ROWS = 256  # of the job, which decide whether it stops early
+# The media of so many finished rows is compared at the start, and that of the rest after the work.
+COMPARED_AT_START_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -60,26 +66,32 @@ class Work:
         self.resumed = resume(run, output, cache, others_running, may_defer=is_first_pass)
         self.record, self.manifest = self.resumed.record, self.resumed.manifest
         self.schema = parse_schema(self.record.schema)
-        self.unused_options = unused_options(run.spec, self.schema)
-        self.columns = replace(Columns.of(dict(run.spec)), unused_options=self.unused_options)
+        self.overridden_options = overridden_options(run.spec)
+        self.columns = replace(
+            self.resumed.columns,
+            overridden_options=self.overridden_options,
+            options_without_column=options_without_column(self.schema),
+        )
         self.crashes = list(read_records(output, "crashes", CrashRecord).values())
 
         self.tasks: list[Task] = []
         self.skipped: list[ShardState] = []
         self.first_rows: list[tuple[ShardState, range]] = []  # whoever has them, and done or not
         self.counts: dict[int, Counter[str]] = {}  # by shard: its results so far, by status
-        self._choose_tasks(run, retry=run.spec.retry_failed and is_first_pass)
+        self._choose_tasks(run, is_first_pass)
         self.rows = sum(task.rows for task in self.tasks) + sum(state.published_rows for state in self.skipped)
         self.rows_left = sum(task.rows_left for task in self.tasks)
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)
+        if not run.worker.in_pool:
+            check_paths(self.files, self.columns, media_roots(run.spec.media_root, run.stores))
 
     @property
     def requests_sample(self) -> bool:
         """Whether some of its requests have a temperature of their own."""
         return any("temperature" in file.request_options for file in self.files) and (
-            "temperature" not in self.unused_options
+            "temperature" not in self.overridden_options
         )
 
     def open(self, source: str) -> InputFile:
@@ -91,8 +103,8 @@ class Work:
     def save_cache(self) -> None:
         self.cache.save(merge=not self.resumed.deferred)
 
-    def _choose_tasks(self, run: RunContext, retry: bool) -> None:
-        spec, sources = run.spec, set(self.resumed.sources)
+    def _choose_tasks(self, run: RunContext, is_first_pass: bool) -> None:
+        spec, sources, retry = run.spec, set(self.resumed.sources), run.spec.retry_failed and is_first_pass
         states = [state for state in self.resumed.output_state.states.values() if state.shard.source in sources]
         if states and spec.start_shard > states[-1].shard.number:
             raise BadJobError(
@@ -109,6 +121,8 @@ class Work:
                 wanted.append((state, min(rows, allowed)))
                 cut_short |= {source} if rows > allowed else set()
                 allowed -= wanted[-1][1]
+        if cut_short or len(wanted) < len(states):
+            self._refuse_to_lose_results({state.shard.number: rows for state, rows in wanted})
         left = FIRST_ROWS
         for state, rows in wanted:
             if count := min(left, rows):
@@ -121,6 +135,7 @@ class Work:
         if spec.worker_count > 1:
             owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
             wanted = [(state, rows) for state, rows in wanted if owners[state.shard.number] == spec.worker_index]
+        self._find_stale_rows(run, [state for state, _ in wanted], may_defer=is_first_pass and not retry)
         for state, rows in wanted:
             number, due = state.shard.number, sum(self.round.rows_due(saved.metadata) for saved in state.saved)
             if due and rows < state.published_rows and spec.limit:
@@ -132,8 +147,35 @@ class Work:
             is_unfinished = not state.published or state.published_rows < rows or (to_the_end and not state.complete)
             rows = max(rows, state.published_rows)  # a result file never gets shorter
             self.counts[number] = state.counts(rows)
+            due += len(set[int]().union(*state.stale.values()))
             if due or is_unfinished:
                 left = min(rows, rows - self.counts[number].total() + due)
-                self.tasks.append(Task(state, self.resumed.files[state.shard.source], rows, left, to_the_end))
+                self.tasks.append(Task(state, self.open(state.shard.source), rows, left, to_the_end))
             else:
                 self.skipped.append(state)
+
+    def _refuse_to_lose_results(self, covered: dict[int, int]) -> None:
+        """`covered` has, by shard, the rows that a run of only a part of the job would do."""
+        lost = self.resumed.outdated_rows
+        if any(rows > covered.get(shard, 0) for shard, rows in lost.items()):
+            raise BadJobError(
+                f"--overwrite would delete {counted(sum(lost.values()), 'result')}, and this run would redo only some. "
+                "For a trial, choose another --output; to redo them all, leave out --limit and --start-shard"
+            )
+
+    def _find_stale_rows(self, run: RunContext, states: list[ShardState], may_defer: bool) -> None:
+        changed, allowance = ChangedMedia(self.output, self.manifest, self.cache), COMPARED_AT_START_ROWS
+        for state in states:
+            for saved in (saved for saved in state.saved if FILES in saved.metadata.uses):
+                allowance -= saved.metadata.rows
+                if allowance < 0 and may_defer and state.complete:
+                    self.resumed.deferred.append(state.shard.source)
+                    continue
+                with suppress(BadJobError):  # another worker has just replaced or deleted it
+                    state.stale[saved.file.location] = set(rows := changed.rows_of(saved))
+                if state.stale.get(saved.file.location) and not run.spec.overwrite:
+                    raise changed_error(rows[min(rows)], "it has other content")
+            self.cache.save_if_due()
+        if any(any(state.stale.values()) for state in states) and not self.round.limit:
+            # In a later round, so that a checkpoint of the new answers outlives a stop.
+            self.round = self.round._replace(number=self.round.number + 1)

@@ -1,5 +1,6 @@
 """Saving results: checkpoints and result files, from a thread of their own so that no model step can delay them."""
 
+import json
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from shardgen.answers import updated
 from shardgen.errors import BadJobError, JobError, Stopped, StoppedError
+from shardgen.inputs.readers.base import READS
 from shardgen.job.cancellation import POLL_S
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
@@ -22,6 +24,7 @@ from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
 from shardgen.outputs.folder import ListedFile
 from shardgen.outputs.manifest import shard_name
 from shardgen.outputs.results import (
+    FILES,
     UNCOUNTED,
     FileMetadata,
     ResultFileWriter,
@@ -30,7 +33,7 @@ from shardgen.outputs.results import (
     read_metadata,
 )
 from shardgen.outputs.state import cache_metadata
-from shardgen.records import FAILED, RowResult
+from shardgen.records import FAILED, FileRead, RowResult
 from shardgen.stores.location import Location
 
 # While a store is slow, the model waits once this many results have piled up.
@@ -188,6 +191,9 @@ class OutputWriter:
             fields |= {"status": result.status, "cause": result.cause, "error": result.error}
             self._run.send(RowFailed(result.cause, result.error or ""))
             self._run.emit("row_failed", "warning", shard=number, **fields)
+        if READS in batch.input_values:
+            sidecars = json.loads(batch.input_values[READS][row - batch.rows.start].as_py())
+            result = replace(result, reads=[*result.reads, *(FileRead(*read) for read in sidecars)])
         result = updated(self._names, old := batch.retried.get(row), result)
         batch.results[row] = batch.shard.unsaved[row] = result
         self._stats.add(number, result, old)
@@ -201,7 +207,7 @@ class OutputWriter:
                 shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
                 with closing(ResultFileWriter(output, checkpoint_schema(self._work.schema))) as file:
                     file.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
-                    file.publish(shard.checkpoints[-1], self._metadata(shard, file.counts))
+                    file.publish(shard.checkpoints[-1], self._metadata(shard, file))
                 self._stats.note_saved([shard.unsaved.pop(row) for row in rows])
                 saved.append((shard.task.shard, len(rows), dict(file.counts)))
         self._on_saved(list(self._open))
@@ -232,7 +238,7 @@ class OutputWriter:
         if self._manifest.job != self._work.record or not source or shard not in source.shards:
             raise BadJobError(f"another run has given output {output.location} other settings or inputs")
         location = output.location / f"{shard_name(shard.source, shard.start)}.parquet"
-        metadata = self._metadata(opened, file.counts)
+        metadata = self._metadata(opened, file)
         if better := self._better_than(metadata, location, task):
             metadata = better
         else:
@@ -269,7 +275,7 @@ class OutputWriter:
         is_better = (theirs.rows, theirs.round) > (ours.rows, ours.round)
         return theirs if is_better and theirs.input_stamp == ours.input_stamp else None
 
-    def _metadata(self, opened: OpenShard, counts: Counter[str]) -> FileMetadata:
+    def _metadata(self, opened: OpenShard, file: ResultFileWriter) -> FileMetadata:
         shard, batch, work = opened.task.shard, opened.newest, self._work
         assert batch
         return FileMetadata(
@@ -280,8 +286,8 @@ class OutputWriter:
             input_stamp=opened.input_stamp,
             input_rows=batch.input_rows,
             fingerprint=work.record.fingerprint(batch.uses),
-            uses=batch.uses,
+            uses=sorted({*batch.uses, FILES} if file.has_reads else set(batch.uses) - {FILES}),
             round=work.round.number,
             retry_limit=work.round.limit,
-            counts=dict(counts),
+            counts=dict(file.counts),
         )

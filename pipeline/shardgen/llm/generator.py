@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from functools import partial
@@ -17,8 +17,8 @@ from tqdm.auto import tqdm
 from shardgen.answers import updated
 from shardgen.errors import BadJobError, suggestion
 from shardgen.inputs.columns import Columns, check_table_columns
+from shardgen.inputs.readings import SAMPLED_ROWS, check_reading
 from shardgen.inputs.requests import RequestMaker
-from shardgen.inputs.unused_columns import SAMPLED_ROWS, warnings_of_unused
 from shardgen.kernels import gate
 from shardgen.kernels.process import tune_process
 from shardgen.llm.config import check_drafter, load, needs_delta_kernels
@@ -29,8 +29,8 @@ from shardgen.llm.tables import as_table, table_kind
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.results import result_columns
 from shardgen.outputs.schema import answer_fields
-from shardgen.records import DetailedResult, Item, Request, Result, RowResult
-from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, merged, validate
+from shardgen.records import DetailedResult, Item, Request, Result, RowResult, options_of
+from shardgen.settings import ASK_SETTINGS, GeneratorSettings, TableSettings, as_keyword, merged, validate
 from shardgen.stores.location import Stores
 
 S = TypeVar("S", bound=GeneratorSettings)
@@ -95,12 +95,10 @@ class Generator:
         paths start at `folder`.
         """
         rows, own = as_table(table), self._for_one_call(TableSettings, settings)
-        columns, schema = Columns.of(dict(own)), rows.schema
+        columns = Columns.of(dict(own)).for_schema(schema := rows.schema)
         check_table_columns(columns, schema)
-        for message in warnings_of_unused(
-            "the table", schema, columns, lambda names: list(islice(rows.rows(names), SAMPLED_ROWS))
-        ):
-            _log(message.event, "warning", message=message.text)
+        first = list(islice(rows.rows(schema.names), SAMPLED_ROWS))
+        check_reading("the table", schema, columns, first, Stores().at(os.fspath(folder)), as_keyword)
 
         def items() -> Iterator[Item]:
             names = columns.used(schema) + [columns.id] * (columns.id in schema.names)
@@ -133,7 +131,7 @@ class Generator:
                 stack.callback(self._llm.update_settings, self._settings)
                 self._llm.update_settings(settings)
                 warn_of_settings(settings, True, _log)
-            for output in stack.enter_context(closing(self._llm.generate(items))):
+            for output in stack.enter_context(closing(self._llm.generate(_with_distinct_ids(items)))):
                 yield output.key, output.result
 
 
@@ -156,13 +154,29 @@ class StreamingGenerator(Generator):
         return validate(GeneratorSettings, dict(self._settings) | dict(changes))
 
     def outputs(
-        self, request: Request, settings: GeneratorSettings | None = None, stream: bool = False
+        self,
+        request: Request,
+        settings: GeneratorSettings | None = None,
+        stream: bool = False,
+        is_abandoned: Callable[[], bool] = bool,
     ) -> Iterator[RequestOutput]:
         """The last output is the result. `settings` change how to prompt and sample from now on."""
         with self._lock:
             if settings:
                 self._llm.update_settings(settings)
-            yield from self._llm.generate([Item(0, request)], stream)
+            yield from self._llm.generate([Item(0, request)], stream, is_abandoned)
+
+
+def _with_distinct_ids(items: Iterable[Item]) -> Iterator[Item]:
+    """An id seeds its request's draws, so a request that repeats an id and its text gets its index too."""
+    seen = set[int]()
+    for item in items:
+        if isinstance(request := item.request, Request) and request.id is not None:
+            asked = request.prompt, request.messages, getattr(request, "prompts", None), options_of(request)
+            if (key := hash(repr((str(request.id), asked)))) in seen:
+                item = item._replace(request=replace(request, id=f"{request.id} {item.key}"))
+            seen.add(key)
+        yield item
 
 
 def as_result(result: RowResult, id: Any) -> Result:

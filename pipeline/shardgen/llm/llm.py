@@ -1,7 +1,7 @@
 """A loaded model at work: an iterator of requests in, an iterator of results out."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from shardgen.llm.duplicates import Duplicates, digest_of
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
 from shardgen.llm.prefetch import Prefetcher, Stages, may_have_media
-from shardgen.llm.remarks import RowRemarks, warn_of_settings
+from shardgen.llm.remarks import warn_of_settings
 from shardgen.llm.sampling import Sampling, Samplings
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.media import RowMedia
@@ -31,6 +31,7 @@ from shardgen.records import (
     SAVINGS,
     Completion,
     Emit,
+    FileRead,
     Item,
     Prepared,
     PreparedAsks,
@@ -92,7 +93,6 @@ class LLM:
             raise UnfitMachineError(f"the fast kernels are required, but {DEQUANTIZED}")
         if is_dequantized:
             emit("slow_kernels", level="warning", kernel="linear_fp8", message=DEQUANTIZED)
-        self._remarks = RowRemarks(emit)
         self._prefetcher: Prefetcher | None = None
 
         samples, on_gpu = warmup_requests(loaded, settings, hooks.stores), is_on_gpu(loaded)
@@ -155,7 +155,9 @@ class LLM:
         self._samplings, self._preparer = Samplings(settings, self.loaded, preparer), preparer
         self._engine.params = self._samplings.default.params
 
-    def generate(self, items: Iterable[Item], stream: bool = False) -> Generator[RequestOutput, None, None]:
+    def generate(
+        self, items: Iterable[Item], stream: bool = False, is_abandoned: Callable[[], bool] = bool
+    ) -> Generator[RequestOutput, None, None]:
         """Yields each item's result as it finishes, and with `stream` also its text so far after each step.
 
         `items` is read on another thread. Close the iterator if you stop early.
@@ -163,6 +165,7 @@ class LLM:
         engine, duplicates = self._engine, Duplicates(self._engine.counts, self._engine.params)
         self._answers: dict[int, dict[str, RowResult | None]] = {}  # by row: those that it is waiting for, or has
         self._processors: dict[int, OutputProcessor] = {}  # by key, for requests with a `Sampling` of their own
+        self._reads: dict[int, Sequence[FileRead]] = {}  # by key
         branches, self._names = Branches(engine.params, self._window[0]), list(self._samplings.asks)
         self._preparer.visuals.decoded.clear()  # a file may have changed since the last call
         stages = Stages(self._prepare, self._preparer.links_of, self._settings, self._hooks.stores, self._decode_bytes)
@@ -171,13 +174,14 @@ class LLM:
             ended, error, max_duplicates = False, None, 1
             while not ended or engine.busy or branches.waiting:
                 self._hooks.check_cancelled()
+                if is_abandoned():
+                    raise JobError("nobody is waiting for the answer")
                 wants_window = (
                     not (ended or engine.has_waiting or branches.waiting) and duplicates.waiting < max_duplicates
                 )
                 if wants_window and (window := prefetcher.take(timeout=0 if engine.busy else IDLE_WAIT_S)):
                     ended, error = window.last, window.error
                     max_duplicates = max(1, DUPLICATE_WINDOWS * len(window.requests))
-                    self._remarks.note(window.requests)
                     branches.waiting += duplicates.filter(window.requests)
                     window.requests.clear()  # the engine lets go of each row's pixels as soon as it can
                     yield from self._whole_rows([*window.refused, *map(self._output, duplicates.take_answered())])
@@ -199,7 +203,12 @@ class LLM:
 
     def _output(self, completion: Completion) -> tuple[int, RowResult]:
         process = self._processors.pop(completion.key, self._samplings.default.output_processor)
-        return completion.key, process(completion)
+        # A row's schema can make the check of its answer hang, which the watchdog must see.
+        self._hooks.in_flight.set_running([completion.key])
+        result = process(completion)
+        self._hooks.in_flight.set_running([])
+        reads = self._reads.pop(completion.key, None)
+        return completion.key, replace(result, reads=reads) if reads else result
 
     def _whole_rows(self, results: Iterable[tuple[int, RowResult]]) -> Iterator[RequestOutput]:
         """A row with several answers comes out with its last one."""
@@ -235,7 +244,9 @@ class LLM:
         if isinstance(prepared, PreparedRequest):
             if own:
                 self._processors[prepared.key] = own.output_processor
-                prepared = replace(prepared, params=own.params, remarks=[*prepared.remarks, *own.remarks])
+                prepared = replace(prepared, params=own.params)
+            if prepared.reads:
+                self._reads[prepared.key] = prepared.reads
             if prepared.media:
                 with suppress(LookupError, RuntimeError, ValueError):  # for wrong tensors, the engine says how
                     prepared = replace(prepared, placeholders=self._engine.placeholders(prepared, digest_of))

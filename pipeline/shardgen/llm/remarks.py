@@ -1,16 +1,13 @@
-"""Warnings about settings and rows that a model cannot honour. `run` and `plan` give the same ones."""
+"""Warnings about settings that change no answer. `run` and `plan` give the same ones."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
-from shardgen.errors import one_line
-from shardgen.records import Emit, PreparedRequest
+from shardgen.records import Emit
 from shardgen.settings import SAMPLING_SETTINGS, GeneratorSettings, flag
 
-MAX_ROW_REMARKS = 100
 
-
-def without_effect(every: Sequence[GeneratorSettings], names: Collection[str]) -> dict[str, str]:
-    """Those of `names` that are set, and that none of these answers uses, each with the reason."""
+def _without_effect(every: Sequence[GeneratorSettings]) -> dict[str, str]:
+    """The settings that are set, and that none of these answers uses, each with the reason."""
     generating = [one for one in every if not one.choice]
     reasons = dict.fromkeys(("top_k", "top_p", "min_p", "seed"), "without a --temperature above 0")
     reasons = {} if any(one.temperature for one in generating) else reasons
@@ -21,7 +18,7 @@ def without_effect(every: Sequence[GeneratorSettings], names: Collection[str]) -
     return {
         name: reason
         for name, reason in reasons.items()
-        if name in names and any(getattr(one, name) != defaults[name].default for one in every)
+        if any(getattr(one, name) != defaults[name].default for one in every)
     }
 
 
@@ -31,21 +28,8 @@ def warn_of_settings(
     """With `requests_sample`, some requests have a temperature of their own."""
     every = [*settings.asks.values()] or [settings]
     every += [settings.model_copy(update={"temperature": 1})] * requests_sample
-    unused = without_effect(every, GeneratorSettings.model_fields)
+    unused = _without_effect(every)
     if message := "; ".join(f"{flag(name)} has no effect {reason}" for name, reason in unused.items()):
         emit("settings_without_effect", level="warning", message=message)
     if not has_chat_template and not settings.raw:
         emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")
-
-
-class RowRemarks:
-    """Gives each remark once, however many rows have it."""
-
-    def __init__(self, emit: Emit) -> None:
-        self._emit, self._given = emit, set[str]()
-
-    def note(self, requests: Iterable[PreparedRequest]) -> None:
-        for remark in (remark for request in requests for remark in request.remarks):
-            if remark not in self._given and len(self._given) < MAX_ROW_REMARKS:
-                self._given.add(remark)
-                self._emit("row_remark", level="warning", message=one_line(remark))

@@ -33,7 +33,7 @@ class _AboutSource(_Remark):
     source: str
 
 
-class _AboutColumns(_AboutSource):
+class ColumnsLeftOut(_AboutSource):
     columns: list[str]
 
 
@@ -262,9 +262,8 @@ def _named_types() -> dict[str, type[Event]]:
 
 TYPES: dict[str, type[Event]] = {
     **_named_types(),
-    **dict.fromkeys(("no_chat_template", "preparing_in_threads", "row_remark", "settings_without_effect"), _Remark),
-    **dict.fromkeys(("damaged_input", "input_remark", "same_prompt_for_all"), _AboutSource),
-    **dict.fromkeys(("columns_left_out", "columns_missing", "columns_unused", "media_column_unused"), _AboutColumns),
+    **dict.fromkeys(("no_chat_template", "preparing_in_threads", "settings_without_effect"), _Remark),
+    **dict.fromkeys(("damaged_input", "input_remark"), _AboutSource),
     **dict.fromkeys(
         ("results_without_input", "damaged_files", "foreign_files", "files_passed_over", "overwriting"), _AboutFiles
     ),

@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError, is_transient
+from shardgen.inputs.columns import USUAL
+from shardgen.inputs.files import parse_schema
+from shardgen.inputs.layouts import IMG2DATASET_FORMATS
+from shardgen.inputs.readers.openai import GUIDED
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.records import REQUEST_OPTIONS, Request
@@ -30,6 +34,7 @@ FOR_EVERY_ROW = (
     *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
     *SAMPLING,
     *("choice", "n", "logprobs", "top_logprobs", "template_option", "quantize"),
+    *("segment_column", "encoding", "ignore_column", "ignore_option"),
 )
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
@@ -68,10 +73,20 @@ class JobRecord:
     adapter_commit: str | None = None
     chat_format: str | None = None  # as `LoadedModel` has it. Not in the fingerprint, as early folders lack it
 
+    @property
+    def is_early(self) -> bool:
+        """Whether a release began the job that had no `cause` column yet. Its rows stay as that one made them."""
+        return bool(self.schema) and "cause" not in parse_schema(self.schema).names
+
+    @property
+    def media_placeholders(self) -> bool | None:
+        return None if (stored := self.settings.get("media_placeholders")) == "auto" else bool(stored)
+
     def applied_to(self, spec: JobSpec) -> JobSpec:
         """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""
         stored: dict[str, Any] = {"revision": self.commit or spec.revision, "dtype": self.dtype}
         stored["max_new_tokens"] = limit = self.settings["max_new_tokens"]
+        stored["media_placeholders"] = self.media_placeholders
         stored |= {name: 0 for name in MEDIA_LIMITS if name not in self.settings}
         # A retry's new limit raises the answers' own limits too.
         if spec.retry_failed and "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != limit:
@@ -131,6 +146,8 @@ def record_for(
     if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.settings.get("ask")):
         settings["ask"] = stored.settings["ask"]
     model_changes = _model_changes(spec, stored, fresh)
+    if spec.media_placeholders is None and stored.media_placeholders is False and not model_changes:
+        settings["media_placeholders"] = False  # as in a job that was begun when that was the default
     redoes_media = model_changes or settings["processor_option"] != (stored.settings.get("processor_option") or {})
     for name in () if redoes_media else MEDIA_LIMITS.keys() - stored.settings.keys():
         if not (name in spec.model_fields_set and settings[name]):
@@ -163,6 +180,12 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
     settings |= {name: None for name in ("top_p", "repetition_penalty", "n") if settings[name] == 1}
     settings |= dict.fromkeys(spec.replaced_limits)
+    settings |= {"media_placeholders": "auto"} if spec.media_placeholders is None else {}
+    # To ignore any other name only lets rows run that were refused, so it may be added to a job that has begun.
+    read = {*USUAL, *IMG2DATASET_FORMATS}
+    obeyed = {*REQUEST_OPTIONS, *GUIDED, "continue_final_message"}
+    settings["ignore_column"] = sorted(read.intersection(spec.ignore_column))
+    settings["ignore_option"] = sorted(obeyed.intersection(spec.ignore_option))
     settings["logprobs"] = spec.logprobs_top is not None
     settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'

@@ -13,7 +13,7 @@ from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location, map_requests
 
-Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "kernels", "tmp"]
+Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "exports", "kernels", "tmp"]
 
 
 class ListedFile(NamedTuple):

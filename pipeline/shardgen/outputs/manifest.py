@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile
-from shardgen.inputs.formats import Form, form_of
+from shardgen.inputs.formats import form_of
 from shardgen.inputs.media_shards import MediaShard, Members
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.folder import OutputFolder
@@ -71,6 +71,7 @@ class Manifest:
     job: JobRecord | None = None
     inputs: list[str] = field(default_factory=list)  # as the latest run gave them
     roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
+    media_roots: list[str] = field(default_factory=list)  # that any run was given
     files: dict[str, ShardedFile] = field(default_factory=dict)  # by source
     next_number: int = 0
     borders: tuple[int, ...] = ()  # the next number after each entry that added shards
@@ -97,13 +98,13 @@ class Manifest:
         return sorted(shard for sharded_file in self.files.values() for shard in sharded_file.shards)
 
     @property
-    def forms(self) -> dict[str, Form]:
-        """By input root: what the job has taken from it. Media counts before the rest."""
-        by_length, forms = sorted(self.roots, key=lambda root: -len(self.roots[root])), dict[str, Form]()
+    def forms(self) -> dict[str, set[str]]:
+        """By input root: the forms of file that the job has taken from it."""
+        by_length, forms = sorted(self.roots, key=lambda root: -len(self.roots[root])), dict[str, set[str]]()
         for source, file in self.files.items():
             for name in (*islice(file.members, 1), *list(file.members)[-1:]) or [source]:
                 for root in islice((root for root in by_length if name.startswith(self.roots[root])), 1):
-                    forms[root] = "media" if forms.get(root) == "media" else form_of(name)
+                    forms.setdefault(root, set()).add(form_of(name.rpartition("/")[2]))
         return forms
 
     def copy(self) -> "Manifest":
@@ -155,6 +156,8 @@ class Manifest:
             yield "job", job
         if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
+        if wanted.media_roots != self.media_roots:
+            yield "media_roots", wanted.media_roots
         files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
         for source, sharded_file in wanted.files.items():
             if sharded_file != self.files.get(source):
@@ -171,6 +174,7 @@ class Manifest:
         self.entries += 1
         self.job = JobRecord(**entry["job"], chat_format=entry.get("chat_format")) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
+        self.media_roots = entry.get("media_roots", self.media_roots)
         self.next_number = entry.get("next_number", self.next_number)
         self.borders = _up_to(entry.get("borders", self.borders), self.next_number)
         for source, sharded_file in entry.get("files", {}).items():

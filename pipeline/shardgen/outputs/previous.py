@@ -13,7 +13,11 @@ from shardgen.records import RowResult
 
 class PreviousResult(NamedTuple):
     result: RowResult
-    metadata: FileMetadata  # of the file that held it
+    saved: SavedFile  # that held it
+
+    @property
+    def metadata(self) -> FileMetadata:
+        return self.saved.metadata
 
 
 class PreviousResults:
@@ -21,6 +25,7 @@ class PreviousResults:
 
     def __init__(self, state: ShardState) -> None:
         self._published = _results_in(state.published) if state.published else iter(())
+        self._stale = state.stale
         self._next_published, self._published_stop = state.shard.start, state.shard.start + state.published_rows
         starts = [(next(_results_in(saved), (0,))[0], saved) for saved in state.checkpoints]
         self._checkpoints = deque(sorted(starts, key=lambda pair: pair[0]))
@@ -39,6 +44,8 @@ class PreviousResults:
 
     def _offer(self, row: int, new: PreviousResult) -> None:
         """The latest retry's result wins, but nothing replaces one that is ok."""
+        if row in self._stale.get(new.saved.file.location, ()):
+            return
         old = self._held.get(row)
         if old is None or (old.result.status != "ok" and new.metadata.round > old.metadata.round):
             self._held[row] = new
@@ -47,4 +54,4 @@ class PreviousResults:
 def _results_in(saved: SavedFile) -> Iterator[tuple[int, PreviousResult]]:
     with suppress(BadJobError):  # another worker has deleted or replaced it, and its rows are simply done again
         for row, result in read_results(saved):
-            yield row, PreviousResult(result, saved.metadata)
+            yield row, PreviousResult(result, saved)

@@ -1,7 +1,9 @@
 """Result files and checkpoints: built in a temporary file, with a checksum and metadata in the footer."""
 
 import base64
+import gzip
 import hashlib
+import io
 import json
 import os
 import zlib
@@ -21,14 +23,18 @@ from shardgen.inputs.readers.base import ENDPOINT
 from shardgen.inputs.readers.parquet import opened, read_batches
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.schema import OPTIONAL_COLUMNS, answer_fields_in
-from shardgen.records import RowResult
+from shardgen.records import FAILED, FileRead, RowResult
 from shardgen.stores.location import Location
 
 METADATA_KEY = b"shardgen"
-# The rows that are not ok, by cause. Not a column, because a job's schema never changes.
+# The rows that are not ok, by cause. A job that an earlier release began has no column for that.
 CAUSES_KEY = b"shardgen.causes"
 # The rows that were OpenAI requests, by any endpoint other than chat, so that an export can answer in its form.
 ENDPOINTS_KEY = b"shardgen.endpoints"
+# The length of the list of files that the answers were made from. That list lies just before the footer, where no
+# Parquet reader has to parse it.
+READS_KEY = b"shardgen.reads"
+FILES = "files"  # among a file's `uses`, if it has that list
 # The SHA-256 of the whole file, computed with zeros where it is stored.
 CHECKSUM_KEY, BLANK_CHECKSUM = b"shardgen.sha256", b"0" * 64
 ROW_GROUP_ROWS = 16384
@@ -98,9 +104,22 @@ def read_by_row(saved: SavedFile, key: bytes) -> dict[int, Any]:
     return {row: value for value, rows in by_value.items() for row in rows}
 
 
+def read_reads(saved: SavedFile) -> Iterator[tuple[int, list[FileRead]]]:
+    """For each row of the file that has any, in order: its index, and the files that its answer was made from."""
+    if FILES not in saved.metadata.uses:
+        return
+    with opened(*saved.file) as file:
+        end = saved.file.entry.size - 8 - file.metadata.serialized_size
+        packed = saved.file.location.read(end - int(file.metadata.metadata[READS_KEY]), end)
+    for line in gzip.GzipFile(fileobj=io.BytesIO(packed)):
+        index, reads = json.loads(line)
+        yield index, [FileRead(*read) for read in reads]
+
+
 def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
     """Each with its row of the shard's source, in row order."""
-    causes = read_causes(saved)
+    causes, reads = read_causes(saved), read_reads(saved)
+    pending = next(reads, None)
     with opened(*saved.file) as file:
         columns = checkpoint_schema(file.schema_arrow).names
     own_columns = {name: _columns_of_answer(name, columns) for name in names_in(columns)}
@@ -108,7 +127,9 @@ def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
         for index, fields in enumerate(batch.to_pylist(), first):
             row = fields.pop("row")  # always 0 in a media shard's result file
             named = {name: {own[column]: fields.pop(column) for column in own} for name, own in own_columns.items()}
-            result = RowResult(**fields, cause=causes.get(index))
+            if pending and pending[0] == index:
+                fields["reads"], pending = pending[1], next(reads, None)
+            result = RowResult(**fields | {"cause": causes.get(index)})
             yield row if saved.is_checkpoint else saved.metadata.start + index, _with_answers(result, named)
 
 
@@ -138,6 +159,11 @@ def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> 
     return {field.name: pa.array(values[field.name], field.type) for field in fields}
 
 
+def has_answer(result: RowResult) -> bool:
+    parts = (part for answer in result.answers.values() or [result] for part in answer.samples or [vars(answer)])
+    return any(part["status"] not in FAILED for part in parts)
+
+
 def checkpoint_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema([("row", pa.int64()), *answer_fields_in(schema)])
 
@@ -149,17 +175,24 @@ class ResultFileWriter:
         self.counts: Counter[str] = Counter()
         self._output, self._schema = output, schema
         self._rows_by_value = {key: defaultdict[str, list[int]](list) for key in (CAUSES_KEY, ENDPOINTS_KEY)}
+        self._packer, self._reads = zlib.compressobj(wbits=31), list[bytes]()  # as gzip
         self._pending: list[pa.RecordBatch] = []
         self._pending_rows = self._pending_bytes = 0
         with output.writing():
             self._file = output.temporary_file()
             self._writer = pq.ParquetWriter(self._file, schema, compression="zstd")
 
+    @property
+    def has_reads(self) -> bool:
+        return bool(self._reads)
+
     def append(self, input_values: Mapping[str, pa.Array], results: Sequence[RowResult]) -> None:
         """`input_values` has the columns that do not come from the results."""
         for index, result in enumerate(results, self.counts.total()):
             if result.cause:
                 self._rows_by_value[CAUSES_KEY][result.cause].append(index)
+            if result.reads and has_answer(result):
+                self._reads.append(self._packer.compress(json.dumps([index, result.reads]).encode() + b"\n"))
         endpoints = input_values[ENDPOINT].to_pylist() if ENDPOINT in input_values else []
         for index, endpoint in enumerate(endpoints, self.counts.total()):
             if endpoint not in (None, "chat"):
@@ -176,7 +209,9 @@ class ResultFileWriter:
         """Returns the file's size."""
         self._flush()
         with self._output.writing():
-            footer_start = self._file.tell()
+            reads = b"".join([*self._reads, self._packer.flush()]) if self._reads else b""
+            if reads:
+                self._writer.add_key_value_metadata({READS_KEY: str(len(reads))})
             for key, rows in self._rows_by_value.items():
                 if rows:
                     self._writer.add_key_value_metadata(
@@ -186,6 +221,12 @@ class ResultFileWriter:
                 {METADATA_KEY: json.dumps(asdict(metadata)), CHECKSUM_KEY: BLANK_CHECKSUM}
             )
             self._writer.close()
+            self._file.seek(-8, os.SEEK_END)
+            footer_start = self._file.seek(-8 - int.from_bytes(self._file.read(4), "little"), os.SEEK_END)
+            footer = self._file.read()
+            self._file.seek(footer_start)
+            footer_start += self._file.write(reads)
+            self._file.write(footer)
             position, checksum = _checksum(self._file, footer_start, BLANK_CHECKSUM)
             self._file.seek(position)
             self._file.write(checksum)

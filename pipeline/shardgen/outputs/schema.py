@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardgen.answers import answer_columns
-from shardgen.errors import BadJobError, one_line
+from shardgen.errors import BadJobError, InvalidRowError, one_line
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, partitions_in
-from shardgen.inputs.readers.base import ENDPOINT, KEY, SOURCE, is_reserved, python_values
+from shardgen.inputs.readers.base import ENDPOINT, KEY, READS, SOURCE, is_reserved, python_values
 from shardgen.records import MEDIA_FIELDS, SAMPLE_FIELDS, logprob_lists
 from shardgen.settings import GeneratorSettings
 
@@ -26,12 +27,14 @@ ANSWER_FIELDS = pa.schema(
         "prompt_tokens": pa.int32(),
         "completion_tokens": pa.int32(),
         "token_ids": pa.list_(pa.int32()),
+        "cause": pa.string(),
     }
 )
 TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
 # These are there only if a job asks for them, as is `samples`. A named answer has its own, with `_NAME` after each.
 OPTIONAL_TYPES = {
     "choice_probs": pa.list_(pa.float64()),
+    "choice_mass": pa.float64(),
     "logprob": pa.float64(),
     "tokens": pa.list_(pa.string()),
     "token_logprobs": pa.list_(pa.float32()),
@@ -39,6 +42,7 @@ OPTIONAL_TYPES = {
 }
 OPTIONAL_COLUMNS = (*OPTIONAL_TYPES, "samples")
 INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
+BARE_BASE64 = r'(^|["\'])[A-Za-z0-9+/_\\\r\n-]{256,}=*'  # longer than any file's name
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -61,7 +65,7 @@ def answer_fields_in(schema: pa.Schema) -> list[pa.Field]:
 def _optional_fields(settings: GeneratorSettings, options: Collection[str]) -> list[pa.Field]:
     top = settings.top_logprobs or int("top_logprobs" in options)
     lists = logprob_lists(top if top or settings.logprobs or "logprobs" in options else None)
-    names = ["choice_probs"] * bool(settings.choice) + ["logprob"] * bool(lists) + lists
+    names = ["choice_probs", "choice_mass"] * bool(settings.choice) + ["logprob"] * bool(lists) + lists
     types = dict(zip(ANSWER_FIELDS.names, ANSWER_FIELDS.types, strict=True)) | OPTIONAL_TYPES
     fields = [pa.field(name, types[name]) for name in names]
     if settings.n > 1 or "n" in options:
@@ -114,8 +118,8 @@ def check_ids(file: InputFile, columns: Columns, schema: pa.Schema) -> None:
 
 def input_columns(
     batch: pa.RecordBatch, first: int, file: InputFile, columns: Columns, schema: pa.Schema
-) -> tuple[dict[str, pa.Array], list[str]]:
-    """The result columns that come from the input, and the names of those whose values did not fit."""
+) -> tuple[dict[str, pa.Array], dict[int, InvalidRowError]]:
+    """The result columns that come from the input, and by index, the rows with a value that those cannot hold."""
     columns = columns.for_file(file)
     input_values = {
         "id": ids_of(batch, first, file, columns, schema.field("id").type),
@@ -124,9 +128,8 @@ def input_columns(
     }
     if SOURCE in batch.schema.names:
         input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
-    if ENDPOINT in batch.schema.names:  # for the file's footer
-        input_values[ENDPOINT] = batch[ENDPOINT]
-    carried, unfit = _carried(batch, columns), []
+    input_values |= {name: batch[name] for name in (ENDPOINT, READS) if name in batch.schema.names}  # no columns
+    carried, unfit = _carried(batch, columns), dict[int, InvalidRowError]()
     sources = batch[SOURCE].to_pylist() if SOURCE in batch.schema.names else [file.source] * batch.num_rows
     partitions = {source: partitions_in(source) for source in set(sources) if "=" in source}
     for name in {name for found in partitions.values() for name in found} - carried.keys():
@@ -134,14 +137,15 @@ def input_columns(
     for field in schema:
         if field.name.startswith(PREFIX):
             name = field.name.removeprefix(PREFIX)
-            input_values[field.name] = pa.nulls(batch.num_rows, field.type)
-            try:
-                if name in carried:
-                    input_values[field.name] = _cast(carried[name], field.type)
-            except CAST_ERRORS:
-                unfit.append(name)
-                values = (_cast_or_null(carried[name].slice(row, 1), field.type) for row in range(batch.num_rows))
-                input_values[field.name] = pa.concat_arrays(list(values))
+            values = carried.get(name, pa.nulls(batch.num_rows))
+            if (cast := _cast_exactly(values, field.type)) is None:
+                cells = [_cast_exactly(values.slice(row, 1), field.type) for row in range(batch.num_rows)]
+                cast = pa.concat_arrays([pa.nulls(1, field.type) if cell is None else cell for cell in cells])
+                for row in (row for row, cell in enumerate(cells) if cell is None and name not in columns.ignored):
+                    problem = f"its {name}, {python_values(values.slice(row, 1))[0]!r:.60}, does not fit the job's"
+                    advice = f"choose another --output, or add --ignore-column {name} to have it null"
+                    unfit[row] = InvalidRowError("bad_value", f"{problem} column of {field.type}; {advice}")
+            input_values[field.name] = cast
     return input_values, unfit
 
 
@@ -181,11 +185,21 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return array
 
 
-def _cast_or_null(array: pa.Array, kind: pa.DataType) -> pa.Array:
+def _cast_exactly(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """None if a value would change, as "01067" would to a number."""
     try:
-        return _cast(array, kind)
+        cast = _cast(array, kind)
     except CAST_ERRORS:
-        return pa.nulls(len(array), kind)
+        return None
+    if kind == pa.string() or _plain(array.type) == kind or pa.types.is_nested(kind):
+        return cast
+
+    def is_same(old: Any, new: Any) -> bool:
+        if isinstance(old, str) and not isinstance(new, str):
+            return old in (str(new), str(new).removesuffix(".0"), str(new).lower()) or old.encode() == new
+        return bool(old == new or old != old) and isinstance(old, bool) == isinstance(new, bool)
+
+    return cast if all(map(is_same, python_values(array), python_values(cast))) else None
 
 
 def _common(name: str, types: list[pa.DataType]) -> pa.DataType:
@@ -224,13 +238,13 @@ def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
             or (name in messages and _plain(column.type) != pa.binary())
             or "struct<bytes: " in str(column.type)
         ):
-            column = _without_bytes(column)
+            column = _without_bytes(column, name in media)
         if name != columns.id and column is not None:
             carried[name] = column
     return carried
 
 
-def _without_bytes(array: pa.Array) -> pa.Array | None:
+def _without_bytes(array: pa.Array, is_media: bool = False) -> pa.Array | None:
     """The array less every binary value in it, or None if that is all. `{bytes, path}` becomes the path."""
     kind = _plain(array.type)
     if kind == pa.binary() or pa.types.is_fixed_size_binary(kind):
@@ -239,6 +253,9 @@ def _without_bytes(array: pa.Array) -> pa.Array | None:
         return _without_bytes(array.storage)
     if kind == pa.string():
         text = pc.replace_substring_regex(array.cast(pa.large_string()), INLINE_BASE64, r"\1")
+        if is_media:
+            is_bare = pc.match_substring_regex(text, BARE_BASE64 + "($|[\"'])")
+            text = pc.if_else(is_bare, pc.replace_substring_regex(text, BARE_BASE64, r"\1"), text)
         return text if array.type == pa.large_string() else text.cast(pa.string())
     if pa.types.is_struct(kind):
         children = dict(zip(kind.names, array.flatten(), strict=True))
@@ -247,7 +264,7 @@ def _without_bytes(array: pa.Array) -> pa.Array | None:
         kept = {name: rest for name, child in children.items() if (rest := _without_bytes(child)) is not None}
         return pa.StructArray.from_arrays(list(kept.values()), list(kept), mask=array.is_null()) if kept else None
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        if (values := _without_bytes(array.flatten())) is None:
+        if (values := _without_bytes(array.flatten(), is_media)) is None:
             return None
         ends = pc.cumulative_sum(pc.list_value_length(array).fill_null(0))
         return pa.ListArray.from_arrays([0, *ends.to_pylist()], values, mask=array.is_null())

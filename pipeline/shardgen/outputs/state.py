@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from shardgen.errors import BadJobError
-from shardgen.inputs.files import InputFile, RowReader
+from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.tar import DamagedTarError
@@ -15,7 +15,7 @@ from shardgen.outputs.manifest import Manifest, Shard, shard_name
 from shardgen.outputs.results import UNCOUNTED, FileMetadata, SavedFile, read_metadata, read_results
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.records import FAILED
-from shardgen.stores.location import map_requests
+from shardgen.stores.location import Location, map_requests
 
 
 @dataclass
@@ -25,6 +25,7 @@ class ShardState:
     shard: Shard
     published: SavedFile | None = None
     checkpoints: list[SavedFile] = field(default_factory=list)
+    stale: dict[Location, set[int]] = field(default_factory=dict)  # by saved file: the rows whose media has changed
 
     @property
     def saved(self) -> list[SavedFile]:
@@ -142,6 +143,17 @@ def is_verified(metadata: FileMetadata, stamp: str, rows: int | None, cache: Ver
 
 def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: VerificationCache) -> list[FileMetadata]:
     """Finds the results whose input rows have changed. It reads only rows that are not verified yet."""
+    outdated = _differing(file, states, cache)
+    # Earlier releases read every text file that was not UTF-8 in one of these, and took the digest of that.
+    is_code_page = ":" in file.layout.dialect.get("encoding", "")
+    for encoding in ("cp1252", "utf-8") if is_code_page and not file.read_options.encoding else ():
+        if outdated:
+            options = file.read_options._replace(encoding=encoding)
+            outdated = _differing(inspect_file(file.location, file.entry, file.source, options), states, cache)
+    return outdated
+
+
+def _differing(file: InputFile, states: Sequence[ShardState], cache: VerificationCache) -> list[FileMetadata]:
     outdated, reader, stamp = [], RowReader(), file.entry.stamp
     for state in states:
         file_metadata = [
@@ -168,11 +180,12 @@ def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: Veri
 
 
 def replaced_members(output_state: OutputState, media_shard: str, sizes: Mapping[str, int]) -> list[str]:
-    """Returns a media shard's files whose size has changed since they were answered."""
+    """Returns a media shard's files that have another size now. It is for answers that have no digest of their file."""
     members = output_state.manifest.files[media_shard].members
     resized = {row: name for row, (name, size) in enumerate(members.items()) if sizes.get(name, size) != size}
     saved = [saved for state in output_state.states_of(media_shard) for saved in state.saved] if resized else []
-    answered = {row for file in saved for row, result in read_results(file) if result.status not in FAILED}
+    results = (pair for file in saved for pair in read_results(file))
+    answered = {row for row, result in results if result.status not in FAILED and not result.reads}
     return [name for row, name in resized.items() if row in answered]
 
 

@@ -5,9 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.conversation import MEDIA_TYPES, Conversation, Turn
+from shardgen.prepare.conversation import MEDIA_TYPES, TRIAL_TEXT, Conversation, Turn
 
-TRIAL_TEXT = "Trial7391"
 # For each role, a shortest conversation that has it. The user's form must be known first.
 TRIALS = {
     "user": ["user"],
@@ -31,7 +30,8 @@ class ChatTemplate:
     def render(self, conversation: Conversation, options: Mapping[str, Any]) -> str:
         def rendered(with_placeholders: bool) -> str:
             messages = [self._message(turn, with_placeholders) for turn in conversation.turns]
-            return str(self._owner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options))
+            end = {"continue_final_message": True} if conversation.goes_on else {"add_generation_prompt": True}
+            return str(self._owner.apply_chat_template(messages, tokenize=False, **end, **options))
 
         if all(self._has_parts(turn) or turn.parts == turn.texts for turn in conversation.turns):
             return rendered(False)

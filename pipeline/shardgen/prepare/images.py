@@ -4,17 +4,20 @@ import io
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, PngImagePlugin, UnidentifiedImageError
 
-from shardgen.prepare.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_PIXELS, require_within
+from shardgen.errors import InvalidRowError
+from shardgen.prepare.colours import mapped, needs_mapping, with_profile
+from shardgen.prepare.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.prepare.media import MediaPolicy, explain_unknown, open_media
 
 Turn = Image.Transpose
@@ -60,7 +63,7 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0, fit: Fit
     if isinstance(value, Image.Image):
         policy.row.reserve(pixels_before + value.width * value.height)
         with _LOADING:
-            return _as_seen(value)
+            return _in_srgb(_as_seen(value), value.info)
     with open_media(value, policy, "image") as stream:
         image = _identify(stream)
         if (pixels := image.width * image.height) > MAX_PIXELS:
@@ -71,17 +74,27 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0, fit: Fit
         policy.row.reserve(pixels_before + pixels)
         if image.format == "JPEG":
             _require_no_gap(stream)
+        if image.format == "TIFF":
+            _require_one_page(image)
         if fit and image.format in ("JPEG", "MPO") and (size := fit.of(*image.size)):
             image.draft(None, (math.ceil(size[0] * DRAFT_MARGIN), math.ceil(size[1] * DRAFT_MARGIN)))
             seen = _as_seen(image)
-            fitted = fit.resize(seen, size if seen.size == image.size else size[::-1]).copy()
+            fitted = _in_srgb(fit.resize(seen, size if seen.size == image.size else size[::-1]), image.info).copy()
             fitted.info = {FITTED: True}
             return fitted
-        seen = _as_seen(image)
+        seen = _in_srgb(_as_seen(image), image.info)
         # Pixels alone may be kept for other rows: a file's decoder and metadata can be far larger.
         plain = seen.copy() if seen is image else seen
         plain.info = {}
         return plain
+
+
+def pixels_of(value: Any, policy: MediaPolicy) -> int:
+    """From its header alone."""
+    if isinstance(value, Image.Image):
+        return value.width * value.height
+    with open_media(value, policy, "image") as stream:
+        return math.prod(_identify(stream).size)
 
 
 def fitted_size(width: float, height: float, most_pixels: float, multiple: int = 1) -> tuple[int, int]:
@@ -121,6 +134,17 @@ def _require_no_gap(stream: IO[bytes]) -> None:
         if b"\xff\xd9" not in (data := stream.read())[max(0, data.rfind(b"\xff\xda")) :]:
             raise ValueError("it is cut off, and ends in zeros")
     stream.seek(position)
+
+
+def _require_one_page(image: Image.Image) -> None:
+    """A TIFF's further pictures may also be smaller copies or masks of the first, which it then marks as such."""
+    pages = 0
+    with suppress(OSError, SyntaxError, TypeError):  # the next one's header is damaged
+        for frame in islice(ImageSequence.Iterator(image), MAX_ROW_MEDIA):
+            pages += not frame.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101  # type: ignore[attr-defined]
+    if pages > 1:
+        raise InvalidRowError("media_unsupported", f"the image is a TIFF of {pages} pages; give each as a picture")
+    image.seek(0)
 
 
 def _identify(stream: IO[bytes]) -> Image.Image:
@@ -170,12 +194,18 @@ def _as_seen(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.broadcast_to(values, (*values.shape[:2], 3)))
     elif image.has_transparency_data:
         image = on_white(image.convert("LA") if image.mode == "La" else image)
-    elif image.mode == "CMYK" and image.info.get("icc_profile"):
-        with suppress(ImageCms.PyCMSError, OSError):  # inks mean little without it
-            inks, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(inks), screen, outputMode="RGB") or image
+    if image.mode in ("L", "CMYK"):
+        image = with_profile(image, image.info.get("icc_profile"))
     image = image if image.mode == "RGB" else image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _in_srgb(image: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
+    """`info` is that of the file from which this RGB picture came."""
+    tags = info.get("nclx_profile") or {}
+    if needs_mapping(*(codes := (tags.get("transfer_characteristics", 0), tags.get("color_primaries", 0)))):
+        return Image.fromarray(mapped(np.asarray(image) * np.uint16(257), *codes))
+    return with_profile(image, info.get("icc_profile"))
 
 
 def _to_8_bits(values: NDArray[Any]) -> NDArray[np.uint8]:

@@ -3,28 +3,27 @@
 import base64
 import io
 import os
-import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import IO, Any
 
-from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory
-from shardgen.fetch.links import Downloads, Link, require_allowed
+from shardgen.errors import InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory, shown
+from shardgen.fetch.links import Downloads, Link
 from shardgen.prepare.budget import Reserve
 from shardgen.prepare.clip_cache import PIECE_BYTES
 from shardgen.prepare.limits import MAX_BYTES, require_within
-from shardgen.records import Failure, is_missing
-from shardgen.stores.location import URL, Location, Ranges
+from shardgen.prepare.reach import Reach
+from shardgen.records import Failure, FileRead, is_missing
+from shardgen.signatures import kind_of_base64
+from shardgen.stores.digests import BLOCK_BYTES, DigestedFile, digest_of
+from shardgen.stores.location import Location, Ranges
 
-# In these a URL names a bucket, so a row cannot choose the address that is contacted.
-BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "hf", "memory")
 # A larger file is read in pieces, and only where its decoder looks.
 WHOLE_ON_DISK_BYTES, WHOLE_IN_STORE_BYTES = 1 << 20, 16 << 20
-PIECE_ON_DISK_BYTES, PIECE_IN_STORE_BYTES = 256 << 10, 2 << 20
-DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+PIECE_IN_STORE_BYTES = 8 * BLOCK_BYTES
+DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,")
 # Some Parquet writers do not mark text as text.
 PATH_AS_BYTES = re.compile(rb"[^\x00-\x1f<>]{1,4096}\.[A-Za-z0-9]{2,5}|https?://[!-~]+")
 
@@ -52,27 +51,33 @@ class RowMedia:
 
 @dataclass(frozen=True)
 class MediaPolicy:
-    """Where a row's media may come from. `open_media` enforces it."""
+    """Where a row's media may come from, and the files that `open_media` has read for it."""
 
-    folder: Location  # where relative paths start
-    roots: Sequence[Location] = ()  # with links followed; if there are any, every path lies below one
-    hosts: Sequence[str] = ()
+    reach: Reach
     row: RowMedia = field(default_factory=RowMedia)
+    reads: list[FileRead] = field(default_factory=list)
+
+
+def path_of(value: Any, noun: str) -> str | None:
+    """The path or URL that `open_media` would open. None if the value holds the bytes."""
+    data, path = _data_and_path(value, noun)
+    return None if data else str(path)
 
 
 def link_of(value: Any, policy: MediaPolicy, noun: str) -> Link | None:
     """What has to be downloaded before `open_media` can open this."""
-    data, path = _data_and_path(value, noun)
-    return place if not data and isinstance(place := _locate(str(path), policy, noun), Link) else None
+    path = path_of(value, noun)
+    return place if path and isinstance(place := policy.reach.locate(path, noun), Link) else None
 
 
 @contextmanager
 def open_media(value: Any, policy: MediaPolicy, noun: str) -> Iterator[IO[bytes]]:
     """Whatever goes wrong while the file is being decoded becomes an InvalidRowError that names it."""
     data, path = _data_and_path(value, noun)
-    name, stream = f"{noun} {path or 'bytes'}", None
+    name, stream = f"{noun} {shown(path or 'bytes')}", None
     try:
-        with _inline(data, noun) if data else _open(str(path), policy, noun) as stream:
+        with ExitStack() as stack:
+            stream = stack.enter_context(_inline(data, noun) if data else _open(str(path), policy, noun, stack))
             yield stream
     except Exception as error:  # decoders raise many kinds on damaged files
         if isinstance(error, InvalidRowError | JobError) or is_out_of_memory(error):
@@ -106,7 +111,7 @@ def _data_and_path(value: Any, noun: str) -> tuple[Any, Any]:
     data, path = (None if is_missing(one) else one for one in (data, path))
     if isinstance(path, bytes) and PATH_AS_BYTES.fullmatch(path):
         path = os.fsdecode(path)
-    elif isinstance(path, bytes | bytearray | memoryview) or (isinstance(path, str) and DATA_URL.match(path)):
+    elif isinstance(path, bytes | bytearray | memoryview) or (isinstance(path, str) and _is_inline(path)):
         data, path = path, None
     if not isinstance(path, str | os.PathLike | None):
         raise InvalidRowError(
@@ -117,63 +122,36 @@ def _data_and_path(value: Any, noun: str) -> tuple[Any, Any]:
     return data, path
 
 
+def _is_inline(text: str) -> bool:
+    return bool(DATA_URL.match(text) or kind_of_base64(text))
+
+
 def _inline(data: Any, noun: str) -> IO[bytes]:
     if isinstance(data, str):  # JSON holds bytes as base64
-        if "," in (data := data.partition(",")[2] if data.startswith("data:") else data):
+        if "," in (data := data.partition(",")[2] if DATA_URL.match(data) else data):
             raise ValueError("its base64 has several pieces; only data:video/jpeg takes frames with commas between")
-        data = base64.b64decode(data)
+        data = base64.urlsafe_b64decode(data + "==")
     require_within(len(data), MAX_BYTES[noun], "bytes", f"the {noun}")
     return io.BytesIO(data)
 
 
-def _locate(path: str, policy: MediaPolicy, noun: str) -> Location | Link:
-    folder, url = policy.folder, URL.fullmatch(path)
-    if url is None:
-        location = replace(folder, origin="", path=path) if path.startswith("/") else folder / path
-        location = replace(location, path=posixpath.normpath(location.path)) if location.origin else location
-    elif url["scheme"].lower() in ("http", "https") and url["origin"] != folder.origin:
-        require_allowed(path, policy.hosts, f"the {noun} is a URL")
-        return Link(path, noun)
-    else:
-        location = _in_a_store(url, folder, noun)
-    if policy.roots and not any(map(_really(location).below, policy.roots)):
-        raise InvalidRowError("media_not_allowed", f"{noun} {location} lies outside --media-root")
-    return Link(f"{location}{location.query}", noun, is_own=True) if location.origin.startswith("http") else location
-
-
-def _open(path: str, policy: MediaPolicy, noun: str) -> IO[bytes]:
-    if isinstance(place := _locate(path, policy, noun), Link):
+def _open(path: str, policy: MediaPolicy, noun: str, stack: ExitStack) -> IO[bytes]:
+    if isinstance(place := policy.reach.locate(path, noun), Link):
         download = policy.row.downloads.get(place) or Failure("media_not_allowed", "URLs are not fetched here")
         if isinstance(download, Failure):
             raise InvalidRowError(*download)
         return download.open()
     try:
-        return _open_file(place, noun, policy.row.clips if place.origin and noun == "video" else None)
+        return _open_file(place, policy, noun, stack)
     except FileNotFoundError:
         hint = " (write / between folders, not a backslash)" * ("\\" in path)
         raise InvalidRowError("media_not_found", f"{noun} file not found: {place}{hint}") from None
 
 
-def _really(location: Location) -> Location:
-    return replace(location, path=posixpath.normpath(location.path)) if location.origin else location.resolved()
-
-
-def _in_a_store(url: re.Match[str], folder: Location, noun: str) -> Location:
-    is_bucket = url["scheme"] in BUCKET_SCHEMES and re.fullmatch(r"[\w.-]*", url["host"])
-    if is_bucket or url["scheme"] == "file" or url["origin"] == folder.origin:
-        with suppress(BadJobError):
-            return folder.stores.at(url[0])
-    # Not quoted: a URL may hold a credential.
-    raise InvalidRowError(
-        "media_not_allowed", f"the {noun} is a URL of a kind that is not fetched; use a path, a bucket or http(s)"
-    )
-
-
-def _open_file(location: Location, noun: str, clips: Callable[[str, int | None], Any] | None) -> IO[bytes]:
-    if location.origin and not clips:  # one request for most files. Whatever is wrong shows again below
-        with suppress(OSError):
-            if 0 < len(data := location.read(0, WHOLE_IN_STORE_BYTES)) < WHOLE_IN_STORE_BYTES:
-                return io.BytesIO(data)
+def _open_file(location: Location, policy: MediaPolicy, noun: str, stack: ExitStack) -> IO[bytes]:
+    """What has been read goes to the policy's `reads`, at the latest when `stack` closes."""
+    clips = policy.row.clips if location.origin and noun == "video" else None
+    # Before any byte is read, so that a change meanwhile leaves a stamp that is out of date.
     if (entry := clips(str(location), None) if clips else location.stat()) is None:
         raise FileNotFoundError
     if not entry.size or entry.is_folder:
@@ -181,14 +159,13 @@ def _open_file(location: Location, noun: str, clips: Callable[[str, int | None],
             "missing_value", f"{noun} {location} is {'not a file' if entry.is_folder else 'empty, or not a file'}"
         )
     require_within(entry.size, MAX_BYTES[noun], "bytes", f"{noun} {location}")
+    name = location.below(policy.reach.folder) or str(location)
     if clips:
-        piece_at = lru_cache(maxsize=1)(partial(clips, str(location)))
-
-        def read(start: int, stop: int) -> bytes:
-            piece, offset = divmod(start, PIECE_BYTES)
-            return bytes(piece_at(piece)[offset : offset + stop - start])
-
-        return io.BufferedReader(Ranges(read, entry.size, location), PIECE_ON_DISK_BYTES)
-    if entry.size <= WHOLE_ON_DISK_BYTES:
-        return io.BytesIO(location.read())
-    return location.in_pieces(entry.size, PIECE_IN_STORE_BYTES if location.origin else PIECE_ON_DISK_BYTES)
+        file = DigestedFile(entry, lambda start, _: clips(str(location), start // PIECE_BYTES), PIECE_BYTES)
+    elif entry.size <= (WHOLE_IN_STORE_BYTES if location.origin else WHOLE_ON_DISK_BYTES):
+        policy.reads.append(FileRead(noun, name, entry.stamp, digest_of(data := location.read())))
+        return io.BytesIO(data)
+    else:
+        file = DigestedFile(entry, location.read, PIECE_IN_STORE_BYTES if location.origin else BLOCK_BYTES)
+    stack.callback(lambda: policy.reads.append(file.record(noun, name)))
+    return io.BufferedReader(Ranges(file.read, entry.size, location), BLOCK_BYTES)

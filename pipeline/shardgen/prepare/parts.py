@@ -27,7 +27,12 @@ NUMBERS = {
     },
 }
 TIMES = ("video_start", "video_end")
-CLOCK = re.compile(r"(?:(?:(\d{1,6}):)?(\d{1,6}):(?=[0-5]\d(?!\d)))?(\d{1,9}(?:\.\d{0,12})?|\.\d{1,12})")
+# The days are as pandas writes them.
+CLOCK = re.compile(
+    r"(?:(?P<days>\d{1,3}) days?,? )?(?:(?:(?P<hours>\d{1,6}):)?(?P<minutes>\d{1,6}):(?=[0-5]\d(?!\d)))?"
+    r"(?P<seconds>(?:\d{1,9}(?:\.\d*)?|\.\d+)(?:[eE]-\d{1,3})?)"
+)
+LOW_DETAIL_PIXELS = 512 * 512  # as OpenAI's API shows a picture at the detail "low"
 # vLLM's way to send a clip: its frames, with commas between them.
 FRAMES_URL = re.compile(r"data:video/(jpeg|png|webp);base64,")
 
@@ -69,10 +74,9 @@ def media_part(
         keys = {name: inner for name, inner in keys.items() if name not in ("url", "bytes", "path")}
     if kind == "video" and isinstance(value, str) and (start := FRAMES_URL.match(value)):
         value = [{"bytes": frame} for frame in value[start.end() :].split(",")]
-    given = {
-        name: inner for name, inner in keys.items() if not is_missing(inner) and (name, inner) != ("detail", "auto")
-    }
-    given = {**defaults, **given}
+    given = {**defaults, **{name: inner for name, inner in keys.items() if not is_missing(inner)}}
+    if given.get("detail") in ("auto", "high", "low") and given.pop("detail") == "low":
+        given.setdefault("max_pixels", LOW_DETAIL_PIXELS)
     options = {name: _number(name, given.pop(name), limits) for name, limits in NUMBERS[kind].items() if name in given}
     options |= {name: seconds(name, given.pop(name)) for name in TIMES if kind == "video" and name in given}
     if "video_end" in options and options["video_end"] <= options.get("video_start", 0):
@@ -86,7 +90,8 @@ def seconds(name: str, value: Any) -> Fraction:
     if isinstance(value, timedelta | time):
         value = value.total_seconds() if isinstance(value, timedelta) else value.isoformat()
     if isinstance(value, str) and (clock := CLOCK.fullmatch(value.strip())):
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2] or 0) + Fraction(clock[3])
+        days, hours, minutes = (int(clock[unit] or 0) for unit in ("days", "hours", "minutes"))
+        value = 60 * (60 * (24 * days + hours) + minutes) + float(clock["seconds"])
     if isinstance(value, Real | Decimal) and not isinstance(value, bool) and 0 <= float(value) < math.inf:
         return Fraction(round(float(value) * 10**6), 10**6)
     raise InvalidRowError("bad_value", f"{name} must be seconds from 0 up, or [HH:]MM:SS, not {value!r:.40}")

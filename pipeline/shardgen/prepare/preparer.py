@@ -153,16 +153,14 @@ class Preparer:
             processor = self._control.processor_for(text)
             return encode_text(getattr(processor, "tokenizer", processor), text, False)
 
-        texts = [name if name[0].isspace() else gap + name for name in names]
-        tokens = choice_tokens(encode, prompt, [self._control.shield([text])[0] for text in texts], names)
-        return ChoiceTokens(texts, tokens, encode(prompt))
+        return choice_tokens(encode, lambda text: self._control.shield([text])[0], prompt, gap, names)
 
     def links_of(self, request: Request) -> list[Link]:
         """What `prepare` needs to have been downloaded. Nothing for a request that it is going to refuse."""
         folder = os.fspath(request.folder)
         if request.tensors is None and (self._settings.allow_host or folder.startswith("http")):
             with suppress(InvalidRowError):
-                return self.visuals.links(self.conversation_of(request), folder)
+                return self.visuals.links(self.conversation_of(request), request.folder)
         return []
 
     def conversation_of(self, request: Request) -> Conversation:
@@ -171,11 +169,10 @@ class Preparer:
             name, prompt = next(iter(request.prompts.items()))
             return self.asks[name].conversation_of(request.single(prompt if isinstance(prompt, str) else "?"))
         settings, is_raw = self._settings, isinstance(request.prompt, RawPrompt)
-        if not (is_raw or settings.raw):
-            return build_conversation(request, settings.prompt, settings.system, settings.media_placeholders)
-        conversation = build_conversation(request, settings.prompt, None, fill_placeholders=None)
-        unused = ["--system is not used for /v1/completions requests, which get no chat template"]
-        return replace(conversation, remarks=[*conversation.remarks, *unused * bool(settings.system)])
+        fills = settings.media_placeholders
+        if is_raw or settings.raw or not (fills or self._multimodal):
+            fills = False
+        return build_conversation(request, settings.prompt, settings.system, fills, settings.ignore_option)
 
     def outcome(self, key: int, request: Request | InvalidRowError, row: RowMedia = NOTHING_READY) -> Prepared:
         """The prepared request, or the result that says why there is none."""
@@ -214,7 +211,7 @@ class Preparer:
             if processed and processed.is_asked and "max_new_tokens" in settings.model_fields_set:
                 own_limit = settings.max_new_tokens
             if self.choices:
-                own_limit = max(map(len, self.choices.tokens)) + 1
+                own_limit = self.choices.longest + 1
             limit = own_limit or settings.max_new_tokens
             if request.tensors is None:
                 prepared = self._from_conversation(key, request, limit, row, processed or Processed())
@@ -248,14 +245,13 @@ class Preparer:
                 "too_large",
                 f"the prompt is too long: it has {characters:,} characters, and the limit is {self._max_characters:,}",
             )
-        remarks = list(conversation.remarks)
         if media := conversation.media():
             self.visuals.check(conversation)
         if is_raw:
             text = self._raw_text(request, conversation)
         else:
             text = self._render(shielded := conversation.shielded(self._control.shield))
-            remarks += shielded.left_out_of(text, self._template)
+            shielded.require_rendered(text, self._render, self._template)
         if prefix := prefix_of(self._settings):
             text += self._control.shield([prefix])[0]
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
@@ -266,24 +262,25 @@ class Preparer:
         if not self._multimodal or (not media and self._text_tensors is not None):
             tokens, zeros = tokenize(), (self._text_tensors if self._multimodal else None) or {}
             per_token = {name: torch.zeros(1, len(tokens), dtype=dtype) for name, dtype in zeros.items()}
-            return PreparedRequest(key, self._checked(tokens), limit, {}, per_token, remarks=remarks)
+            return PreparedRequest(key, self._checked(tokens), limit, {}, per_token)
 
         def process(**media: Any) -> Mapping[str, Any]:
             return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
 
         first = processed.first
         if first and (same := spliced(first[0], first[1](), tokenize(), self._special, self._placeholders)):
-            return replace(same, key=key, tokens=self._checked(same.tokens), max_new_tokens=limit, remarks=remarks)
-        visuals = processed.visuals = processed.visuals or self.visuals.load(
-            conversation, os.fspath(request.folder), row
-        )
+            return replace(same, key=key, tokens=self._checked(same.tokens), max_new_tokens=limit)
+        visuals = processed.visuals = processed.visuals or self.visuals.load(conversation, request.folder, row)
         tensors, normalisations = self.visuals.process(visuals, process)
-        prepared = replace(self._from_tensors(key, tensors, limit, len(media)), normalisations=normalisations)
+        prepared = self._from_tensors(key, tensors, limit, len(media))
+        prepared = replace(prepared, normalisations=normalisations, reads=visuals.reads)
         processed.first = first or (prepared, tokenize)
-        return replace(prepared, remarks=remarks + visuals.remarks)
+        return prepared
 
     def _render(self, conversation: Conversation) -> str:
         if self._chat is None:
+            if [turn.role for turn in conversation.turns] not in (["user"], ["system", "user"]):
+                raise InvalidRowError("bad_messages", "the model has no chat template to say who speaks in each turn")
             return "\n\n".join(conversation.texts)
         # transformers warns about a variable that the template does not use.
         thinking = {"enable_thinking": self._settings.thinking} if "enable_thinking" in self._template else {}
@@ -292,7 +289,7 @@ class Preparer:
     def _raw_text(self, request: Request, conversation: Conversation) -> str:
         if len(conversation.turns) > 1 or len(texts := conversation.texts) != 1 or request.messages:
             raise InvalidRowError(
-                "bad_messages", "messages and system texts need the chat template, which --raw turns off"
+                "bad_messages", "messages and system texts need the chat template, which --raw and /v1/completions lack"
             )
         text: str = texts[0]
         if isinstance(text, FilledTemplate):  # only the template's own tokens are meant

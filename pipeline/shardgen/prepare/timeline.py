@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import av
 from av.container import InputContainer
 
+from shardgen.prepare.containers import require_whole
 from shardgen.prepare.limits import MAX_PIXELS
 from shardgen.prepare.media import explain_unknown
 
@@ -17,6 +18,9 @@ from shardgen.prepare.media import explain_unknown
 FALLBACK_RATE = 25
 # Beyond any clip's end, and far from overflowing a timestamp.
 FAR_FUTURE_S = 10**6
+# In a broadcast's format, a longer step between two frames is a new clock, as it is for FFmpeg's own tools.
+LONGEST_GAP_S = 10
+DISCONTINUOUS = 0x200  # FFmpeg's AVFMT_TS_DISCONT
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
@@ -28,7 +32,8 @@ class Shown(NamedTuple):
 class Timeline:
     """Trusts only the packets' own timestamps: headers often lack a duration and a frame count, or are wrong."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], from_file_start: bool = False) -> None:
+        """Times count from the first frame, or else as on a player's clock, where the sound may start earlier."""
         self._stream, self._container = stream, _open(stream)
         self._has_timestamps = True
         self._shown: Shown
@@ -39,7 +44,14 @@ class Timeline:
             self._require_whole()
             self.first, self.pixel_aspect = self._shown.frame, self._video.sample_aspect_ratio or Fraction(1)
             self._origin = self._shown.time
+            file_start = Fraction(self._container.start_time or 0, av.time_base)
+            declared = Fraction(self._container.duration or 0, av.time_base)
             self.duration = self._find_end() - self._origin
+            if declared > self.duration + 1 and "matroska" in self._container.format.name and self._ends_in_zeros():
+                raise ValueError("it is cut off, and ends in zeros")
+            if from_file_start and self._has_timestamps and file_start < self._origin:
+                self.duration, self._origin = self.duration + self._origin - file_start, file_start
+            self.file_duration = max(declared, self.duration)  # the sound may also end later
             self._rewind()
         except BaseException:
             self.close()
@@ -49,7 +61,7 @@ class Timeline:
         self._container.close()
 
     def at(self, seconds: Fraction) -> Shown:
-        """The frame on screen so long after the first, and when it appeared. Times must be asked for in order."""
+        """The frame on screen at that time, and when it appeared. Times must be asked for in order."""
         target, before = self._origin + seconds, self._shown.time
         if self._has_timestamps and self._next and target - self._next.time > self._worth_seeking:
             self._seek(target)
@@ -65,6 +77,12 @@ class Timeline:
             self._stream.seek(position)
             if (last := index[len(index) - 1]).pos + last.size > size:
                 raise ValueError("it is cut off: its index lists frames beyond its end")
+        require_whole(self._stream, self._container.format.name)
+
+    def _ends_in_zeros(self) -> bool:
+        """A download reserves its file's size in zeros."""
+        self._stream.seek(max(0, self._stream.seek(0, io.SEEK_END) - 256))
+        return not any(self._stream.read())
 
     def _reopen(self) -> None:
         """Not every format can seek, even to its start."""
@@ -109,29 +127,41 @@ class Timeline:
             yield Shown(time, frame)
 
     def _find_end(self) -> Fraction:
-        """From the packets after the last key frame, or else from all."""
-        if self.first.best_effort_timestamp is not None:
+        """From the packets after the last key frame. A format whose clock may start again is read whole."""
+        form, has_clock = self._container.format, self.first.best_effort_timestamp is not None
+        may_jump = bool(form.flags & DISCONTINUOUS)
+        if has_clock and not may_jump and self._container.duration:
             with suppress(av.FFmpegError):
                 self._container.seek(self._ticks(self._origin + FAR_FUTURE_S), stream=self._video)
-                if (end := self._read_to_end()[0]) > self._origin:
+                if (end := self._read_to_end(False)[0]) > self._origin:
                     return end
         self._reopen()
-        end, count = self._read_to_end()
-        if end > self._origin and self.first.best_effort_timestamp is not None:
+        end, count, has_jumped = self._read_to_end(may_jump)
+        if end > self._origin and has_clock and not has_jumped:
             return end
         self._has_timestamps, self._origin = False, Fraction(0)
         return max(1, count) * self._step
 
-    def _read_to_end(self) -> tuple[Fraction, int]:
-        """When the last of the remaining frames leaves the screen, and their number. Nothing is decoded."""
-        last, count = None, 0
+    def _read_to_end(self, may_jump: bool) -> tuple[Fraction, int, bool]:
+        """When the last of the remaining frames leaves the screen, their number, and whether the clock started again.
+
+        Nothing is decoded.
+        """
+        last, count, has_jumped = None, 0, False
+        # Frames are stored out of order, but never by a second.
+        back, ahead = self._ticks(Fraction(1)), self._ticks(max(Fraction(LONGEST_GAP_S), 2 * self._step))
         for packet in self._container.demux(self._video):
             if packet.size and not packet.is_discard:
                 count += 1
                 stamp = packet.dts if packet.pts is None else packet.pts
+                if stamp is not None and last is not None:
+                    has_jumped |= (may_jump and stamp > last[0] + ahead) or (
+                        stamp < last[0] - (0 if packet.is_keyframe else max(back, self._ticks(16 * self._step)))
+                    )
                 if stamp is not None and (last is None or stamp > last[0]):
                     last = stamp, packet.duration or 0
-        return self._origin if last is None else self._seconds(last[0]) + (self._seconds(last[1]) or self._step), count
+        end = self._origin if last is None else self._seconds(last[0]) + (self._seconds(last[1]) or self._step)
+        return end, count, has_jumped
 
     def _seconds(self, ticks: int) -> Fraction:
         return ticks * (self._video.time_base or self._step)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardgen.errors import InvalidRowError
+from shardgen.prepare.colours import mapped, needs_mapping
 from shardgen.prepare.images import Fit, fitted_size, load_image, on_white, padded
 from shardgen.prepare.limits import MAX_PIXELS
 from shardgen.prepare.media import MediaPolicy, open_media
@@ -18,7 +19,7 @@ from shardgen.prepare.media import MediaPolicy, open_media
 if TYPE_CHECKING:
     import av
 
-UNSPECIFIED_COLOURS = 2  # as in FFmpeg
+UNSPECIFIED_COLOURS, YCGCO, FULL_RANGE = 2, 8, 2  # as in FFmpeg
 # Lists of segments round their times, so an end this far past the clip's is no mistake.
 END_SLACK_S = 1
 
@@ -29,18 +30,25 @@ class Sampling(NamedTuple):
     fps: float
     max_frames: int
     frames: int | None = None  # exactly so many, whatever the two above say
-    start: Fraction = Fraction(0)
+    first_second: Fraction | None = None
     end: Fraction | None = None
     frame_pixels: int = MAX_PIXELS
     total_pixels: int = MAX_PIXELS  # processors keep far fewer than this
     side_multiple: int = 1
     fit: Fit | None = None
 
-    def stretch(self, duration: Fraction) -> Fraction:
-        """The length of what is shown of a clip."""
-        if self.start >= duration:
-            problem = f"video_start is {float(self.start):g} s, and the clip ends at {float(duration):g} s"
-            raise InvalidRowError("bad_value", problem)
+    @property
+    def start(self) -> Fraction:
+        return self.first_second or Fraction(0)
+
+    def stretch(self, duration: Fraction, file_duration: Fraction) -> Fraction:
+        """The length of what is shown of a clip. Its file may go on, with sound alone."""
+        is_late = (self.end or 0) > file_duration + END_SLACK_S
+        if self.start >= duration or is_late:
+            name, time = ("video_start", self.start) if self.start >= duration else ("video_end", self.end or 0)
+            raise InvalidRowError(
+                "bad_value", f"{name} is {float(time):g} s, and the clip ends at {float(duration):g} s"
+            )
         return min(duration, self.end or duration) - self.start
 
     def moments(self, length: Fraction) -> list[Fraction]:
@@ -51,16 +59,12 @@ class Sampling(NamedTuple):
     def size(self, width: float, height: float, count: int) -> tuple[int, int]:
         return fitted_size(width, height, min(self.frame_pixels, self.total_pixels / count), self.side_multiple)
 
-    def ends_after(self, duration: Fraction) -> bool:
-        return (self.end or 0) > duration + END_SLACK_S
-
 
 @dataclass(frozen=True)
 class Clip:
     frames: NDArray[np.uint8]  # [frames, height, width, 3]
     times: list[float]  # seconds from the start of the stretch that is shown
     duration: float
-    ends_early: bool = False  # before the end that its row asks for
     is_fitted: bool = False  # whether its frames have the size at which the model is to see them
 
     def thinned(self, most: int) -> "Clip":
@@ -96,8 +100,9 @@ def _decoded(
     """Also returns the number of moments that were sampled."""
     from shardgen.prepare.timeline import Timeline  # a job without clips runs without PyAV
 
-    with open_media(value, policy, "video") as stream, closing(Timeline(stream)) as timeline:
-        length, first = sampling.stretch(timeline.duration), timeline.first
+    is_segment = sampling.first_second is not None or sampling.end is not None
+    with open_media(value, policy, "video") as stream, closing(Timeline(stream, is_segment)) as timeline:
+        length, first = sampling.stretch(timeline.duration, timeline.file_duration), timeline.first
         moments = sampling.moments(length)
         size = sampling.size(first.width * float(timeline.pixel_aspect), first.height, len(moments))
         size = (fitted := sampling.fit and sampling.fit.of(*size, distinct_frames or len(moments))) or size
@@ -108,9 +113,8 @@ def _decoded(
             if (shown := max(0, float(time - sampling.start))) > (times[-1] if times else -1):
                 frames[len(times)] = _pixels(frame, *size)
                 times.append(shown)
-        ends_early = sampling.ends_after(timeline.duration)
         upright = _upright(frames[: len(times)], first)
-        return Clip(upright, times, float(length), ends_early, bool(fitted)), len(moments)
+        return Clip(upright, times, float(length), bool(fitted)), len(moments)
 
 
 def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, pixels_before: int = 0) -> Clip:
@@ -118,7 +122,7 @@ def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, 
     if not values:
         raise InvalidRowError("missing_value", "the video is an empty list of frames")
     step = 1 / Fraction(sampling.fps).limit_denominator()
-    length, frames = sampling.stretch(len(values) * step), list[NDArray[np.uint8]]()
+    length, frames = sampling.stretch(len(values) * step, len(values) * step), list[NDArray[np.uint8]]()
     numbers = sorted({int(moment / step) for moment in sampling.moments(length)})
     size = 0, 0
     for number in numbers:
@@ -126,18 +130,35 @@ def load_frames(values: Sequence[Any], policy: MediaPolicy, sampling: Sampling, 
         size = size if frames else sampling.size(*image.size, len(numbers))
         frames.append(np.asarray(image.resize(size)))
     times = [max(0, float(number * step - sampling.start)) for number in numbers]
-    return Clip(np.stack(frames), times, float(length), sampling.ends_after(len(values) * step))
+    return Clip(np.stack(frames), times, float(length))
 
 
 def _pixels(frame: "av.VideoFrame", width: int, height: int) -> NDArray[Any]:
     """At one size, as a stream may change its own."""
     options: dict[str, Any] = {"width": width, "height": height}
+    if frame.colorspace == YCGCO:
+        return _from_ycgco(frame, width, height)
+    if needs_mapping(frame.color_trc, frame.color_primaries):
+        deep: NDArray[Any] = frame.to_ndarray(format="rgb48le", **options)
+        return mapped(deep, frame.color_trc, frame.color_primaries)
     # Players take an untagged clip that is larger than a DVD's for BT.709. FFmpeg takes every one for BT.601.
     if frame.colorspace == UNSPECIFIED_COLOURS and not frame.format.is_rgb and _is_hd(frame.width, frame.height):
         options["src_colorspace"] = "ITU709"
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
         return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", **options))))
     return frame.to_ndarray(format="rgb24", **options)
+
+
+def _from_ycgco(frame: "av.VideoFrame", width: int, height: int) -> NDArray[np.uint8]:
+    """FFmpeg's scaler has no such matrix, so it only scales the planes."""
+    frame.colorspace = UNSPECIFIED_COLOURS
+    planes = frame.to_ndarray(format="yuv444p", width=width, height=height).astype(np.float32)
+    frame.colorspace = YCGCO
+    luma, green, orange = planes[0], planes[1] - 128, planes[2] - 128
+    if frame.color_range != FULL_RANGE:
+        luma, green, orange = (luma - 16) * 255 / 219, green * 255 / 224, orange * 255 / 224
+    channels = np.stack([luma - green + orange, luma + green, luma - green - orange], -1)
+    return np.asarray(np.rint(channels.clip(0, 255)), np.uint8)
 
 
 def _is_hd(width: int, height: int) -> bool:

@@ -1,11 +1,11 @@
 """A conversation's pictures and clips, as the model's processor takes them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,16 +16,17 @@ from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, row_
 from shardgen.fetch.links import Link
 from shardgen.prepare.conversation import MEDIA_TYPES, Conversation
 from shardgen.prepare.decoded import DecodedMedia
-from shardgen.prepare.images import Fit, fitted_size, load_image, needs_padding, padded
+from shardgen.prepare.images import Fit, fitted_size, load_image, needs_padding, padded, pixels_of
 from shardgen.prepare.limits import MAX_PIXELS, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.prepare.media import MediaPolicy, RowMedia, link_of
-from shardgen.prepare.parts import MediaOptions
+from shardgen.prepare.parts import MediaOptions, MediaPart
 from shardgen.prepare.pixel_bytes import AS_BYTES, TENSORS, normalisation_of
+from shardgen.prepare.reach import Reach, media_roots
 from shardgen.prepare.token_limits import Media, TokenLimit, token_limit
 from shardgen.prepare.video import Clip, Sampling, load_frames, load_video
-from shardgen.records import Normalisation
+from shardgen.records import FileRead, Normalisation
 from shardgen.settings import MAX_FRAMES, GeneratorSettings
-from shardgen.stores.location import Location, Stores
+from shardgen.stores.location import Stores
 
 Output = TypeVar("Output")
 Tensors = Mapping[str, Any]
@@ -36,6 +37,8 @@ DEFAULT_FPS = 1
 DEFAULT_MAX_FRAMES = 32
 # Processors work out times as a frame's number over a constant rate. With this one, they get the real times.
 TICKS_PER_SECOND = 1000
+# Before a row's pictures take more pixels than this, all their headers are read.
+UNCHECKED_PIXELS = 2**26
 # Frames are sampled before the processor sees them, and its output must be tensors.
 RESERVED_OPTIONS = {
     "fps": "use --fps",
@@ -52,11 +55,7 @@ class Visuals:
     clips: list[Clip]
     options: Options
     limits: Mapping[str, TokenLimit] = field(default_factory=dict)  # by kind of media
-
-    @property
-    def remarks(self) -> list[str]:
-        remark = "a row's video_end lies past the end of its clip, which is shown up to its end"
-        return [remark] * any(clip.ends_early for clip in self.clips)
+    reads: Sequence[FileRead] = ()
 
     def through(self, process: Callable[..., Output]) -> Output:
         """Processors do not say which sizes they take. So dots and strips are padded only if they are refused."""
@@ -114,7 +113,7 @@ class VisualLoader:
         self._max_frames = settings.max_frames or self._own("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
         self.decoded = DecodedMedia()
         self._stores, self._hosts = stores, settings.allow_host
-        self._roots = [_media_root(stores.at(root)) for root in settings.media_root]
+        self._roots = media_roots(settings.media_root, stores)
 
     def takes(self, kind: str) -> bool:
         return self._parts[kind] is not None
@@ -130,41 +129,59 @@ class VisualLoader:
         require_within(sum(len(part.files) for part in videos), MAX_FRAMES, "frames", "the row")
         require_within(sum(part.options.nframes or 0 for part in videos), MAX_FRAMES, "frames", "the row")
 
-    def links(self, conversation: Conversation, folder: str) -> list[Link]:
+    def links(self, conversation: Conversation, folder: str | os.PathLike[str]) -> list[Link]:
         """What `load` needs to have been downloaded."""
         self.check(conversation)
-        policy, links = MediaPolicy(self._stores.at(folder), self._roots, self._hosts), []
+        policy, links = MediaPolicy(Reach.of(folder, self._stores, self._roots, self._hosts)), []
         for kind, value in (file for part in conversation.media() for file in part.files):
             # `load` meets the same fault, after the values before this one.
             with suppress(InvalidRowError), row_guard("bad_value", "its path or URL is malformed"):
                 links.append(link_of(value, policy, kind))
         return list(dict.fromkeys(filter(None, links)))
 
-    def load(self, conversation: Conversation, folder: str, row: RowMedia) -> Visuals:
-        policy = MediaPolicy(self._stores.at(folder), self._roots, self._hosts, row)
-        videos, clips, pictures, pixels = conversation.media("video"), [], [], 0
-        for part in videos:
-            sampling = self._sampling(part.options, len(videos))
-            decode = partial(load_frames if part.is_frames else load_video, part.value, policy, sampling, pixels)
-            clip = self.decoded.once(
-                part.value, (folder, sampling), decode, lambda clip: clip.frames.nbytes, not pixels
+    def load(self, conversation: Conversation, folder: str | os.PathLike[str], row: RowMedia) -> Visuals:
+        reach, reads = Reach.of(folder, self._stores, self._roots, self._hosts), list[FileRead]()
+        images, videos = conversation.media("image"), conversation.media("video")
+        clips, pictures, pixels = list[Clip](), list[Image.Image](), 0
+
+        def once(part: MediaPart, how: Hashable, row: RowMedia, decode: Callable[..., Output]) -> Output:
+            policy = MediaPolicy(reach, row)
+            media, own = self.decoded.once(
+                part.value,
+                (os.fspath(folder), how),
+                lambda: (decode(part.value, policy), policy.reads),
+                _bytes_of,
+                not pixels,
             )
+            reads.extend(one for one in own if one not in reads)
+            return media
+
+        @cache
+        def check_headers() -> None:
+            total = pixels + sum(pixels_of(part.value, MediaPolicy(reach, row)) for part in images[len(pictures) :])
+            require_within(total, MAX_ROW_PIXELS, "pixels", "the row's set of pictures")
+
+        def reserve(total: int) -> None:
+            if total > UNCHECKED_PIXELS and len(images) > 1:
+                check_headers()
+            row.reserve(total)
+
+        for part in videos:
+            sampling, load = self._sampling(part.options, len(videos)), load_frames if part.is_frames else load_video
+            clip = once(part, sampling, row, partial(load, sampling=sampling, pixels_before=pixels))
             row.reserve(pixels := pixels + clip.frames.size // 3)
             # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
             clips.append(clip.filled_to(self._own("temporal_patch_size") or 1))
-        for part in conversation.media("image"):
+        for part in images:
             fit = None if part.options.max_pixels else self._fit("image")
-            decode_image = partial(load_image, part.value, policy, pixels, fit)
-            picture = self.decoded.once(
-                part.value, (folder, fit), decode_image, lambda image: 4 * image.width * image.height, not pixels
-            )
+            picture = once(part, fit, replace(row, reserve=reserve), partial(load_image, pixels_before=pixels, fit=fit))
             pixels += picture.width * picture.height
             require_within(pixels, MAX_ROW_PIXELS, "pixels or more", "the row's set of pictures")
             row.reserve(pixels)
             if most := part.options.max_pixels:
                 picture = picture.resize(fitted_size(*picture.size, most, self._side_multiple("image")))
             pictures.append(picture)
-        return Visuals(pictures, clips, self._options, self._limits)
+        return Visuals(pictures, clips, self._options, self._limits, reads)
 
     def process(self, visuals: Visuals, process: Callable[..., Tensors]) -> tuple[Tensors, dict[str, Normalisation]]:
         """Also returns how to normalise the tensors that are bytes."""
@@ -197,7 +214,7 @@ class VisualLoader:
             options.fps or self._fps,
             min(options.max_frames or self._max_frames, MAX_FRAMES // clips),
             options.nframes,
-            options.video_start or Fraction(0),
+            options.video_start,
             options.video_end,
             options.max_pixels or MAX_PIXELS,
             min(options.total_pixels or MAX_PIXELS, MAX_PIXELS // clips),
@@ -220,10 +237,9 @@ def _metadata(clip: Clip) -> Any:
     return VideoMetadata(total, TICKS_PER_SECOND, duration=clip.duration, frames_indices=ticks)
 
 
-def _media_root(root: Location) -> Location:
-    if not root.origin and not ((entry := root.stat()) and entry.is_folder):
-        raise BadJobError(f"media_root (--media-root) {root} is not a folder")
-    return root.resolved()
+def _bytes_of(decoded: tuple[Any, Sequence[FileRead]]) -> int:
+    media = decoded[0]
+    return int(media.frames.nbytes if isinstance(media, Clip) else 4 * media.width * media.height)
 
 
 def _options_by_kind(options: Mapping[str, Any], parts: Mapping[str, Any]) -> Options:

@@ -30,7 +30,8 @@ class Store(Protocol):
     def put(self, url: str, content: IO[bytes], scratch: str, replace: bool) -> None:
         """Makes the file appear whole or not at all, durably. Without `replace`, FileExistsError if it is there.
 
-        `scratch` is a folder of the same store in which readers do not look.
+        `scratch` is a folder of the same store in which readers do not look. Without one, the file is built beside
+        its place under a hidden name, which the next try uses again.
         """
 
     def delete(self, url: str) -> None: ...

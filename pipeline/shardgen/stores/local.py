@@ -1,6 +1,7 @@
 """A local or mounted disk."""
 
 import errno
+import hashlib
 import os
 import shutil
 import stat
@@ -36,6 +37,9 @@ class LocalStore:
 
     def put(self, url: str, content: IO[bytes], scratch: str, replace: bool) -> None:
         path, temporary = Path(url), Path(scratch, f"{uuid.uuid4().hex}.tmp")
+        if not scratch:
+            temporary = path.with_name(f".shardgen-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.tmp")
+            temporary.unlink(missing_ok=True)
         for folder in (temporary.parent, path.parent):
             _make_folder(folder)
         try:

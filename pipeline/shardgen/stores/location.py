@@ -139,10 +139,12 @@ class Location:
         """Open, with each read retried like any other operation."""
         return io.BufferedReader(Ranges(self.read, size, self), piece_bytes)
 
-    def put(self, content: IO[bytes], scratch: "Location", replace: bool = True) -> None:
+    def put(self, content: IO[bytes], scratch: "Location | None", replace: bool = True) -> None:
+        """As `Store.put`."""
+
         def put(store: Store, url: str) -> None:
             content.seek(0)
-            store.put(url, content, str(scratch), replace)
+            store.put(url, content, str(scratch or ""), replace)
 
         self.stores.attempt(self, put)
 

@@ -8,17 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from shardgen.causes import Cause, CauseCounts
-from shardgen.errors import BadJobError, counted
+from shardgen.errors import BadJobError, JobError, counted
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.discovery import find_files
 from shardgen.inputs.files import PARQUET_SUFFIXES, inspect_file
 from shardgen.inputs.hub import is_hub_name
+from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.parquet import read_batches
-from shardgen.inputs.readers.text import suffix_of
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.search import FileSearch
 from shardgen.inputs.sidecars import with_sidecar
 from shardgen.inputs.sources import FoundFile, locations_of, media_kind
+from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.results import SavedFile, read_causes
 from shardgen.outputs.state import OutputState, is_verified, outdated_metadata, replaced_members
@@ -107,7 +108,7 @@ def audit_inputs(
     """Each source's state, and the number of rows in input files that no run has seen."""
     manifest, stores = output_state.manifest, output.location.stores
     assert manifest.job
-    columns = Columns.of(manifest.job.settings)
+    columns = Columns.of(manifest.job.settings, manifest.job.is_early)
     read_options = columns.read_options(cache)
     found: dict[Location, FoundFile] = {}
     listed = 0
@@ -159,6 +160,12 @@ def audit_inputs(
     inputs = {source: state_of(source) for source in manifest.files}
     for source in (source for source, state in inputs.items() if state == "changed"):
         audit.fail(f"input {source} has changed since its results were written; --overwrite redoes them")
+    changed_media = ChangedMedia(output, manifest, cache)
+    for shard in output_state.states.values():
+        with suppress(JobError):  # a worker has just replaced its file, or the media's store is out of reach
+            for location in [one for saved in shard.saved for one in changed_media.rows_of(saved).values()][:1]:
+                inputs[shard.shard.source] = "changed"
+                audit.fail(f"input {location} has changed since its result was written; --overwrite redoes it")
     for state, remark in (
         ("removed", "removed from the job, with any results kept"),
         ("unreachable", "out of reach from here and not compared"),

@@ -4,26 +4,34 @@ import base64
 import csv
 import json
 import math
+import os
 import re
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardgen.errors import BadJobError
+from shardgen.inputs.columns import Columns
+from shardgen.inputs.discovery import input_roots
 from shardgen.inputs.files import parse_schema
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.state import OutputState
 from shardgen.outputs.verification_cache import VerificationCache
+from shardgen.prepare.reach import Reach
 
 WRITTEN, UNCHANGED = "written", "were there already, with the same text"
+BY_STATUS = "were left out because of their status; --status chooses which to take"
+PARTIAL = "tars end early, as the job has not answered all of their samples"
 # Spreadsheets skip leading blanks, and East Asian ones also act on the full-width signs.
 FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)*([eE][+-]?[0-9]+)?%?")  # which starts like one, and is none
 
 
 @dataclass
@@ -33,6 +41,11 @@ class Outcomes:
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def undone(self) -> list[str]:
+        """The outcomes of what the export was asked to do, and has not done."""
+        return [outcome for outcome in self.counts if outcome not in (WRITTEN, UNCHANGED, BY_STATUS, PARTIAL)]
 
     def add(self, outcome: str, example: str, count: int = 1) -> None:
         with self._lock:
@@ -44,7 +57,8 @@ class PublishedResults:
     """The results that an output folder has at this moment, in the job's order."""
 
     def __init__(self, output: OutputFolder) -> None:
-        output_state = OutputState.read(output, VerificationCache(output, read_only=True))
+        self.cache = VerificationCache(output, read_only=True)
+        output_state = OutputState.read(output, self.cache)
         if (job := output_state.manifest.job) is None:
             raise BadJobError(f"{output.location} holds no job; give the --output of a run")
         self.output, self.manifest, self.job, self.schema = output, output_state.manifest, job, parse_schema(job.schema)
@@ -52,6 +66,16 @@ class PublishedResults:
         self.saved = [file for file in saved if file and job.made(file.metadata)]
         self.rows = sum(file.metadata.rows for file in self.saved)
         self.rows_missing = sum(state.rows for state in output_state.states.values()) - self.rows
+
+    @cached_property
+    def columns(self) -> Columns:
+        roots = input_roots(self.manifest.inputs, self.manifest.roots, self.output.location.stores)
+        return replace(Columns.of(self.job.settings, self.job.is_early), roots=roots)
+
+    def reach(self, folder: str | os.PathLike[str]) -> Reach:
+        """What the job's runs allowed a row."""
+        stores = self.output.location.stores
+        return Reach.of(folder, stores, list(map(stores.at, self.manifest.media_roots)))
 
     def batches(self, statuses: Collection[str]) -> Iterator[pa.RecordBatch]:
         for saved in self.saved:
@@ -93,7 +117,7 @@ def write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: Text
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value) else value
 
 
 def _rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:

@@ -16,21 +16,19 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, JobError, escaped
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.base import CONTENT, python_values
+from shardgen.inputs.readers.compression import codec_of, compressing
 from shardgen.inputs.readers.parquet import read_batches
-from shardgen.inputs.readers.tar import DamagedTarError, Sample, codec_of, read_samples
-from shardgen.inputs.readers.webdataset import content_digest
+from shardgen.inputs.readers.tar import DamagedTarError, Sample, read_samples
 from shardgen.inputs.sources import locations_of
 from shardgen.outputs.results import SavedFile
 from shardgen.stores.location import Location
-from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults
+from shardgen.tools.export import BY_STATUS, PARTIAL, UNCHANGED, WRITTEN, Outcomes, PublishedResults
 from shardgen.tools.export_text import NO_TEXT, ExportText
 
 TARS_AT_ONCE = 4
 # Says what each tar was made from. Hidden, as img2dataset takes every .json beside its tars for one of its own.
 RECORDS_FOLDER = ".shardgen"
 KEPT = "tars exist with other content, and were kept; --overwrite replaces them"
-PARTIAL = "tars end early, as the job has not answered all of their samples"
-BY_STATUS = "samples were left out because of their status; --status chooses which to take"
 
 
 class TarExport:
@@ -71,25 +69,34 @@ class TarExport:
         metadata = saved.metadata
         name = "/".join(part for part in metadata.source.split("/") if part not in ("", ".", ".."))
         target, record = self._folder / name, self._folder / RECORDS_FOLDER / f"{name}.json"
-        facts = json.dumps([asdict(metadata), self._text.options, self._statuses])
-        made_from, is_partial = hashlib.sha256(facts.encode()).hexdigest(), metadata.rows != metadata.input_rows
+        options = _digest([metadata.fingerprint, self._text.options, self._statuses])
+        made_from = _digest([asdict(metadata), self._text.options, self._statuses])
+        is_partial = metadata.rows != metadata.input_rows
         try:
             old, known = target.stat(), {}
             with suppress(FileNotFoundError, ValueError):
                 known = json.loads(record.read())
-            # A record is written before its tar, so it names the file that is yet to be replaced.
-            is_ours = old and known and known["replaces"] != old.stamp
-            if is_ours and known["made_from"] == made_from:
+            if old and known and old.stamp != known.get("stamp"):
+                # An earlier release wrote its record first, and named the file that was yet to be replaced.
+                known["is_partial"] |= known.get("replaces") == old.stamp or _is_cut(target, old.size)
+            is_ours = old and known and known.get("size", old.size) == old.size
+            if is_ours and known.get("made_from") == made_from and not known["is_partial"]:
                 return self.outcomes.add(UNCHANGED, name)
-            if old and not (self._overwrite or known.get("is_partial")):
+            # The same export of the same job brings its own tar up to date, as after a trial or a retry.
+            if old and not (
+                self._overwrite or known.get("is_partial") or (is_ours and known.get("options") == options)
+            ):
                 return self.outcomes.add(KEPT, name)
             source, size = self._input_of(metadata.source)
             if target.resolved() == source.resolved():
                 raise BadJobError(f"{target} is the input itself")
-            content = {"made_from": made_from, "replaces": old and old.stamp, "is_partial": is_partial}
-            record.put(io.BytesIO(json.dumps(content).encode()), record.parent)
+            _write(record, {"is_partial": True})  # until the tar is known to be there
             left_out = Outcomes()
-            target.put(_Restartable(lambda: self._bytes(saved, source, size, left_out)), self._folder / RECORDS_FOLDER)
+            target.put(_Restartable(lambda: self._bytes(saved, source, size, left_out)), None)
+            new = target.stat()
+            facts = {"made_from": made_from, "options": options, "size": new and new.size, "stamp": new and new.stamp}
+            # With samples missing, it is written again each time, and so each time says what is missing.
+            _write(record, facts | {"is_partial": is_partial or bool(left_out.undone)})
         except BadJobError as error:
             return self.failures.append(str(error))
         except OSError as error:
@@ -110,8 +117,7 @@ class TarExport:
     def _bytes(self, saved: SavedFile, source: Location, size: int, left_out: Outcomes) -> Generator[bytes, None, None]:
         """The new tar, compressed as the old one is."""
         left_out.counts.clear()
-        sink, codec = _Sink(), codec_of(source.name)
-        stream = pa.CompressedOutputStream(pa.PythonFile(sink, "w"), codec) if codec else sink
+        stream = compressing(sink := _Sink(), codec_of(source.name))
         length = 0
         for sample, text in self._captioned(saved, source, size, left_out):
             for header, data in _members(sample, self._text.extension, text):
@@ -127,7 +133,7 @@ class TarExport:
         self, saved: SavedFile, source: Location, size: int, left_out: Outcomes
     ) -> Iterator[tuple[Sample, str | None]]:
         """The samples to write. One that --skip-existing left out of the job has no text, and is copied."""
-        settings, names = self._published.job.settings, list(dict.fromkeys(["id", "status", *self._text.columns]))
+        settings, names = self._published.job.settings, list(dict.fromkeys(["id", *self._text.needed]))
         rows = (
             dict(zip(names, values, strict=True))
             for _, batch in read_batches(*saved.file, names)
@@ -135,7 +141,7 @@ class TarExport:
         )
         is_partial, row_hash = saved.metadata.rows != saved.metadata.input_rows, RowHash()
         with suppress(*[DamagedTarError] * is_partial):
-            for sample in read_samples(source, size):
+            for sample in read_samples(source, size, is_early=self._published.job.is_early):
                 if self._is_stopped:
                     raise JobError("the export was stopped")
                 if sample.has_text(settings.get("skip_existing") or ""):
@@ -145,8 +151,8 @@ class TarExport:
                     break
                 if row is None or (not settings["id_column"] and row["id"] != escaped(sample.key)):
                     raise _changed(source)
-                row_hash.add(pa.record_batch({CONTENT: pa.array([content_digest(sample.members)], pa.binary())}))
-                if row["status"] not in self._statuses:
+                row_hash.add(pa.record_batch({CONTENT: pa.array([sample.digest.digest()], pa.binary())}))
+                if not self._text.is_wanted(row, self._statuses):
                     left_out.add(BY_STATUS, f"{row['id']} in {source.name}")
                 elif (text := self._text.of(row)) is None or any(member.data is None for member in sample.members):
                     left_out.add(NO_TEXT, f"{row['id']} in {source.name}")
@@ -167,6 +173,23 @@ def _members(sample: Sample, extension: str, text: str | None) -> Iterator[tuple
         header, like = tarfile.TarInfo(f"{sample.key}.{extension}"), sample.members[0].header
         header.size, header.mode, header.mtime = len(data := text.encode()), like.mode, int(like.mtime)
         yield header, data
+
+
+def _digest(facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _write(record: Location, content: dict[str, Any]) -> None:
+    record.put(io.BytesIO(json.dumps(content).encode()), None)
+
+
+def _is_cut(tar: Location, size: int) -> bool:
+    try:
+        for _ in read_samples(tar, size, lambda field: False, is_early=True):
+            pass
+    except DamagedTarError:
+        return True
+    return False
 
 
 def _changed(location: Location) -> BadJobError:

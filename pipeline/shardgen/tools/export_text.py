@@ -1,14 +1,16 @@
 """The text that an export writes for a row, as a sidecar or a tar's member."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from shardgen.answers import names_in
 from shardgen.errors import BadJobError, InvalidRowError, suggestion
 from shardgen.inputs.sources import media_kind
 from shardgen.inputs.template import Template
+from shardgen.records import WORST_FIRST
 from shardgen.values import parse_extension
 
 NO_TEXT = "rows were left out, as they have no text, or lack a value for --text-template"
@@ -32,6 +34,20 @@ class ExportText:
             self._patterns = list(map(re.compile, remove))
         except re.error as error:
             raise BadJobError(f"--remove {error.pattern!s} is not a regular expression: {error}") from None
+        # A row's own status is its worst answer's, or its worst sample's. The text of a column is only one of those.
+        names = names_in(schema.names)
+        used = [name for name in names if any(column.endswith(f"_{name}") for column in self.columns)]
+        is_first_used = not used or {"generated_text", "reasoning"} & set(self.columns)
+        suffixes = [f"_{name}" for name in dict.fromkeys([*(names[:1] if is_first_used else ()), *used])] or [""]
+        self._judged = [(f"status{suffix}", f"samples{suffix}") for suffix in suffixes]
+        self.needed = list(
+            dict.fromkeys([*self.columns, *(n for pair in self._judged for n in pair if n in schema.names)])
+        )
+
+    def is_wanted(self, row: Mapping[str, Any], statuses: Collection[str]) -> bool:
+        """By the answers that the template uses. `row` has the `needed` columns."""
+        own = (row[samples][0]["status"] if row.get(samples) else row[status] for status, samples in self._judged)
+        return min(own, key=WORST_FIRST.index) in statuses
 
     def of(self, row: Mapping[str, Any]) -> str | None:
         values = {name: self._cut(row[name]) if name.startswith("generated_") else row[name] for name in self.columns}

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from shardgen.errors import counted, one_line
+from shardgen.errors import counted, one_line, shown
 from shardgen.prepare.conversation import Conversation
 from shardgen.prepare.decoded import content_of
 from shardgen.prepare.parts import MediaPart
 from shardgen.records import PreparedRequest
+from shardgen.signatures import kind_of_base64
 
 LONG_RUN = 4
 
@@ -41,9 +42,9 @@ def _describe(part: MediaPart) -> str:
     content = content_of(part.value) or ""
     if part.is_frames:
         what = f"of {counted(len(part.value), 'frame')}"
-    elif isinstance(content, bytes) or content.startswith("data:") or len(content) > 4096:
+    elif isinstance(content, bytes) or content.startswith("data:") or kind_of_base64(content):
         what = f"of {counted(len(content), 'byte')}, in the row"
     else:
-        what = content
+        what = shown(content)
     options = [f"{name}={float(value):.10g}" for name, value in vars(part.options).items() if value is not None]
     return one_line(" ".join([part.kind, what, *options]))

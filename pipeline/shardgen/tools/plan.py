@@ -14,7 +14,7 @@ from shardgen.inputs.readers.base import Batches
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.requests import requests_in
-from shardgen.job.announce import column_uses, emit_warnings, warn_of_remark, warn_of_uncastable
+from shardgen.job.announce import column_uses, emit_warnings
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext, WorkerConfig, new_run_id
 from shardgen.job.tasks import Task, Work
@@ -194,7 +194,7 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
     from shardgen.llm.config import engine_config, load_shapes
     from shardgen.llm.llm import window_rows
     from shardgen.llm.prefetch import Prefetcher, Stages
-    from shardgen.llm.remarks import RowRemarks, warn_of_settings
+    from shardgen.llm.remarks import warn_of_settings
     from shardgen.llm.sampling import Samplings
     from shardgen.models.loading import silence_progress_bars
     from shardgen.prepare.preparer import Preparer
@@ -205,7 +205,7 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
     settings = work.record.applied_to(spec).model_copy(update={"dtype": dtype})
     meta_model = load_shapes(spec.model, settings, run.stores, card.has_fp8)
     check_token_limit(settings, meta_model.context_length, work)  # this and the next three raise as in a run
-    preparer, remarks = Preparer(meta_model, spec, run.stores), RowRemarks(run.emit)
+    preparer = Preparer(meta_model, settings, run.stores)
     samplings = Samplings(spec, meta_model, preparer)
     warmup_requests(meta_model, spec, run.stores)
     warn_of_settings(spec, preparer.has_chat_template, run.emit, work.requests_sample)
@@ -227,7 +227,7 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
         request, own = samplings.checked(request)
         prepared = preparer.outcome(key, request, row)
         if own and isinstance(prepared, PreparedRequest):
-            prepared = replace(prepared, params=own.params, remarks=[*prepared.remarks, *own.remarks])
+            prepared = replace(prepared, params=own.params)
         outcomes = list(prepared.outcomes.values()) if isinstance(prepared, PreparedAsks) else [prepared]
         if (
             isinstance(request, Request)
@@ -248,7 +248,6 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
                         request.params or (asks[row_and_answer(request.key)[1]] if asks else samplings.default).params
                     )
                     workload.add(request, params, expected.pictures_of(request))
-                remarks.note(window.requests)
                 if window.error:
                     raise window.error
                 if window.last:
@@ -260,15 +259,12 @@ def _items(work: Work, sample: int | None, stats: PromptStats, repeats: Repeated
     reader = RowReader()
     for task, start, stop in _merged_for_tars(stretches(work.tasks, sample)):
         for first, batch in _up_to_damage(reader.read(task.file, start, stop), emit):
-            input_values, uncastable = input_columns(batch, first, task.file, work.columns, work.schema)
+            input_values, unfit = input_columns(batch, first, task.file, work.columns, work.schema)
             repeats.add(input_values)
-            warn_of_remark(task.file.source, batch, set(), emit)
-            if uncastable:
-                warn_of_uncastable(task.file.source, uncastable, emit)
             places = zip(input_values["source"].to_pylist(), input_values["row"].to_pylist(), strict=True)
             requests = requests_in(batch, range(batch.num_rows), task.file, work.columns)
-            for location, request in zip(places, requests, strict=True):
-                yield Item(stats.expect(*location), request)
+            for index, (location, request) in enumerate(zip(places, requests, strict=True)):
+                yield Item(stats.expect(*location), unfit.get(index, request))
 
 
 def _merged_for_tars(found: Iterator[tuple[Task, int, int]]) -> Iterator[tuple[Task, int, int]]:

@@ -1,115 +1,152 @@
 """A text file beside each picture or clip, as training tools read captions."""
 
 import io
-import posixpath
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError
-from shardgen.inputs.columns import Columns
+from shardgen.inputs.conversations import as_question
 from shardgen.inputs.layouts import FILE_NAME_COLUMNS
-from shardgen.inputs.sidecars import sidecar_of
-from shardgen.inputs.sources import locations_of
+from shardgen.inputs.media_shards import sidecar_names
+from shardgen.inputs.readers.base import BATCH_ROWS
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.inputs.sidecars import is_blank, sidecar_of
+from shardgen.outputs.changed_media import ChangedMedia
+from shardgen.outputs.results import FILES, SavedFile, read_reads
 from shardgen.outputs.schema import PREFIX
 from shardgen.prepare.conversation import build_conversation
-from shardgen.records import MEDIA_FIELDS, Request
-from shardgen.stores.location import URL, Location, map_requests
-from shardgen.tools.export import UNCHANGED, WRITTEN, Outcomes, PublishedResults
+from shardgen.prepare.media import path_of
+from shardgen.records import MEDIA_FIELDS, FileRead, InputFolder, Request
+from shardgen.stores.location import Location, map_requests
+from shardgen.tools.export import BY_STATUS, UNCHANGED, WRITTEN, Outcomes, PublishedResults
 from shardgen.tools.export_text import NO_TEXT, ExportText
 
 KEPT = "exist with other text, and were kept; --overwrite replaces them"
 SHARED = "rows were left out, as an earlier row has the same .txt or other sidecar"
-NO_FILE = "rows were left out, as they have no single media file that is here"
+NO_FILE = "rows were left out, as they have no single media file that the job read and that is still there"
+CHANGED = "rows were left out, as their files have changed since; run the job again with --overwrite"
+LINE_BREAK = re.compile(r"\s*[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]\s*")
 
 
-def write_sidecars(
-    published: PublishedResults, text: ExportText, statuses: Collection[str], overwrite: bool
-) -> Outcomes:
-    columns, near, schema = Columns.of(published.job.settings), published.output.location, published.schema
-    fields = {field: PREFIX + columns.fields.get(field, "") for field in MEDIA_FIELDS}
-    if not (fields := {field: name for field, name in fields.items() if name in schema.names}):
-        fields = {
-            field: PREFIX + name
-            for field, name in zip(("image", "images"), FILE_NAME_COLUMNS, strict=True)
-            if PREFIX + name in schema.names
-        }
-    fields |= (
-        {"messages": f"{PREFIX}messages"}
-        if "messages" in columns.fields and f"{PREFIX}messages" in schema.names
-        else {}
-    )
-    if not fields or not any(file.is_counted for file in published.manifest.files.values()):
-        raise BadJobError(
-            f"this job has no image or video column with paths, so there is nothing to put a .{text.extension} beside"
-            + "; for tars, use --format webdataset"
-            * any(not file.is_counted for file in published.manifest.files.values())
+class Caption(NamedTuple):
+    source: str
+    reads: Sequence[FileRead]
+    media: Location
+    content: bytes
+
+
+class SidecarExport:
+    def __init__(
+        self, published: PublishedResults, text: ExportText, statuses: Collection[str], keep_lines: bool
+    ) -> None:
+        self._published, self._text, self._statuses, self._keep_lines = published, text, statuses, keep_lines
+        self._changed = ChangedMedia(published.output, published.manifest, published.cache)
+        columns, names, files = published.columns, published.schema.names, published.manifest.files.values()
+        fields = {field: columns.fields.get(field, "") for field in ("messages", *MEDIA_FIELDS)}
+        self._fields = {field: PREFIX + name for field, name in fields.items() if PREFIX + name in names}
+        if self._fields.keys().isdisjoint(MEDIA_FIELDS):
+            listed = zip(("image", "images"), FILE_NAME_COLUMNS, strict=True)
+            self._fields |= {field: PREFIX + name for field, name in listed if PREFIX + name in names}
+        has_reads = any(FILES in saved.metadata.uses for saved in published.saved)
+        if not (self._fields or has_reads) or not any(file.is_counted for file in files):
+            hint = "; for tars, use --format webdataset" * any(not file.is_counted for file in files)
+            raise BadJobError(
+                f"this job has no image or video column with paths, so there is nothing to put a .{text.extension} "
+                f"beside{hint}"
+            )
+
+    def run(self, overwrite: bool) -> Outcomes:
+        published, extension, outcomes = self._published, self._text.extension, Outcomes()
+        read = (
+            sidecar_names(published.columns) if any(file.members for file in published.manifest.files.values()) else []
         )
-    outcomes, taken = Outcomes(), set[str]()
+        if extension in read or (read and extension == "json"):
+            self._changed.note_exports({caption.content for caption in self._captions(Outcomes())})
 
-    @lru_cache(maxsize=1024)
-    def folder_of(source: str) -> Location | None:
-        locations = locations_of(source, published.manifest.roots, near)
-        return next((location.parent for location in locations if len(locations) == 1 or location.stat()), None)
+        def write(caption: Caption) -> tuple[str, Location]:
+            return _write(caption.media, sidecar_of(caption.media, extension), caption.content, overwrite)
 
-    def captions() -> Iterator[list[tuple[Location, Location, str]]]:
-        for batch in published.batches(statuses):
-            batch_captions = []
-            for row in batch.select(
-                list(dict.fromkeys(["source", "row", *text.columns, *fields.values()]))
-            ).to_pylist():
-                paths = _paths({field: row[name] for field, name in fields.items()})
-                media = _location(paths[0], folder_of(row["source"])) if len(paths) == 1 else None
-                target = media and sidecar_of(media, text.extension)
-                if not media or not target or target == media:
-                    outcomes.add(NO_FILE, f"{row['source']} row {row['row']}")
-                elif (caption := text.of(row)) is None:
-                    outcomes.add(NO_TEXT, f"{row['source']} row {row['row']}")
+        captions = self._captions(outcomes)
+        while group := list(islice(captions, BATCH_ROWS)):
+            changed = self._changed.among([caption[:2] for caption in group])
+            for location in filter(None, changed):
+                outcomes.add(CHANGED, str(location))
+            same = [caption for caption, location in zip(group, changed, strict=True) if not location]
+            for outcome, location in map_requests(write, same, group[0].media):
+                outcomes.add(outcome, str(location))
+        return outcomes
+
+    def _captions(self, outcomes: Outcomes) -> Iterator[Caption]:
+        taken = set[str]()
+        for saved in self._published.saved:
+            sizes = self._published.manifest.files[saved.metadata.source].members
+            for row, reads in self._rows(saved):
+                source, place = row["source"], f"{row['source']} row {row['row']}"
+                if not self._text.is_wanted(row, self._statuses):
+                    outcomes.add(BY_STATUS, place)
+                elif (text := self._text.of(row)) is None:
+                    outcomes.add(NO_TEXT, place)
+                elif (
+                    not (media := self._media(row, reads))
+                    or (target := sidecar_of(media, self._text.extension)) == media
+                ):
+                    outcomes.add(NO_FILE, place)
+                elif not reads and source in sizes and (entry := media.stat()) and entry.size != sizes[source]:
+                    outcomes.add(CHANGED, str(media))  # an earlier release kept only its size
                 elif str(target) in taken:
                     outcomes.add(SHARED, str(media))
                 else:
                     taken.add(str(target))
-                    batch_captions.append((media, target, caption))
-            yield batch_captions
+                    text = text if self._keep_lines else LINE_BREAK.sub(" ", text.strip())
+                    yield Caption(source, reads, media, text.encode())
 
-    for group in captions():
-        for outcome, location in map_requests(lambda caption: _write(*caption, overwrite), group, near):
-            outcomes.add(outcome, str(location))
-    return outcomes
+    def _rows(self, saved: SavedFile) -> Iterator[tuple[dict[str, Any], Sequence[FileRead]]]:
+        names = list(dict.fromkeys(["source", "row", *self._text.needed, *self._fields.values()]))
+        reads = read_reads(saved)
+        pending = next(reads, None)
+        for first, batch in read_batches(*saved.file, names):
+            for index, row in enumerate(batch.to_pylist(), first):
+                own: Sequence[FileRead] = ()
+                if pending and pending[0] == index:
+                    own, pending = pending[1], next(reads, None)
+                yield row, own
 
-
-def _paths(cells: dict[str, Any]) -> list[Any]:
-    """Of the row's media, in its columns or inside its messages."""
-    with suppress(InvalidRowError):
-        values = [part.value for part in build_conversation(Request(**cells), "any", None).media()]
-        return [value.get("path") if isinstance(value, dict) else value for value in values]
-    return []
-
-
-def _location(path: Any, folder: Location | None) -> Location | None:
-    if not isinstance(path, str) or not path or path.startswith(("http:", "https:", "data:")) or folder is None:
+    def _media(self, row: Mapping[str, Any], reads: Sequence[FileRead]) -> Location | None:
+        """The one file that the row's answer was made from."""
+        paths, named = {read.path for read in reads if read.kind != "sidecar"}, self._named_paths(row)
+        if paths or not self._published.job.is_early:
+            location = self._changed.location_of(row["source"], min(paths)) if len(paths) == 1 >= len(named) else None
+            return location if not location or not location.origin.startswith("http") else None
+        # An earlier release kept no record of that. A row with its own bytes may name any place, so it is checked.
+        with suppress(InvalidRowError):
+            if len(named) == 1 and named[0] and (folder := self._changed.folder_of(row["source"])):
+                reach = self._published.reach(InputFolder(str(folder), self._published.columns.roots or ()))
+                return place if isinstance(place := reach.locate(named[0], "image"), Location) else None
         return None
-    if URL.fullmatch(path) or path.startswith("/"):
-        # A row with its own bytes may name any place, so only the disk and the input's own bucket are written to.
-        with suppress(BadJobError):
-            location = folder.stores.at(path)
-            return location if location.origin in ("", folder.origin) else None
-        return None
-    return replace(folder, path=posixpath.normpath((folder / path).path))
+
+    def _named_paths(self, row: Mapping[str, Any]) -> list[str | None]:
+        """Of the row's media, in its columns or inside its messages."""
+        cells = as_question({field: row[name] for field, name in self._fields.items()})
+        with suppress(InvalidRowError):
+            return [
+                path_of(part.value, part.kind) for part in build_conversation(Request(**cells), "any", None).media()
+            ]
+        return []
 
 
-def _write(media: Location, target: Location, text: str, overwrite: bool) -> tuple[str, Location]:
+def _write(media: Location, target: Location, content: bytes, overwrite: bool) -> tuple[str, Location]:
     try:
         if not (entry := media.stat()) or entry.is_folder:
             return NO_FILE, media
-        content, old = text.encode(), target.stat()
+        old = target.stat()
         if old and old.size == len(content) and not old.is_folder and (not content or target.read() == content):
             return UNCHANGED, target
-        if old and not overwrite:
+        if old and not (overwrite or (not old.is_folder and is_blank(target, old.size))):
             return KEPT, target
-        target.put(io.BytesIO(content), target.parent, replace=overwrite)
+        target.put(io.BytesIO(content), None, replace=overwrite or old is not None)
         return WRITTEN, target
     except FileExistsError:
         return KEPT, target

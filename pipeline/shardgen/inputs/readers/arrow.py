@@ -20,7 +20,7 @@ from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
     # Mapped, so that counting the rows does not read their values.
     with _opened(location, entry, mapped=not location.origin) as (schema, batches):
         return Layout(sum(batch.num_rows for batch in batches), schema, signature_of_ends(location, entry))

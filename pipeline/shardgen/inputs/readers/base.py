@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, is_transient, one_line
+from shardgen.inputs.readers.compression import DAMAGE
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -21,10 +22,12 @@ SIGNED_BYTES = 64 << 10
 
 # Columns that a reader may add to a batch. They are in no digest or result.
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
-REMARK = "shardgen:remark"  # about the file as far as it has been read, in words that follow its name
+READS = "shardgen:reads"  # the `FileRead`s of the row's sidecars, as JSON
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
 OPTIONS = "shardgen:options"  # of an OpenAI request: those of a `Request`, as a JSON object
+BODY = "shardgen:body"  # of an OpenAI request: what else it asks for, as a JSON object
+FRAMES = "shardgen:frames"  # of a tar's sample: one clip's pictures
 KEY, IMAGES, VIDEOS = "shardgen:key", "shardgen:images", "shardgen:videos"  # where a layout fixes the id and the media
 CONTENT = "shardgen:content"  # a digest of the whole row, which stands for all of its columns
 # With a column's name after it: what the digest takes for a value, where a release has corrected how that is read.
@@ -48,8 +51,8 @@ class Layout:
 class Reader(Protocol):
     """What each module in this package provides. `READERS` in `files.py` lists them by suffix."""
 
-    def scan(self, location: Location, entry: Entry, names: Sequence[str]) -> Layout:
-        """`names` are the columns that the job looks for."""
+    def scan(self, location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
+        """`names` are the columns that the job looks for. `encoding` is a text file's, if the user has named it."""
 
     def read(
         self, location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None
@@ -64,25 +67,15 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
         if not entry.size:
             raise ValueError("it is empty, or not a plain file")
         yield
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except DAMAGE as error:
         if is_transient(error) or isinstance(error, BadJobError):
             raise
         raise BadJobError(f"cannot read {location} as {form}: {one_line(str(error))}") from error
 
 
 def is_reserved(name: str) -> bool:
-    return name in (
-        PROBLEM,
-        REMARK,
-        SOURCE,
-        FOLDER,
-        ENDPOINT,
-        OPTIONS,
-        KEY,
-        IMAGES,
-        VIDEOS,
-        CONTENT,
-    ) or name.startswith(DIGESTED)
+    reserved = PROBLEM, READS, SOURCE, FOLDER, ENDPOINT, OPTIONS, BODY, KEY, IMAGES, VIDEOS, FRAMES, CONTENT
+    return name in reserved or name.startswith(DIGESTED)
 
 
 def python_values(array: pa.Array) -> list[Any]:

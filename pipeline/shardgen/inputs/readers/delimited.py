@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from shardgen.errors import shown
 from shardgen.inputs.readers.base import Batches, Cursor, Layout, folded, read_as, signature_of_ends
+from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.text import (
     MAX_LINE_CHARACTERS,
     UNDECODED,
@@ -18,8 +20,8 @@ from shardgen.inputs.readers.text import (
     batches_of,
     lines_of,
     scan_text,
-    suffix_of,
 )
+from shardgen.inputs.sources import media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -39,11 +41,16 @@ class QuotingError(ValueError):
     pass
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
     def in_encoding(encoding: str) -> Layout:
         with lines_of(location, entry, encoding) as lines:
             header = _find_header(list(islice(lines, HEADER_WITHIN_LINES)), names, suffix_of(location.name))
+        if value := next((cell for cell in header.cells if _is_media(cell) and cell not in names), None):
+            raise ValueError(
+                f"its first line has {shown(value):.80}, so it is no header; add one, with image or video above that"
+            )
         dialect = {"encoding": encoding, "header": header, "names": _column_names(header.cells, names)}
+        dialect["used"] = [name for name in names if name != "id"]
         try:
             return with_dialect(dialect | {"quoted": True})
         except QuotingError:
@@ -54,22 +61,20 @@ def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
     def with_dialect(dialect: dict[str, Any]) -> Layout:
         rows, header = 0, dialect["header"]
         unused = {index for index, cell in enumerate(header.cells) if not cell.strip()}
-        width, short, joined = len(header.cells) - len(unused), list[int](), list[int]()
+        joined = list[int]()
         with lines_of(location, entry, dialect["encoding"]) as lines:
             for line, cells in _rows(lines, dialect):
                 rows += 1
                 unused -= {index for index in unused if index < len(cells) and cells[index].strip()}
-                short += [line] * (len(cells) < width and not short)
                 joined += [line] * (not joined and _holds_other_rows(cells, header))
         if joined:
             raise QuotingError("a quoted cell holds whole rows")
         remarks = [f"has its header on line {header.line}, and what is above is not read"] * (header.line > 1)
-        remarks += [f"has rows with too few cells, as on line {line}; is a line break not quoted?" for line in short]
         schema = pa.schema({name: pa.string() for index, name in enumerate(dialect["names"]) if index not in unused})
         return Layout(rows, schema, signature_of_ends(location, entry), dialect, remarks)
 
     with read_as("CSV", location, entry):
-        return scan_text(location, entry, in_encoding)
+        return scan_text(location, entry, encoding, in_encoding)
 
 
 def is_table(lines: list[str], names: Sequence[str]) -> bool:
@@ -85,9 +90,8 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
     names, delimiter = layout.dialect["names"], Header(*layout.dialect["header"]).delimiter
     schema = layout.schema if columns is None else pa.schema(map(layout.schema.field, columns))
 
-    def parse(record: Record) -> Parsed:
-        line, cells = record
-        problem = None
+    def parse(checked: tuple[Record, str | None]) -> Parsed:
+        (line, cells), problem = checked
         if len(names) == 1:  # a list of prompts, whose commas are their own
             cells = [delimiter.join(cells)]
         elif any(map(str.strip, cells[len(names) :])):
@@ -99,7 +103,33 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
         )
 
     with read_as("CSV", location, entry), lines_of(location, entry, layout.dialect["encoding"]) as lines:
-        yield from batches_of(_rows(lines, layout.dialect), parse, schema, cursor)
+        yield from batches_of(_checked_for_breaks(_rows(lines, layout.dialect), layout.dialect), parse, schema, cursor)
+
+
+def _checked_for_breaks(records: Iterator[Record], dialect: Mapping[str, Any]) -> Iterator[tuple[Record, str | None]]:
+    """A line break that is not quoted cuts a row in two. In the first or last cell, one half has all of its cells."""
+    names, header = dialect["names"], Header(*dialect["header"])
+    width = max(number for number, cell in enumerate(header.cells, 1) if cell.strip())
+
+    def is_piece(record: Record | None, column: str) -> bool:
+        is_lone = record is not None and width > 1 and len(record[1]) == 1 and not record[1][0].strip().isdecimal()
+        return is_lone and column in dialect["used"]
+
+    before, record = None, next(records, None)
+    for after in chain(records, [None]):
+        if record is None:
+            return
+        (line, cells), problem = record, None
+        if len(cells) < width:
+            problem = f"line {line} has too few cells, {len(cells)} for {width} columns; is a line break not quoted?"
+        elif is_piece(after, names[width - 1]) or is_piece(before, names[0]):
+            problem = f"line {line} may be part of a row, as a line beside it has one cell; is a line break not quoted?"
+        yield record, problem
+        before, record = record, after
+
+
+def _is_media(cell: str) -> bool:
+    return cell.strip().startswith(("http://", "https://")) or (bool(media_kind(cell.strip())) and cell.count(" ") < 3)
 
 
 def _holds_other_rows(cells: list[str], header: Header) -> bool:

@@ -1,13 +1,17 @@
-"""JSON Lines. A line that is not an object is a row too, whose result says so."""
+"""JSON Lines, or one JSON array of objects. A line that is not an object is a row too, whose result says so."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 import pyarrow as pa
 
+from shardgen.inputs.conversations import is_conversation
 from shardgen.inputs.readers.base import (
+    BODY,
     DIGESTED,
     ENDPOINT,
     OPTIONS,
@@ -18,14 +22,24 @@ from shardgen.inputs.readers.base import (
     read_as,
     signature_of_ends,
 )
-from shardgen.inputs.readers.openai import endpoint_of, is_batch_request, row_of_batch_request
-from shardgen.inputs.readers.text import UNDECODED, Parsed, batches_of, lines_of, scan_text
+from shardgen.inputs.readers.openai import endpoint_of, is_batch_request, option_names, row_of_batch_request
+from shardgen.inputs.readers.text import (
+    MAX_LINE_CHARACTERS,
+    UNDECODED,
+    Parsed,
+    batches_of,
+    lines_of,
+    scan_text,
+    text_of,
+)
 from shardgen.records import is_missing
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 200
+PIECE_CHARACTERS = 1 << 20
+BETWEEN_ITEMS = re.compile(r"[\s,]*")
 Kind = type | str  # of a value: its Python type, or WIDE
 WIDE = "a whole number that a float would round"
 TYPES: dict[frozenset[Kind], pa.DataType] = {
@@ -39,15 +53,25 @@ TYPES: dict[frozenset[Kind], pa.DataType] = {
 }  # any other mixture is text, with lists and objects as JSON
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+class SeveralArraysError(Exception):
+    pass
+
+
+def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
     def in_encoding(encoding: str) -> Layout:
+        with text_of(location, entry, encoding) as text, suppress(SeveralArraysError):
+            if re.match(r"\s*\[\s*[{\]]", text.read(4096)):
+                return with_dialect({"encoding": encoding, "is_array": True})
+        return with_dialect({"encoding": encoding})
+
+    def with_dialect(dialect: dict[str, Any]) -> Layout:
         kinds: defaultdict[str, set[Kind]] = defaultdict(set)
         rows, first_problem, parser = 0, None, _Parser(names)
-        with lines_of(location, entry, encoding) as lines:
-            for line in _filled(lines):
+        with _objects(location, entry, dialect) as lines:
+            for line in lines:
                 values, _, problem, _ = parser.parse(line)
                 if not rows and problem and line[1].strip() in ("{", "[", "[{"):
-                    raise ValueError("it is one JSON document; write an object a line, as `jq -c '.[]'` does")
+                    raise ValueError("it is one JSON document, and no array of objects; write an object a line")
                 rows, first_problem = rows + 1, first_problem or problem
                 for name, value in values.items():
                     kinds[name].update(() if value is None else [_kind(value)])
@@ -56,13 +80,11 @@ def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
         if first_problem and not kinds:
             raise ValueError(first_problem)
         schema = pa.schema({name: TYPES.get(frozenset(seen), pa.string()) for name, seen in kinds.items()})
-        unused = ", ".join(sorted(parser.unused))
-        remarks = [f"has request options that are not used: {unused}"] * bool(unused)
-        dialect = {"encoding": encoding, "names": names, "options": sorted(parser.options)}
-        return Layout(rows, schema, signature_of_ends(location, entry), dialect, remarks)
+        dialect |= {"names": names, "options": sorted(parser.options)}
+        return Layout(rows, schema, signature_of_ends(location, entry), dialect)
 
     with read_as("JSONL", location, entry):
-        return scan_text(location, entry, in_encoding)
+        return scan_text(location, entry, encoding, in_encoding)
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:
@@ -80,12 +102,13 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
             else:
                 parsed.values[name] = json.dumps(value, ensure_ascii=False)
                 # As text it would pass for what the user wrote.
-                if isinstance(value, list | dict) and name in ("prompt", "system"):
+                is_text = name in ("prompt", "system") and name in layout.dialect["names"]
+                if is_text and isinstance(value, list | dict) and not (name == "prompt" and is_conversation(value)):
                     parsed = parsed._replace(problem=f"the {name} must be text, not {type(value).__name__}")
         return parsed
 
-    with read_as("JSONL", location, entry), lines_of(location, entry, layout.dialect["encoding"]) as lines:
-        yield from batches_of(_filled(lines), parse, schema, cursor)
+    with read_as("JSONL", location, entry), _objects(location, entry, layout.dialect) as lines:
+        yield from batches_of(lines, parse, schema, cursor)
 
 
 def array_of(values: list[Any]) -> pa.Array:
@@ -104,7 +127,7 @@ def _as_json(value: Any) -> str | None:
 
 class _Parser:
     def __init__(self, names: Sequence[str]) -> None:
-        self.options, self.unused = set[str](), set[str]()  # of batch requests: those that we know, and the others
+        self.options = set[str]()  # of batch requests
         self._asked, self._names = {folded(name): name for name in names}, {name: name for name in names}
 
     def parse(self, numbered: tuple[int, str]) -> Parsed:
@@ -123,9 +146,9 @@ class _Parser:
         problem, reserved = None, {}
         if is_batch_request(values):
             reserved[ENDPOINT] = endpoint_of(values)
-            values, options, problem = row_of_batch_request(values, self.unused)
-            reserved[OPTIONS] = json.dumps(options)
-            self.options.update(options)
+            values, options, others, problem = row_of_batch_request(values)
+            reserved[OPTIONS], reserved[BODY] = json.dumps(options), json.dumps(others)
+            self.options.update(option_names(options, others))
         return Parsed({self._name(key, values): value for key, value in values.items()}, len(line), problem, reserved)
 
     def _name(self, key: str, values: Mapping[str, Any]) -> str:
@@ -143,8 +166,37 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-def _filled(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
+@contextmanager
+def _objects(location: Location, entry: Entry, dialect: Mapping[str, Any]) -> Iterator[Iterator[tuple[int, str]]]:
+    """The text of each, with the number of the line on which it starts."""
+    if dialect.get("is_array"):
+        with text_of(location, entry, dialect["encoding"]) as text:
+            yield _items(text)
+    else:
+        with lines_of(location, entry, dialect["encoding"]) as lines:
+            yield ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
+
+
+def _items(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """Of an array, which is not read whole."""
+    decoder, held = json.JSONDecoder(strict=False), text.read(PIECE_CHARACTERS)
+    counted, start, line = 0, held.index("[") + 1, 1
+    while True:
+        start = end = BETWEEN_ITEMS.match(held, start).end()  # type: ignore[union-attr]
+        line, counted = line + held.count("\n", counted, start), start
+        if held.startswith("]", start):
+            if (held[start + 1 :] + text.read(PIECE_CHARACTERS)).strip(" \t\n\x1a\0"):
+                raise SeveralArraysError
+            return
+        with suppress(ValueError, RecursionError):
+            end = decoder.raw_decode(held, start)[1]
+        if start < end < len(held):
+            yield line, held[start:end]
+            start = end
+        elif len(held) - start < MAX_LINE_CHARACTERS and (more := text.read(max(PIECE_CHARACTERS, len(held) - start))):
+            held, start, counted = held[start:] + more, 0, 0
+        else:
+            raise ValueError(f"its array is cut off, or the item on line {line} is not JSON")
 
 
 def _kind(value: Any) -> Kind:

@@ -14,17 +14,17 @@ from shardgen.stores.location import Location
 SCHEMA = pa.schema({"prompt": pa.string()})
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
     def in_encoding(encoding: str) -> Layout:
         with lines_of(location, entry, encoding) as lines:
             head = list(islice(lines, delimited.HEADER_WITHIN_LINES))
             if delimited.is_table(head, names):
-                return delimited.scan(location, entry, names)
+                return delimited.scan(location, entry, names, encoding.partition(":")[0])
             rows = sum(1 for part in (head, lines) for _ in _prompts(iter(part)))
         return Layout(rows, SCHEMA, signature_of_ends(location, entry), {"encoding": encoding, "is_list": True})
 
     with read_as("text", location, entry):
-        return scan_text(location, entry, in_encoding)
+        return scan_text(location, entry, encoding, in_encoding)
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:

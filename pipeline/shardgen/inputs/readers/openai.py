@@ -1,6 +1,7 @@
 """A line of an OpenAI batch file as an ordinary row."""
 
 import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardgen.errors import InvalidRowError
@@ -10,6 +11,32 @@ LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 ENDPOINTS = ("/completions", "/responses")
 # With these values, an option asks for nothing that a job does not do anyway.
 NEUTRAL = {"n": 1, "top_logprobs": 0, "frequency_penalty": 0, "presence_penalty": 0, "stream": False, "echo": False}
+# The same, for the rest of a body.
+USUAL: dict[str, list[Any]] = {
+    **{name: [False] for name in ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "background")},
+    **{name: [[], {}, ""] for name in ("tools", "functions", "logit_bias", "stop_token_ids", "bad_words", "suffix")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "best_of": [1],
+    "length_penalty": [1],
+    "min_tokens": [0],
+    "modalities": [["text"]],
+    "include": [[]],
+    "truncation": ["disabled"],
+    "reasoning_effort": ["none"],
+    "skip_special_tokens": [False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "chat_template_kwargs": [{}, {"enable_thinking": False}],
+}
+# These route, label or bill a request, and change no answer. The job's model answers every line.
+BOOKKEEPING = (
+    *("model", "user", "metadata", "store", "service_tier", "stream", "stream_options", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "priority", "request_id", "cache_salt"),
+    "guided_decoding_backend",
+)
+# vLLM's earlier names for the keys of `structured_outputs`.
+GUIDED = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
+TEMPERATURE = 1  # of a request that sets none
 
 
 def is_batch_request(line: dict[str, Any]) -> bool:
@@ -42,8 +69,34 @@ def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, 
     return cells
 
 
-def row_of_batch_request(line: dict[str, Any], unused: set[str]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
-    """The row, its options, and why it cannot be answered, if so. The body's other keys are added to `unused`."""
+def options_asked(options: dict[str, Any], others: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """Fields of a `Request`, from the two parts of a body. Raises for an option that is not built."""
+    options, others = ({key: one[key] for key in one if key not in ignored} for one in (options, others))
+    others = {key: value for key, value in others.items() if value not in USUAL.get(key, ())}
+    outputs = others.pop("structured_outputs", {})
+    guided = {key: others.pop(name) for name, key in GUIDED.items() if name in others}
+    if outputs and guided:
+        raise InvalidRowError("bad_value", "the request has both structured_outputs and a guided option; give one")
+    if outputs or guided:
+        options["structured_outputs"] = outputs or guided
+    if others.get("continue_final_message") is True:
+        options["continue_final_message"] = others.pop("continue_final_message")
+        others.pop("add_generation_prompt", None)
+    if others:
+        flags = " ".join(f"--ignore-option {name:.40}" for name in others)
+        problem = f"the request has options that are not supported; to answer it without them, add {flags}"
+        raise InvalidRowError("option_unsupported", problem)
+    return options
+
+
+def option_names(options: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+    """Those of REQUEST_OPTIONS that a request may come to have."""
+    is_guided = others.keys() & {"structured_outputs", *GUIDED}
+    return ["temperature", *options, *(["structured_outputs"] if is_guided else [])]
+
+
+def row_of_batch_request(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str | None]:
+    """The row, its options, what else its body asks for, and why it cannot be answered, if so."""
     row = {"id": line["custom_id"]} | {key: line[key] for key in line if key not in ("body", "method", "url")}
     body = {key: value for key, value in line["body"].items() if value is not None}
     asked = body.pop("messages", None) or body.pop("prompt", None) or body.pop("input", None)
@@ -53,14 +106,17 @@ def row_of_batch_request(line: dict[str, Any], unused: set[str]) -> tuple[dict[s
     if limits := [body.pop(name) for name in LIMITS if name in body]:
         row["max_new_tokens"] = limits[0]
     options = _take_options(body)
-    unused.update(body)
+    others = {key: value for key, value in sorted(body.items()) if key not in BOOKKEEPING}
     if not str(url := line.get("url") or ENDPOINTS[0]).endswith(ENDPOINTS):
-        return row, {}, f"the request is for {url!s:.60}, which generates no text"
-    return row, options, None if asked else "the request's body has no messages, prompt or input"
+        return row, {}, {}, f"the request is for {url!s:.60}, which generates no text"
+    return row, options, others, None if asked else "the request's body has no messages, prompt or input"
 
 
 def _take_options(body: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later."""
+    """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later.
+
+    Output folders store a digest of these, so an option that is added later stays in the body.
+    """
     if type(top := body.get("logprobs")) is int:  # as /v1/completions has it
         body |= {"logprobs": True, "top_logprobs": top}
     if isinstance(body.get("text"), dict):  # as /v1/responses has it
@@ -74,4 +130,4 @@ def _take_options(body: dict[str, Any]) -> dict[str, Any]:
         del body[name]
     if body.get("logprobs") is False:
         del body["logprobs"]
-    return {name: body.pop(name) for name in REQUEST_OPTIONS if name in body}
+    return {name: body.pop(name) for name in REQUEST_OPTIONS if name in body and name != "structured_outputs"}

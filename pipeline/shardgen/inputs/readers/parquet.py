@@ -11,7 +11,7 @@ from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str]) -> Layout:
+def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
     with opened(location, entry) as file:
         footer = location.read(max(0, entry.size - file.metadata.serialized_size - 8), entry.size)
         return Layout(

@@ -4,19 +4,19 @@ import re
 import tarfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
-import pyarrow as pa
+import xxhash
 
-from shardgen.errors import BadJobError, is_transient, one_line
+from shardgen.errors import BadJobError, escaped, is_transient, one_line
 from shardgen.inputs.readers.base import STORE_BUFFER_BYTES
-from shardgen.inputs.readers.text import CODECS, suffix_of
+from shardgen.inputs.readers.compression import DAMAGE, codec_of, decompressed, suffix_of
 from shardgen.stores.location import Location
 
 # A key runs up to the first dot of the file's name.
 MEMBER_NAME = re.compile(r"(?P<key>(?:.*/)?[^./][^./]*)\.(?P<field>[^/]+)", re.DOTALL)
 MAX_SAMPLE_BYTES = 2**30
+PIECE_BYTES = 16 << 20  # in which members are read. No header is as long
 DISK_BUFFER_BYTES = 32 << 10  # so that skipping a picture does not read it
 RECORD_BYTES = 10240  # to which writers pad the end, unless they are told otherwise
 END_BLOCK = bytes(tarfile.BLOCKSIZE)
@@ -26,62 +26,89 @@ class DamagedTarError(BadJobError):
     """The samples before the damage have been read."""
 
 
+class UnsortedTarError(DamagedTarError):
+    pass
+
+
 class Member(NamedTuple):
     field: str  # in lower case, such as jpg or seg.png
     header: tarfile.TarInfo
-    data: bytes | None  # None if it was not wanted, or its sample is too large
+    data: bytes | None  # None if it was not kept, is a link, or its sample is too large
 
 
 class Sample(NamedTuple):
     key: str
     members: list[Member]
+    digest: Any  # of its members' names and bytes. Output folders store what comes of it, so it must stay as it is
 
     def has_text(self, field: str) -> bool:
-        return any(member.field == field.lower() and (member.data or b"").strip() for member in self.members)
+        own = (member for member in self.members if member.field == field.lower())
+        return any(member.header.size if member.data is None else member.data.strip() for member in own)
 
 
 def is_tar(name: str) -> bool:
-    return suffix_of(name) in (".tar", ".tgz")
-
-
-def codec_of(name: str) -> str | None:
-    return (CODECS | {".tgz": "gzip"}).get(PurePosixPath(name.lower()).suffix)
+    return suffix_of(name) == ".tar"
 
 
 def read_samples(
     location: Location,
     size: int,
-    wanted: Callable[[str], bool] = bool,
+    is_read: Callable[[str], bool] = bool,
+    is_kept: Callable[[str, int], bool] = lambda field, size: True,
+    is_early: bool = False,
     piece_bytes: int = STORE_BUFFER_BYTES,
-    on_link: Callable[[str], object] = str,
 ) -> Generator[Sample, None, None]:
-    """`wanted` says by its field whether to read a member. A sample is yielded only once it is known to be whole."""
-    sample, held = Sample("", []), 0
+    """By its field, a member is passed over, read only for the digest, or kept. A sample is yielded once it is whole.
+
+    With `is_early`, links are skipped and members may be in any order, as they were when the job began.
+    """
+    sample, held, fields_of = Sample("", [], None), 0, dict[int, frozenset[str]]()  # by each earlier key's hash
+    field_sets: dict[frozenset[str], frozenset[str]] = {}  # so that equal ones are one object
     with (
         _damage_named(location),
         location.in_pieces(size, piece_bytes if location.origin else DISK_BUFFER_BYTES) as file,
     ):
         stream = _Forward(file, codec_of(location.name))
-        for header, read in _members(stream):
-            name = MEMBER_NAME.fullmatch(header.name)
-            if name and (header.islnk() or header.issym()):
-                on_link(header.name)
-            if not header.isreg() or not name or re.match("__.*__(/|$)", header.name):
+        for header, pieces in _members(stream):
+            name, is_link = MEMBER_NAME.fullmatch(header.name), (header.islnk() or header.issym()) and not is_early
+            if not (header.isreg() or is_link) or not name or re.match("__.*__(/|$)", header.name):
                 continue
+            field = name["field"].lower()
             if name["key"] != sample.key:
-                yield from [sample] * bool(sample.members)
-                sample, held = Sample(name["key"], []), 0
-            field, held = name["field"].lower(), held + header.size
-            sample.members.append(Member(field, header, read() if held <= MAX_SAMPLE_BYTES and wanted(field) else None))
+                if sample.members:
+                    yield sample
+                    fields = frozenset(member.field for member in sample.members)
+                    fields_of[hash(sample.key)] = field_sets.setdefault(fields, fields)
+                # A whole sample may come again. A member that its sample lacked has been parted from it.
+                if not is_early and field not in fields_of.get(hash(name["key"]), [field]):
+                    raise UnsortedTarError(
+                        f"{location} is not sorted: {escaped(header.name):.100} is apart from the rest of its sample; "
+                        "pack it with tar --sort=name"
+                    )
+                sample, held = Sample(name["key"], [], xxhash.xxh3_128()), 0
+            sample.digest.update(f"{header.name} {header.size}\n".encode(errors="surrogateescape"))
+            held, data = held + header.size, None
+            if held <= MAX_SAMPLE_BYTES and not is_link and is_read(field):
+                kept, keeps = list[bytes](), is_kept(field, header.size)
+                for piece in pieces:
+                    sample.digest.update(piece)
+                    kept.append(piece if keeps else b"")
+                data = b"".join(kept) if keeps else None
+            sample.members.append(Member(field, header, data))
         _require_end(stream)
     yield from [sample] * bool(sample.members)
 
 
-def _members(stream: "_Forward") -> Iterator[tuple[tarfile.TarInfo, Callable[[], bytes]]]:
+def _members(stream: "_Forward") -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
+    def pieces(header: tarfile.TarInfo) -> Iterator[bytes]:
+        file: Any = archive.extractfile(header)
+        for start in range(0, header.size, PIECE_BYTES):
+            yield file.read(min(PIECE_BYTES, header.size - start))
+
     with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:  # type: ignore[arg-type]
         while header := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
-            yield header, lambda header=header: archive.extractfile(header).read()  # type: ignore[misc, union-attr]
+            yield header, pieces(header)
 
 
 def _require_end(stream: "_Forward") -> None:
@@ -103,10 +130,12 @@ def _require_end(stream: "_Forward") -> None:
 def _damage_named(location: Location) -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, pa.ArrowException, OSError, ValueError, RecursionError) as error:
+    except (tarfile.TarError, RecursionError, *DAMAGE) as error:
         if is_transient(error) or isinstance(error, BadJobError):
             raise
-        reason = "it is cut off" if "unexpected end" in str(error) else one_line(str(error))
+        reason = (
+            "it is cut off" if "unexpected end" in str(error) or isinstance(error, EOFError) else one_line(str(error))
+        )
         raise DamagedTarError(f"cannot read {location} as a tar: {reason}") from error
 
 
@@ -114,7 +143,7 @@ class _Forward:
     """A stream that only moves forwards, which is all that a compressed one can. It remembers its last header."""
 
     def __init__(self, file: IO[bytes], codec: str | None) -> None:
-        self._file: Any = pa.CompressedInputStream(pa.PythonFile(file, "r"), codec) if codec else file
+        self._file = decompressed(file, codec)
         self._is_plain, self._position = not codec, 0
         self.last: bytes = b""
 
@@ -125,7 +154,7 @@ class _Forward:
         return True
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_SAMPLE_BYTES:
+        if not 0 <= size <= PIECE_BYTES:
             raise ValueError("a member's header is damaged")
         data: bytes = self._file.read(size)
         self._position, self.last = self._position + len(data), data

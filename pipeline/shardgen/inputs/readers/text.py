@@ -1,4 +1,4 @@
-"""What the readers of text share: compression, encodings, and making batches of parsed rows."""
+"""What the readers of text share: encodings, and making batches of parsed rows."""
 
 import io
 import json
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import filterfalse
-from pathlib import PurePosixPath
+from itertools import filterfalse, islice
 from types import MappingProxyType
 from typing import IO, Any, NamedTuple, TypeVar
 
+import chardet
 import pyarrow as pa
 
 from shardgen.inputs.readers.base import (
@@ -23,14 +23,19 @@ from shardgen.inputs.readers.base import (
     Layout,
     buffer_bytes,
 )
+from shardgen.inputs.readers.compression import codec_of, decompressed
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 Raw = TypeVar("Raw")
-CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 MAX_LINE_CHARACTERS = 2**28
 UNDECODED = re.compile("[\ud800-\udfff]")
 HEAD_BYTES = 4096
+SAMPLED_LINES, SAMPLED_LINE_BYTES = 1000, 2000
+# What spreadsheets and editors save, where they do not save Unicode.
+CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc_jp"]
+CODE_PAGES += ["iso8859-2", "koi8-r", "mac_roman"]
+TIED = 0.98  # of the likeliest code page's score
 NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a zip archive; save it as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV UTF-8",
@@ -47,19 +52,14 @@ class Parsed(NamedTuple):
     reserved: Mapping[str, str] = MappingProxyType({})  # its values in the reserved columns
 
 
-def suffix_of(name: str) -> str:
-    """In lower case, and without that of any compression."""
-    path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in CODECS else path).suffix
-
-
-def scan_text(location: Location, entry: Entry, scan: Callable[[str], Layout]) -> Layout:
-    """`scan` reads the whole file in the encoding that it is given."""
+def scan_text(location: Location, entry: Entry, named: str | None, scan: Callable[[str], Layout]) -> Layout:
+    """`scan` reads the whole file in the encoding that it is given. `named` is that of --encoding."""
     with _bytes(location, entry) as stream:
         head = stream.read(HEAD_BYTES)
     if form := next((form for magic, form in NOT_TEXT.items() if head.startswith(magic)), None):
         raise ValueError(f"it is {form}")
-    encoding = json.detect_encoding(head)
+    encoding: str = json.detect_encoding(head)  # by a byte-order mark or by zeros, which leave no doubt
+    encoding = named if named and encoding == "utf-8" else encoding
     start = head.decode(encoding, errors="ignore")
     if len(head) < HEAD_BYTES and not start.strip():
         return Layout(0, pa.schema([]), f"{entry.size}:blank", remarks=["has no rows"])
@@ -70,12 +70,19 @@ def scan_text(location: Location, entry: Entry, scan: Callable[[str], Layout]) -
     try:
         return scan(encoding)
     except UnicodeError:
-        if not encoding.startswith("utf-8"):
+        if encoding.startswith(("utf-16", "utf-32")):
             raise ValueError(f"it is {encoding.upper()} that is cut off or damaged") from None
-    if encoding == "utf-8-sig" or not _is_windows_1252(location, entry):
+    if encoding != "utf-8" or named or not (code_page := _code_page(location, entry, head)):
         return scan(f"{encoding}:surrogateescape")  # its damaged rows are invalid
-    layout = scan("cp1252:surrogateescape")
-    return replace(layout, remarks=["is not UTF-8, and is read as Windows-1252", *layout.remarks])
+    layout = scan(f"{code_page}:surrogateescape")
+    return replace(layout, remarks=[f"is not UTF-8, and is read as {code_page}", *layout.remarks])
+
+
+@contextmanager
+def text_of(location: Location, entry: Entry, encoding: str) -> Iterator[IO[str]]:
+    codec, _, errors = encoding.partition(":")
+    with _bytes(location, entry) as stream:
+        yield io.TextIOWrapper(stream, codec, errors or "strict")
 
 
 @contextmanager
@@ -89,9 +96,8 @@ def lines_of(location: Location, entry: Entry, encoding: str) -> Iterator[Iterat
             # Joined files keep their marks, and DOS tools end with Ctrl-Z.
             yield line.removeprefix("\ufeff") if line.endswith("\n") else line.strip("\ufeff\x1a\0")
 
-    codec, _, errors = encoding.partition(":")
-    with _bytes(location, entry) as stream:
-        yield lines(io.TextIOWrapper(stream, codec, errors or "strict"))
+    with text_of(location, entry, encoding) as text:
+        yield lines(text)
 
 
 def batches_of(rows: Iterable[Raw], parse: Callable[[Raw], Parsed], schema: pa.Schema, cursor: Cursor) -> Batches:
@@ -119,31 +125,40 @@ def _batch(rows: list[Parsed], schema: pa.Schema) -> pa.RecordBatch:
             for index, value in enumerate(values):
                 if value and UNDECODED.search(value):
                     values[index] = UNDECODED.sub("\ufffd", value)
-                    problems[index] = problems[index] or f"the row's {field.name} is not valid UTF-8"
+                    problems[index] = (
+                        problems[index]
+                        or f"the row's {field.name} is not valid UTF-8, or the file has another --encoding"
+                    )
             columns[field.name] = pa.array(values, field.type)
     for name in {name for row in rows for name in row.reserved}:
         columns[name] = pa.array([row.reserved.get(name) for row in rows], pa.string())
     return pa.record_batch(columns | {PROBLEM: pa.array(problems, pa.string())})
 
 
-def _is_windows_1252(location: Location, entry: Entry) -> bool:
-    """Decides between Windows-1252 and damaged UTF-8. Other code pages cannot be told apart, and are refused."""
-    valid_lines = invalid_bytes = bytes_in_runs = 0
+def _code_page(location: Location, entry: Entry, head: bytes) -> str | None:
+    """None for UTF-8 that has some damaged lines, which a code page would garble the others to explain."""
     with lines_of(location, entry, "utf-8:surrogateescape") as lines:
-        for line in filterfalse(str.isascii, lines):
-            invalid = len(UNDECODED.findall(line))
-            valid_lines, invalid_bytes = valid_lines + (not invalid), invalid_bytes + invalid
-            # Western languages have their accents between plain letters, and other alphabets come in runs.
-            bytes_in_runs += sum(map(len, re.findall("[^\0-\x7f]{3,}", line))) if invalid else 0
-            if invalid_bytes > 100_000:
-                break
-    if bytes_in_runs > invalid_bytes / 2 and not valid_lines:
-        raise ValueError("it is in a code page other than UTF-8, UTF-16 and Windows-1252; save it as UTF-8")
-    return not valid_lines or valid_lines * 20 < invalid_bytes
+        sample = [_around_accent(line) for line in islice(filterfalse(str.isascii, lines), SAMPLED_LINES)]
+    if 10 * sum(not UNDECODED.search(line) for line in sample) >= len(sample):
+        return None
+    data = b"\n".join([*filter(bytes.isascii, head.splitlines()[:2]), "".join(sample).encode(errors="surrogateescape")])
+    found = chardet.detect_all(data, ignore_threshold=True, include_encodings=CODE_PAGES)
+    best = [one["encoding"] or "cp1252" for one in found if one["confidence"] >= TIED * found[0]["confidence"]]
+    first, *others = [name for name in best if name != "MacRoman"] or best  # few programs still write that
+    for other in others:
+        if data.decode(other, "replace") != data.decode(first, "replace"):
+            raise ValueError(f"it may be in either of two code pages; add --encoding {first} or --encoding {other}")
+    return first
+
+
+def _around_accent(line: str) -> str:
+    """A line may be long, as with base64 in it. It is cut between words, which no character spans."""
+    if len(line) <= SAMPLED_LINE_BYTES:
+        return line
+    return " ".join(islice(filterfalse(str.isascii, line.split(" ")), SAMPLED_LINE_BYTES // 10)) + "\n"
 
 
 @contextmanager
 def _bytes(location: Location, entry: Entry) -> Iterator[IO[bytes]]:
-    codec = CODECS.get(PurePosixPath(location.name).suffix.lower())
     with location.in_pieces(entry.size, buffer_bytes(location)) as stream:
-        yield pa.CompressedInputStream(pa.PythonFile(stream, "r"), codec) if codec else stream
+        yield decompressed(stream, codec_of(location.name))

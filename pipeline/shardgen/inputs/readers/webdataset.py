@@ -1,31 +1,32 @@
 """WebDataset samples as rows. A tar has no index, so its rows are not counted until it has been read to its end."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import xxhash
 
 from shardgen.errors import escaped
 from shardgen.inputs.readers.base import (
     BATCH_BYTES,
     BATCH_ROWS,
     CONTENT,
+    FRAMES,
     IMAGES,
     KEY,
     PROBLEM,
-    REMARK,
     VIDEOS,
     Batches,
     Cursor,
     Layout,
     is_reserved,
 )
+from shardgen.inputs.readers.compression import codec_of
 from shardgen.inputs.readers.jsonl import array_of
-from shardgen.inputs.readers.tar import MAX_SAMPLE_BYTES, DamagedTarError, Member, Sample, codec_of, read_samples
-from shardgen.inputs.sidecars import TEXT_EXTENSIONS, sidecar_columns
+from shardgen.inputs.readers.samples import media_of, merged_names
+from shardgen.inputs.readers.tar import MAX_SAMPLE_BYTES, DamagedTarError, Sample, UnsortedTarError, read_samples
+from shardgen.inputs.sidecars import MAX_SIDECAR_BYTES, TEXT_EXTENSIONS, sidecar_columns, too_large
 from shardgen.inputs.sources import media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
@@ -33,7 +34,7 @@ from shardgen.stores.location import Location
 # The job's columns, and the size of a sample, are learnt from this much of one tar.
 HEAD_SAMPLES, HEAD_BYTES = 64, 4 << 20
 HEAD_PIECE_BYTES = 256 << 10
-MEDIA_COLUMNS = {"image": IMAGES, "video": VIDEOS}
+MEDIA_COLUMNS = (IMAGES, VIDEOS, FRAMES)  # in the order of `SampleMedia`
 MEDIA_TYPE = pa.list_(pa.large_binary())
 
 
@@ -42,6 +43,9 @@ class TarOptions(NamedTuple):
     optional: Sequence[str] = ()  # those of them that a row may lack
     members: Mapping[str, str] = {}  # by kind: the field that --image-column or --video-column names
     skip_existing: str | None = None
+    encoding: str | None = None
+    is_early: bool = False  # as `read_samples` takes it
+    id: str = ""  # the column that --id-column names
 
 
 class Head(NamedTuple):
@@ -62,7 +66,8 @@ class TarLayouts:
         with self._lock:
             is_first = self._head is None
             head = self._head = self._head or _read_head(location, entry, self._options)
-        dialect = {"tar": self._options, "media": head.media_fields if head else []}
+        media, unused = (head.media_fields, head.unused_fields) if head else ([], [])
+        dialect = {"tar": self._options, "media": media, "unused": unused}
         if not head:
             return Layout(1, pa.schema({KEY: pa.string()}), f"tar:{entry.size}", dialect)
         remarks = [f"has members that are neither used nor carried: {', '.join(head.unused_fields)}"]
@@ -77,27 +82,24 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
     options: TarOptions = layout.dialect["tar"]
     number, nbytes, held, skipped = 0, 0, list[Sample](), (options.skip_existing or "").lower()
 
-    def is_wanted(field: str) -> bool:
+    is_sorted = options.is_early  # or taken to be
+
+    def is_read(field: str) -> bool:
         return field == skipped or (columns != [] and number >= cursor())
 
-    def note_link(name: str) -> None:
-        remarks.setdefault(
-            "link",
-            f"has links, which are skipped, such as {escaped(name):.100}; pack it with tar -h --hard-dereference",
-        )
-
     def batch() -> tuple[int, pa.RecordBatch]:
-        made = _batch(held, options, columns)
-        return number - len(held), made.append_column(REMARK, pa.repeat("; and ".join(remarks.values()), len(made)))
+        nonlocal is_sorted
+        samples, held[:] = list(held), []
+        made = _batch(samples, options, columns)
+        # A member that a row may lack could also lie further on, and the row would be answered without it.
+        has_gaps = any(name not in made.schema.names or made[name].null_count for name in options.optional)
+        if has_gaps and columns != [] and not is_sorted:
+            is_sorted = True
+            _require_sorted(location, entry, options)
+        return number - len(samples), made
 
-    remarks: dict[str, str] = {}
     try:
-        for sample in read_samples(location, entry.size, is_wanted, on_link=note_link):
-            if len(media := _media(sample, "image", options)) > 1 and "." in media[0].field:
-                remarks.setdefault(
-                    "dots",
-                    f"has pictures that are one row, {escaped(sample.key):.100}, as a key ends at a name's first dot",
-                )
+        for sample in _samples(location, entry, options, is_read):
             if sample.has_text(skipped):
                 continue
             number += 1
@@ -106,16 +108,43 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
                 nbytes += sum(len(member.data or b"") for member in sample.members)
             if len(held) == BATCH_ROWS or nbytes > BATCH_BYTES:
                 yield batch()
-                held, nbytes = [], 0
+                nbytes = 0
     except DamagedTarError:
         yield from [batch()] if held else ()
         raise
     yield from [batch()] if held else ()
 
 
+def _samples(
+    location: Location, entry: Entry, options: TarOptions, is_read: Callable[[str], bool], **more: int
+) -> Generator[Sample, None, None]:
+    def is_kept(field: str, size: int) -> bool:
+        if _is_text(field, options) or field == (options.skip_existing or "").lower():
+            return size <= MAX_SIDECAR_BYTES
+        return bool(media_kind(f"a.{field}")) or field in map(str.lower, options.members.values())
+
+    return read_samples(location, entry.size, is_read, is_kept, options.is_early, **more)
+
+
+def _require_sorted(location: Location, entry: Entry, options: TarOptions) -> None:
+    with _other_damage_suppressed():
+        for _ in _samples(location, entry, options, lambda field: False):
+            pass
+
+
+@contextmanager
+def _other_damage_suppressed() -> Iterator[None]:
+    try:
+        yield
+    except DamagedTarError as error:
+        if isinstance(error, UnsortedTarError):
+            raise
+
+
 def _read_head(location: Location, entry: Entry, options: TarOptions) -> Head | None:
     samples, end, is_whole = list[Sample](), 0, False
-    with suppress(DamagedTarError), closing(read_samples(location, entry.size, bool, HEAD_PIECE_BYTES)) as stream:
+    stream = _samples(location, entry, options, bool, piece_bytes=HEAD_PIECE_BYTES)
+    with _other_damage_suppressed(), closing(stream):
         for sample in stream:
             samples.append(sample)
             end = sample.members[-1].header.offset_data + sample.members[-1].header.size
@@ -126,10 +155,11 @@ def _read_head(location: Location, entry: Entry, options: TarOptions) -> Head | 
     if not samples:
         return None
     batch, fields = _batch(samples, options, None), {member.field for sample in samples for member in sample.members}
-    used = {member.field for sample in samples for kind in MEDIA_COLUMNS for member in _media(sample, kind, options)}
-    has_media = {name: any(batch[name].to_pylist()) for name in MEDIA_COLUMNS.values()}
+    media = [media_of(sample, options.members) for sample in samples]
+    used = {member.field for own in media for members in own for member in members}
+    has_media = {name: any(own[index] for own in media) for index, name in enumerate(MEDIA_COLUMNS)}
     schema = {
-        field.name: field.type
+        field.name: _for_later_samples(batch[field.name], field.name == options.id)
         for field in batch.schema
         if has_media.get(field.name, field.name not in (CONTENT, PROBLEM))
     }
@@ -138,7 +168,15 @@ def _read_head(location: Location, entry: Entry, options: TarOptions) -> Head | 
     # What a compressed tar holds is mostly compressed already, and its padding takes no room.
     payload = sum(member.header.size for sample in samples for member in sample.members)
     size = entry.size if is_whole else payload if codec_of(location.name) else end
-    return Head(pa.schema(schema), max(1, size / len(samples)), sorted(used), unused)
+    picked = {"image": has_media[IMAGES], "video": has_media[VIDEOS] or has_media[FRAMES]}
+    shown = [name for kind, name in options.members.items() if picked[kind]] or sorted(used)
+    return Head(pa.schema(schema), max(1, size / len(samples)), shown, unused)
+
+
+def _for_later_samples(values: pa.Array, is_id: bool) -> pa.DataType:
+    """JSON has one kind of number, so a key that starts with whole ones may go on with 0.93."""
+    is_exact = values.type == pa.int64() and all(abs(value or 0) < 2**53 for value in values.to_pylist())
+    return pa.float64() if is_exact and not is_id else values.type
 
 
 def _batch(samples: Sequence[Sample], options: TarOptions, columns: list[str] | None) -> pa.RecordBatch:
@@ -148,16 +186,23 @@ def _batch(samples: Sequence[Sample], options: TarOptions, columns: list[str] | 
     rows, problems = zip(*(_values(sample, options) for sample in samples), strict=True)
     for name in dict.fromkeys(name for row in rows for name in row if not is_reserved(name)):
         arrays[name] = array_of([row.get(name) for row in rows])
-    for kind, name in MEDIA_COLUMNS.items():
-        arrays[name] = pa.array([[one.data for one in _media(sample, kind, options)] for sample in samples], MEDIA_TYPE)
-    arrays[CONTENT] = pa.array([content_digest(sample.members) for sample in samples], pa.binary())
+    media = [media_of(sample, options.members) for sample in samples]
+    for index, name in enumerate(MEDIA_COLUMNS):
+        arrays[name] = pa.array([[member.data for member in own[index]] for own in media], MEDIA_TYPE)
+    arrays[CONTENT] = pa.array([sample.digest.digest() for sample in samples], pa.binary())
     return pa.record_batch(arrays | {PROBLEM: pa.array(problems, pa.string())})
 
 
 def _values(sample: Sample, options: TarOptions) -> tuple[dict[str, Any], str | None]:
     """The sample's columns, and why it cannot be a request, if so."""
     texts = {member.field: member.data or b"" for member in sample.members if _is_text(member.field, options)}
-    values, problem = sidecar_columns(texts, options.named)
+    values, problem = sidecar_columns(texts, options.named, options.encoding)
+    problem = problem if options.members else merged_names(sample) or problem
+    for member in sample.members:
+        if not member.header.isreg() and (member.field in texts or media_kind(f"a.{member.field}")):
+            problem = f"its {escaped(member.field):.40} is a link; pack the tar with tar -h --hard-dereference"
+        elif member.field in texts and member.header.size > MAX_SIDECAR_BYTES:
+            problem = too_large(escaped(member.field))
     if "id" in options.named:
         values.setdefault("id", escaped(sample.key))
     if len({member.field for member in sample.members}) < len(sample.members):
@@ -170,21 +215,3 @@ def _values(sample: Sample, options: TarOptions) -> tuple[dict[str, Any], str | 
 def _is_text(field: str, options: TarOptions) -> bool:
     is_named = field in options.named and field not in options.members.values()
     return is_named or field.rpartition(".")[2] in (*TEXT_EXTENSIONS, "json")
-
-
-def _media(sample: Sample, kind: str, options: TarOptions) -> list[Member]:
-    """Beside `jpg`, a field such as `seg.png` is a label. A flag picks a field for itself."""
-    if options.members:
-        return [member for member in sample.members if member.field == options.members.get(kind, "").lower()]
-    media = [member for member in sample.members if media_kind(f"a.{member.field}") and member.field != "m4a"]
-    media = [member for member in media if "." not in member.field] or media
-    return [member for member in media if media_kind(f"a.{member.field}") == kind]
-
-
-def content_digest(members: Iterable[Member]) -> bytes:
-    """Output folders store what comes of this, so it must stay as it is."""
-    digest = xxhash.xxh3_128()
-    for member in members:
-        digest.update(f"{member.header.name} {member.header.size}\n".encode(errors="surrogateescape"))
-        digest.update(member.data or b"")
-    return digest.digest()

@@ -5,7 +5,6 @@ import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fractions import Fraction
 from itertools import groupby
 
 from PIL import Image
@@ -16,6 +15,7 @@ from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.media_shards import media_shard_of
 from shardgen.inputs.requests import requests_in
 from shardgen.inputs.sources import FoundFile, locations_of
+from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.prepare.conversation import build_conversation
 from shardgen.prepare.images import load_image
@@ -32,8 +32,9 @@ READING_S = 120
 
 def add_inputs(published: PublishedResults, cards: Sequence[Card]) -> int:
     """Returns the number of cards whose input was not read, as it is gone, changed or too slow to reach."""
-    columns, give_up = Columns.of(published.job.settings), time.monotonic() + READING_S
-    cache, reader, missed = VerificationCache(published.output, read_only=True), RowReader(), len(cards)
+    columns, give_up = published.columns, time.monotonic() + READING_S
+    cache, reader, missed = published.cache, RowReader(), len(cards)
+    changed_media = ChangedMedia(published.output, published.manifest, cache)
     # The sources with the first failures come first, in case the time runs out.
     order = {source: rank for rank, source in enumerate(dict.fromkeys(card.shard_source for card in cards))}
     for source, group in groupby(
@@ -43,7 +44,8 @@ def add_inputs(published: PublishedResults, cards: Sequence[Card]) -> int:
         with suppress(JobError, OSError):
             file = _opened(published, source, source_cards, columns, cache) if time.monotonic() < give_up else None
             for card in source_cards if file else ():
-                if file and time.monotonic() < give_up:
+                is_changed = changed_media.among([(card.source, card.reads)])[0]
+                if file and not is_changed and time.monotonic() < give_up:
                     for _, batch in reader.read(file, card.position, card.position + 1):
                         _fill(card, next(requests_in(batch, [0], file, columns)), published)
                         missed -= 1
@@ -61,7 +63,7 @@ def _opened(
                 yield FoundFile(location, entry, location.parent)
 
     if sharded_file.members:
-        names = (card.values["source"] for card in cards)
+        names = (card.source for card in cards)
         files = {
             name: file for name in names for file in found(name) if file.entry.size == sharded_file.members.get(name)
         }
@@ -78,7 +80,7 @@ def _fill(card: Card, request: Request | InvalidRowError, published: PublishedRe
         request = request.single("any")
     try:
         settings = published.job.settings
-        conversation = build_conversation(request, settings["prompt"], None, settings.get("media_placeholders"))
+        conversation = build_conversation(request, settings["prompt"], None, published.job.media_placeholders)
     except InvalidRowError:
         return
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
@@ -87,13 +89,13 @@ def _fill(card: Card, request: Request | InvalidRowError, published: PublishedRe
     has_answer = any(answer["status"] not in FAILED for answer in card.values["answers"])
     if card.values["status"] in FAILED and not has_answer and card.values["cause"] != "context_length":
         return
-    policy = MediaPolicy(published.output.location.stores.at(str(request.folder)))
+    policy = MediaPolicy(published.reach(request.folder))
     for part in conversation.media()[:MAX_THUMBNAILS]:
         with suppress(InvalidRowError):
             if part.kind == "image":
                 image = load_image(part.value, policy)
             else:
-                middle = Sampling(1, 1, start=part.options.video_start or Fraction(0), end=part.options.video_end)
+                middle = Sampling(1, 1, None, part.options.video_start, part.options.video_end)
                 clip = (load_frames if part.is_frames else load_video)(part.value, policy, middle)
                 image = Image.fromarray(clip.frames[0])
             image.thumbnail(THUMBNAIL_SIZE)

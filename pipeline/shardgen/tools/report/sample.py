@@ -14,8 +14,8 @@ import pyarrow as pa
 from shardgen.answers import answer_columns, names_in
 from shardgen.causes import CauseCounts
 from shardgen.inputs.readers.parquet import read_batches
-from shardgen.outputs.results import read_causes
-from shardgen.records import FAILED, STATUSES
+from shardgen.outputs.results import read_causes, read_reads
+from shardgen.records import FAILED, STATUSES, FileRead
 from shardgen.tools.export import PublishedResults
 
 MAX_CARDS = 1200
@@ -36,6 +36,8 @@ class Card:
     shard_source: str
     position: int  # among that source's rows
     values: dict[str, Any]
+    source: str
+    reads: Sequence[FileRead]
     prompt: str = ""
     prompts: dict[str, str] = field(default_factory=dict)  # of its named answers
     thumbnails: list[str] = field(default_factory=list)  # data URLs
@@ -59,7 +61,7 @@ def take_sample(published: PublishedResults) -> Sample:
     choices, doubtful = _choices(published.job.settings), list[tuple[float, int, int, Card]]()
     drawn: dict[str, list[tuple[int, int, int, Card]]] = {status: [] for status in STATUSES}  # heaps, by random key
     for number, saved in enumerate(published.saved):
-        causes = read_causes(saved)
+        causes, reads = read_causes(saved), dict(read_reads(saved))
         for first, batch in read_batches(*saved.file, [*names, "row", "status", *sample.lengths]):
             statuses = batch["status"].to_pylist()
             sample.counts.update(statuses)
@@ -80,6 +82,8 @@ def take_sample(published: PublishedResults) -> Sample:
                         saved.metadata.source,
                         saved.metadata.start + first + index,
                         _values(batch, index, choices) | {"cause": causes.get(first + index), "mean_logprob": score},
+                        batch["source"][index].as_py(),
+                        reads.get(first + index, ()),
                     )
                 if is_doubtful:
                     is_full = len(doubtful) >= MAX_DOUBTFUL_CARDS

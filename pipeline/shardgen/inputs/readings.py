@@ -1,0 +1,326 @@
+"""Refusing a table that can be read in two ways, as when a column that is only carried looks like part of the request.
+
+Columns are judged by the values in a sample of rows. Each refusal names both readings, and the setting for each.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from datetime import time, timedelta
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shardgen.errors import BadJobError, two_readings
+from shardgen.inputs.columns import CONVERSATIONS, Columns
+from shardgen.inputs.conversations import parsed
+from shardgen.inputs.files import InputFile, RowReader
+from shardgen.inputs.readers.base import folded, is_reserved, python_values
+from shardgen.inputs.sources import media_kind
+from shardgen.records import MEDIA_FIELDS, is_missing, media_values
+from shardgen.signatures import kind_of_base64, kind_of_bytes
+from shardgen.stores.location import Location
+
+Row = Mapping[str, Any]
+Say = Callable[[str, str], str]  # a setting and its value, as the user would write them
+
+SAMPLED_ROWS = 256
+OTHER_SUFFIXES = {"sound": re.compile(r"\.(wav|mp3|flac|ogg|opus|aac|m4a)$"), "array": re.compile(r"\.np[yz]$")}
+HOLDS = {"image": "pictures", "video": "clips", "sound": "sound", "array": "arrays", "document": "PDFs"}
+# A URL often has no suffix. Then its column's name is all that there is to go by.
+MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip", re.IGNORECASE)
+NUMBERED = re.compile(r"(image|img|video)_?(\d+|[a-d])")
+START, END = (re.compile(rf"(.*_)?({words})(time|sec)?(_.*)?") for words in ("start|begin", "end|stop"))
+SEGMENT = re.compile(r"(.*_)?(span|segment|clip|interval|range|time|timestamp|timecode|window|moment)s?(_.*)?")
+TIME = re.compile(r"(\d+ days?,? )?(\d+:){0,2}\d{1,7}([.,]\d*)?")
+# What other tools read as part of a request, and the column that we read in its place, if there is one.
+REQUEST_NAMES = {
+    **dict.fromkeys(("system_prompt", "system_message"), "system"),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("tools", "functions", "response_format", "chat_template_kwargs", "continue_final_message"), ""),
+    **dict.fromkeys(("max_pixels", "nframes", "audio", "audios"), ""),
+}
+TEXT_NAMES = {**dict.fromkeys((*CONVERSATIONS, "history"), "messages"), "instructions": "system"}
+
+
+class Media(NamedTuple):
+    kind: str  # empty for a URL that does not say
+    path: str | None = None  # if it is a file's
+    is_url: bool = False
+
+
+def media_in(value: Any, depth: int = 0) -> Media | None:
+    """The first picture, clip or the like that a cell holds or points to."""
+    if isinstance(value, str) and value.startswith(("[", "{")) and (inner := media_values(value)) != [value]:
+        value = inner
+    if isinstance(value, Mapping) and "sampling_rate" in value and "array" in value:
+        return Media("sound")
+    if isinstance(value, list | tuple | Mapping):
+        values = list(value.values() if isinstance(value, Mapping) else value)[:8] if depth < 6 else []
+        found = (media for one in values if (media := media_in(one, depth + 1)))
+        return next((media for media in found if media.kind or isinstance(value, list)), None)
+    if isinstance(value, bytes):
+        is_text = len(value) < 4096 and value.isascii()
+        return Media(kind) if (kind := kind_of_bytes(value)) else media_in(value.decode()) if is_text else None
+    if not isinstance(value, str):
+        kind = "image" if type(value).__module__.startswith("PIL.") else "array" * (getattr(value, "ndim", 0) > 2)
+        return Media(kind) if kind else media_in(os.fspath(value)) if isinstance(value, os.PathLike) else None
+    if inline := re.match(r"data:(image|video|audio)/", value):
+        return Media(inline[1].replace("audio", "sound"))
+    if kind := kind_of_base64(value):
+        return Media(kind)
+    text = value[:4096].strip()
+    is_url = bool(re.match(r"(?i)(https?:)?//\S+\.|https?://", text))
+    name = (re.split("[?#]", text)[0] if is_url else text).lower()
+    if "\n" in text or (text.count(" ") > 3 and not (is_url or "/" in text)):  # prose that ends in a file's name
+        return None
+    kind = next((kind for kind, suffix in OTHER_SUFFIXES.items() if suffix.search(name)), None) or media_kind(name)
+    kind = None if name.endswith(".ts") else kind  # far more often TypeScript
+    return Media(kind or "", None, True) if is_url else Media(kind, text) if kind else None
+
+
+def rows_at(file: InputFile, start: int) -> list[Row]:
+    """Up to one batch of them."""
+    with suppress(BadJobError, StopIteration), closing(RowReader().read(file, start, file.rows)) as batches:
+        batch = next(batches)[1].slice(0, SAMPLED_ROWS)
+        values = {name: python_values(batch[name]) for name in batch.schema.names}
+        return [{name: column[row] for name, column in values.items()} for row in range(len(batch))]
+    return []
+
+
+def sampled_rows(file: InputFile) -> list[Row]:
+    """The first rows, and for each column that those leave empty, the first that have a value."""
+    rows = rows_at(file, 0)
+    if not file.is_counted or file.known or len(rows) == file.rows:
+        return rows
+    fields = (field for field in file.layout.schema if not (pa.types.is_null(field.type) or _cells(rows, field.name)))
+    if empty := [field.name for field in fields]:
+        with suppress(BadJobError), closing(file.batches(list(empty))) as batches:
+            for first, batch in batches:
+                for name in [name for name in empty if batch[name].null_count < len(batch)]:
+                    if filled := [n for n, cell in enumerate(python_values(batch[name])) if _has_value(cell)]:
+                        rows += rows_at(file, first + filled[0])
+                        empty.remove(name)
+                if not empty:
+                    break
+    return rows
+
+
+def check_file(file: InputFile, columns: Columns, say: Say) -> None:
+    own, subject = columns.for_file(file), str(file.location)
+    if file.is_counted:
+        check_reading(subject, file.schema, own, sampled_rows(file), file.location.parent, say, bool(file.known))
+    elif not own.present(file.schema, *MEDIA_FIELDS):
+        for name in (name for name in file.members_met if name not in columns.ignored):
+            raise two_readings(
+                f"the samples of {subject} have no picture or clip, and the model would not see their {name}",
+                ("If that is a picture or a clip", f"add {say('image_column', name)} or {say('video_column', name)}"),
+                ("If it is no part of the request", f"add {say('ignore_column', name)}"),
+            )
+
+
+def check_reading(
+    subject: str,
+    schema: pa.Schema,
+    columns: Columns,
+    rows: Sequence[Row],
+    folder: Location,
+    say: Say,
+    is_known: bool = False,
+) -> None:
+    """With `is_known`, the table's layout says which its media is."""
+    table = _Table(subject, schema, columns, rows, folder, say)
+    table.check_prompts()
+    if not is_known:
+        table.check_media()
+        table.check_times()
+    table.check_names()
+    table.check_rows_differ()
+
+
+@dataclass(frozen=True)
+class _Table:
+    subject: str
+    schema: pa.Schema
+    columns: Columns
+    rows: Sequence[Row]
+    folder: Location
+    say: Say
+
+    def check_prompts(self) -> None:
+        columns, say = self.columns, self.say
+        if columns.templates:
+            return
+        asked = [name for name in columns.present(self.schema, "prompt", "messages") if _cells(self.rows, name)]
+        for name in asked if columns.has_default_prompt and "prompt" not in columns.renamed else ():
+            raise self._either(
+                name,
+                "holds prompts, and the job has a prompt too",
+                ("To ask each row's own, and the job's only where that is blank", f"add {say('prompt_column', name)}"),
+                "To ask every row the job's prompt",
+            )
+        if len(asked) == 2 and any(_differ(*map(row.get, asked)) for row in self.rows):
+            raise self._either(
+                asked[1],
+                f"has other text than the column {asked[0]}",
+                ("To ask the messages", f"add {say('ignore_column', asked[0])}"),
+                "To ask the prompt",
+            )
+        for name in columns.present(self.schema, "system") if columns.has_default_system else ():
+            if self.rows and len(_cells(self.rows, name)) == len(self.rows):
+                own = "To use each row's own", "leave the job's out"
+                raise self._either(name, "holds a system text, and the job has one too", own, "To use the job's")
+
+    def check_media(self) -> None:
+        for name in self._unused(with_text=True):
+            cells = [(row, cell) for row in self.rows if _has_value(cell := row.get(name))]
+            is_named = bool(MEDIA_WORD.search(name)) or self._is_one_request
+            found = [(row, media) for row, cell in cells if (media := media_in(cell)) and (media.kind or is_named)]
+            # Any text may happen to look like a path, and any list of links has some pictures.
+            if 4 * len(found) < len(cells):
+                found = [(row, media) for row, media in found if not (media.path or media.is_url)]
+            for kind in (media.kind for row, media in found if self._is_left_out(name, row, media)):
+                flags = [self.say(f"{one}_column", name) for one in ("image", "video") if kind in (one, "")]
+                if not flags:
+                    action = "convert it, as only pictures and clips are supported"
+                elif self.columns.present(self.schema, *(field for field in MEDIA_FIELDS if field.startswith(kind))):
+                    action = f"add {' or '.join(flags)}, or for several put them in one list"
+                else:
+                    action = f"add {' or '.join(flags)}"
+                problem = f"has {HOLDS.get(kind, 'URLs')}, which the model would not get"
+                raise self._either(name, problem, ("If the model is to get that", action))
+
+    def check_times(self) -> None:
+        columns, say = self.columns, self.say
+        given = {field for field in ("video_start", "video_end", "segment") if columns.present(self.schema, field)}
+        clips = columns.present(self.schema, "video", "videos", "messages")
+        if "segment" in given or not any(
+            (media := media_in(cell)) and media.kind in ("video", "")
+            for name in clips
+            for cell in _cells(self.rows, name)
+        ):
+            return
+        settings: dict[str, str] = {}
+        for name in self._unused():
+            cells, word = _cells(self.rows, name), folded(name)
+            pairs = [cell for cell in cells if _is_pair(cell)]
+            if pairs and not given and (SEGMENT.fullmatch(word) or ":" in str(pairs[0])):
+                settings.setdefault("segment_column", name)
+            elif cells and all(map(_is_time, cells)):
+                if "video_end" not in given and END.fullmatch(word):
+                    settings.setdefault("end_column", name)
+                elif "video_start" not in given and (START.fullmatch(word) or word in ("timestamp", "time", "offset")):
+                    settings.setdefault("start_column", name)
+        if settings:
+            names = sorted(settings.values(), key=self.schema.names.index)
+            settings = {"segment_column": settings["segment_column"]} if "segment_column" in settings else settings
+            flags = " ".join(say(*pair) for pair in settings.items())
+            raise two_readings(
+                f"{self.subject} has times beside its clips, in {' and '.join(names)}",
+                ("If they are the seconds of the stretch to show", f"add {flags}"),
+                ("To show each clip whole", "add " + " ".join(say("ignore_column", name) for name in names)),
+            )
+
+    def check_names(self) -> None:
+        # A template or a prompt column says what the text of a request is.
+        known = (
+            REQUEST_NAMES if self.columns.templates or "prompt" in self.columns.renamed else REQUEST_NAMES | TEXT_NAMES
+        )
+        for name in self._unused():
+            if (ours := known.get(folded(name))) is not None and _cells(self.rows, name):
+                action = f"rename it to {ours}" if ours else "it cannot be run, as no such column is supported"
+                action = f"add {self.say('prompt_column', name)}" if name in CONVERSATIONS else action
+                raise self._either(name, "would not reach the model", ("If it is part of the request", action))
+
+    def check_rows_differ(self) -> None:
+        names = [name for name in self._unused() if _cells(self.rows, name)]
+        if self._is_one_request and not self.columns.samples and names and len(self.rows) > 1:
+            say, first = self.say, names[0]
+            flags = f"{say('prompt_template', f'... {{{first}}}')} or {say('image_column', first)}"
+            raise two_readings(
+                f"every row of {self.subject} would get the same prompt, no media, and so the same answer",
+                ("To ask about a column", f"name it, as in {flags}"),
+                ("If that is meant", "add " + " ".join(say("ignore_column", name) for name in names)),
+            )
+
+    @property
+    def _is_one_request(self) -> bool:
+        return not self.columns.in_templates and not self.columns.present(
+            self.schema, "prompt", "messages", *MEDIA_FIELDS
+        )
+
+    def _unused(self, with_text: bool = False) -> list[str]:
+        """`with_text` adds the id and the templates' columns, which the model gets only as text, if at all."""
+        columns = self.columns
+        used = [*columns.present(self.schema, *columns.fields), *columns.ignored]
+        used += [] if with_text else [columns.id, *columns.in_templates]
+        return [name for name in self.schema.names if name not in used and not is_reserved(name)]
+
+    def _is_left_out(self, name: str, row: Row, media: Media) -> bool:
+        """Beside a row's media, a URL or the name of a file that is not here only says where that came from."""
+        columns, media_columns = self.columns, self.columns.present(self.schema, *MEDIA_FIELDS)
+        shown = [one for column in columns.present(self.schema, "messages") if (one := media_in(row.get(column)))]
+        shown += [media_in(row[column]) or Media("") for column in media_columns if _has_value(row.get(column))]
+        is_text = name == columns.id or name in columns.in_templates
+        if not shown:
+            is_asked = not media_columns or any(map(row.get, columns.present(self.schema, "prompt", "messages")))
+            return is_asked and (not is_text or (bool(media.kind) and self._is_here(media)))
+        if NUMBERED.fullmatch(folded(name)):
+            return True
+        if (
+            is_text
+            or media.is_url
+            or media.kind == "array"
+            or (media.path and media.path in [one.path for one in shown])
+        ):
+            return False
+        if any(one.kind in (media.kind, "") for one in shown):
+            is_copy = media.path and not all(one.path for one in shown)
+            return not (columns.media_members or is_copy) and self._is_here(media)
+        return self._is_here(media)
+
+    def _is_here(self, media: Media) -> bool:
+        with suppress(OSError, ValueError):
+            return not media.is_url and (media.path is None or bool((self.folder / media.path).stat()))
+        return False
+
+    def _either(
+        self, name: str, problem: str, used: tuple[str, str], unused: str = "If it is only to be carried"
+    ) -> BadJobError:
+        subject = f"the column {name} of {self.subject} {problem}"
+        return two_readings(subject, used, (unused, f"add {self.say('ignore_column', name)}"))
+
+
+def _has_value(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip() not in ("", "[]", "{}")
+    return bool(cell) if isinstance(cell, bytes | list | dict) else not is_missing(cell)
+
+
+def _cells(rows: Sequence[Row], name: str) -> list[Any]:
+    return [row[name] for row in rows if _has_value(row.get(name))]
+
+
+def _differ(prompt: Any, messages: Any) -> bool:
+    """Some data sets repeat a conversation's question as its prompt."""
+    if not (isinstance(prompt, str) and prompt.strip() and _has_value(messages)):
+        return False
+    return json.dumps(prompt.strip())[1:-1] not in json.dumps(parsed(messages), default=str)
+
+
+def _is_time(value: Any) -> bool:
+    """A date as a number is too large to be one."""
+    if isinstance(value, str):
+        return bool(TIME.fullmatch(value.strip()))
+    return isinstance(value, timedelta | time) or (isinstance(value, Real | Decimal) and 0 <= float(value) < 10**7)
+
+
+def _is_pair(cell: Any) -> bool:
+    values = media_values(cell.tolist() if hasattr(cell, "tolist") else cell)
+    values = values[0] if values and isinstance(values[0], list) else values
+    return len(values) == 2 and all(map(_is_time, values))
