@@ -156,7 +156,8 @@ class GeneratorSettings(DeviceSettings):
     min_p: Annotated[float, Range(float, 0, 1)] = _setting(
         0, "Sample from the tokens with at least this share of the best one's probability."
     )
-    repetition_penalty: Annotated[float, Range(float, 0, 100, above=True)] = _setting(
+    # A far smaller one would make the logits infinite.
+    repetition_penalty: Annotated[float, Range(float, 0.001, 100)] = _setting(
         1, "Above 1, tokens that are in the prompt or the answer so far become less likely."
     )
     seed: Annotated[int, Range(int, 0, 2**63)] = _setting(0, "With a row's id, this fixes its random draws.")

@@ -1,16 +1,22 @@
+import asyncio
 import http.client
 import io
 import json
 import re
 import subprocess
+import threading
+import time
 from pathlib import Path
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 from click.testing import CliRunner
 
 from shardgen import Generator, Request
+from shardgen.cli import serve
 from shardgen.cli.generate import _TextStreamer
 from shardgen.cli.main import main
+from shardgen.engine.continuous import ContinuousEngine
 from shardgen.handler import EndpointHandler
 from support import tiny
 from support.jobs import COMMAND
@@ -88,9 +94,11 @@ def test_the_endpoint_handler(tmp_path, monkeypatch):
         {"use_mtp": "maybe"},
         {"temperature": -1},
         {"model": "x"},
+        {"repetition_penalty": 1e-300},
     ):
         with pytest.raises(ValueError):
             call(**wrong)
+    assert plain["finish_reason"] == "length"
 
 
 @pytest.mark.slow
@@ -103,9 +111,9 @@ def test_the_recipe_for_inference_endpoints_answers_over_http(llama_folder):
         try:
             url = next(line.split()[-1] for line in server.stderr if line.startswith("Serving"))
 
-            def ask(body, path="/"):
+            def ask(body, path="/", **headers):
                 connection = http.client.HTTPConnection(url.removeprefix("http://"))
-                connection.request("POST" if body else "GET", path, body)
+                connection.request("POST" if body else "GET", path, body, headers)
                 response = connection.getresponse()
                 return response.status, json.load(response)
 
@@ -117,7 +125,34 @@ def test_the_recipe_for_inference_endpoints_answers_over_http(llama_folder):
             for body, message in [("{", "not JSON"), ("[" * 5000, "not JSON"), ('{"inputs": ""}', "inputs must be")]:
                 status, reply = ask(body)
                 assert status == 400 and message in reply["error"]
+            assert ask("no gzip", **{"Content-Encoding": "gzip"})[0] == 400
             assert ask(None, "/health")[0] == 200
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def test_serve_drops_a_request_whose_client_has_gone(llama_folder, monkeypatch):
+    working, steps, step = threading.Event(), [], ContinuousEngine.step
+
+    def slow_step(engine):
+        steps.append(working.set() or time.sleep(0.02))
+        return step(engine)
+
+    async def abandon(application):
+        monkeypatch.setattr(ContinuousEngine, "step", slow_step)
+        async with TestClient(TestServer(application)) as client:
+            long = {"inputs": "a", "parameters": {"max_new_tokens": 900, "do_sample": False}}
+            asked = [asyncio.create_task(client.post("/", json=long)) for _ in range(2)]
+            await asyncio.to_thread(working.wait)
+            for task in asked:
+                task.cancel()
+            return (await client.post("/", json={"inputs": "a", "parameters": {"max_new_tokens": 1}})).status
+
+    def run_app(application, handler_cancellation, **_):
+        assert handler_cancellation and asyncio.run(abandon(application)) == 200 and len(steps) < 900
+
+    model, tokenizer = tiny.text_model()
+    model.generation_config.eos_token_id, model.lm_head.weight.data[tokenizer.eos_token_id] = None, 0
+    monkeypatch.setattr(serve.web, "run_app", run_app)
+    serve.serve_forever(str(tiny.save(llama_folder.with_name("endless"), model, tokenizer)), "127.0.0.1", 0)

@@ -17,7 +17,9 @@ LABEL = {"type": "object", "properties": {"label": {"enum": ["good"]}}, "require
 
 @pytest.fixture(scope="module")
 def loaded():
-    return LoadedModel(*tiny.text_model())
+    model, tokenizer = tiny.text_model()
+    model.generation_config.eos_token_id = None  # its extra ones are letters
+    return LoadedModel(model, tokenizer)
 
 
 def verdicts(loaded, schema, *values):

@@ -307,7 +307,7 @@ def test_a_link_is_a_row_that_says_so(caption, tmp_path):
 )
 def test_pictures_that_only_their_dots_make_one_sample_get_no_answer(caption, tmp_path, names, is_merged):
     write_tar(tmp_path / "in/a.tar", {name: encoded(picture()) if "png" in name else b"text" for name in names})
-    (error,) = caption(max_failed=1).column("error")
+    (error,) = caption(prompt_template="Look.", max_failed=1).column("error")
     assert ("fall into one sample" in (error or "")) == is_merged
 
 
@@ -319,7 +319,7 @@ def test_numbered_members_go_in_the_order_of_their_numbers(caption, tmp_path, st
     frames = [encoded(picture(number)) for number in range(12)]
     write_tar(tmp_path / "in/a.tar", sorted((f"a.{stem}{number}.png", frame) for number, frame in enumerate(frames)))
     write_shard(tmp_path / "table/a.parquet", **{kind: [frames]})
-    small = {"processor_option": {"do_image_splitting": False}, "token_ids": True}
+    small = {"processor_option": {"do_image_splitting": False}, "token_ids": True, "prompt_template": "Look."}
     expected = caption(input=tmp_path / "table", output=tmp_path / "b", **small).column("token_ids")
     assert caption(**settings, **small).column("token_ids") == expected != [None]
 

@@ -11,6 +11,7 @@ import fsspec
 import polars
 import pytest
 
+from shardgen.engine import output_processor
 from shardgen.job import tasks
 from shardgen.outputs import changed_media
 from shardgen.prepare import media
@@ -148,9 +149,10 @@ def test_an_export_exits_0_only_if_it_did_all_of_it(caption, tmp_path):
     assert (folder / "1.txt").read_text() == "ohwx,\n\n 1.bmp\u2028end\n"
 
 
-def test_an_export_judges_only_the_answers_that_it_uses(caption, tmp_path):
+def test_an_export_judges_only_the_answers_that_it_uses(caption, tmp_path, monkeypatch):
     put(tmp_path / "in", PICTURES)
-    asks = {"long": {"prompt": "a", "max_new_tokens": 1}, "short": {"prompt": "b", "json_schema": {"const": 7}}}
+    asks = {"long": {"prompt": "a", "max_new_tokens": 1}, "short": {"prompt": "b", "choice": ["7"]}}
+    monkeypatch.setattr(output_processor, "MIN_CHOICE_MASS", 0)  # a random model's choices hold next to nothing
     outcome = caption(prompt=None, ask=asks)
     assert set(outcome.column("status")) == {"truncated"}
     for template, count in (

@@ -135,7 +135,10 @@ def test_several_answers_do_not_fit_a_line_of_openais_format(job, tmp_path):
     assert done.exit_code == 2 and "one, two" in done.stderr and not done.stdout
 
 
-def test_lines_follow_openais_api_and_vllms_options(job, tmp_path, llama_folder):
+def test_lines_follow_openais_api_and_vllms_options(job, tmp_path):
+    model, tokenizer = tiny.text_model()
+    model.generation_config.eos_token_id = None
+    job = partial(job, model=(llama_folder := tiny.save(tmp_path / "model", model, tokenizer)))
     schema, tool = {"enum": [[1], [2]]}, {"type": "function", "function": {"name": "f"}}
     begun = [*CHAT["messages"], {"role": "assistant", "content": "It is"}]
     write_batch(

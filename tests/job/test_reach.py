@@ -96,10 +96,10 @@ def too_many_pixels(folder):
 
 def backtracking_schema(folder):
     def line(pattern):
-        schema = {"anyOf": [{"type": "string", "pattern": pattern, "maxLength": 3}, {"const": "a" * 60}]}
-        return {"custom_id": pattern, "body": {"messages": "MESSAGES", "guided_json": {"const": "a" * 60} | schema}}
+        schema = {"anyOf": [{"type": "string", "pattern": pattern, "maxLength": 3}, {"const": "x" * 60}]}
+        return {"custom_id": pattern, "body": {"messages": "MESSAGES", "guided_json": {"const": "x" * 60} | schema}}
 
-    lines = json.dumps([line("^b$"), line("^(a+)+b$")]).replace('"MESSAGES"', '[{"role": "user", "content": "a"}]')
+    lines = json.dumps([line("^b$"), line("^(x+)+b$")]).replace('"MESSAGES"', '[{"role": "user", "content": "a"}]')
     put(folder, {"a.jsonl": json.loads(lines)})
     return ["--max-new-tokens", "70"]
 
@@ -131,4 +131,6 @@ def test_under_caps_on_memory_disk_and_time(tmp_path, smolvlm_folder, web, make,
     places = ["--input", tmp_path / "in", "--output", tmp_path / "out", "--model", smolvlm_folder, "--device", "cpu"]
     subprocess.run([COMMAND, "run", *places, "--batch-size", "2", *flags], preexec_fn=cap, timeout=200, check=True)
     good, bad = read_folder(tmp_path / "out").to_pylist()
-    assert good["generated_text"] is not None and (error in bad["error"] if error else bad["status"] == "ok")
+    assert good["generated_text"] is not None and (
+        error in bad["error"] if error else bad["generated_text"].startswith('"xxx')
+    )

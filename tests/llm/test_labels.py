@@ -21,7 +21,7 @@ from support.oracle import chat_inputs, choice_logprobs, logprobs_after
 
 MODELS = {"llama": tiny.text_model, "qwen3.5": tiny.qwen3_5, "gemma4": tiny.gemma4, "31B": partial(tiny.gemma4, "31B")}
 # Some start alike, one starts two others, and one is longer than a page and a sliding window.
-CHOICES = ["no", "n", "not", "ye", "é", "y" + "long " * 10]
+CHOICES = ["no", "n", "not", "ye", "é", "y" + " long" * 10]
 INSTRUCTION = "Sort this into one of the kinds. " * 2
 
 

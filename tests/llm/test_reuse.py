@@ -22,7 +22,7 @@ from support.media import encoded, noise_clip, picture
 
 def counted(monkeypatch, owner, name):
     calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or real(*arguments))
+    monkeypatch.setattr(owner, name, lambda *arguments, **more: calls.append(arguments) or real(*arguments, **more))
     return calls
 
 

@@ -14,7 +14,8 @@ from support.media import encoded, picture
 
 
 def invoke(tmp_path, model, *arguments):
-    arguments = ["plan", "--input", tmp_path / "in", "--model", model, "--max-new-tokens", 6, *arguments]
+    limit = [] if "--max-new-tokens" in arguments else ["--max-new-tokens", 6]
+    arguments = ["plan", "--input", tmp_path / "in", "--model", model, *limit, *arguments]
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -139,6 +140,8 @@ def test_the_cost_follows_the_arithmetic_of_prompts_prefixes_samples_and_choices
     weights = layers * (2.5 * hidden**2 + 3 * hidden * width)
     prefill = 501 * (2 * weights + layers * 4 * hidden * 250) / 680e12
     assert row_seconds(0, "--max-new-tokens", 1) == pytest.approx(prefill, rel=0.01)
-    assert row_seconds(400, "--choice", "a" * 20) == pytest.approx(prefill * (120 + 400 / 40) / 500, rel=0.03)
+    assert row_seconds(400, "--choice", "a" * 20) == pytest.approx(
+        prefill * (100 + 4 * 20.5 + 400 / 40) / 500, rel=0.03
+    )
     one, eight = (row_seconds(0, "--max-new-tokens", 400, "--temperature", 1, "--n", n) - prefill for n in (1, 8))
     assert 4 * one < eight < 8 * one and row_seconds(0, "--gpu", "L40S") > 2 * row_seconds(0)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from shardgen.answers import answer_columns
 from shardgen.errors import BadJobError, InvalidRowError, one_line
-from shardgen.inputs.columns import Columns
+from shardgen.inputs.columns import CONVERSATIONS, Columns
 from shardgen.inputs.files import InputFile, partitions_in
 from shardgen.inputs.readers.base import ENDPOINT, KEY, READS, SOURCE, is_reserved, python_values
 from shardgen.records import MEDIA_FIELDS, SAMPLE_FIELDS, logprob_lists
@@ -130,6 +130,9 @@ def input_columns(
         input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
     input_values |= {name: batch[name] for name in (ENDPOINT, READS) if name in batch.schema.names}  # no columns
     carried, unfit = _carried(batch, columns), dict[int, InvalidRowError]()
+    if columns.is_early and (code_page := file.layout.dialect.get("encoding", "").rpartition(":")[0]):
+        # That release read every code page as Windows-1252, also in the columns' names.
+        carried |= {name.encode(code_page, "replace").decode("cp1252", "replace"): carried[name] for name in carried}
     sources = batch[SOURCE].to_pylist() if SOURCE in batch.schema.names else [file.source] * batch.num_rows
     partitions = {source: partitions_in(source) for source in set(sources) if "=" in source}
     for name in {name for found in partitions.values() for name in found} - carried.keys():
@@ -229,6 +232,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
     media = columns.present(batch.schema, *MEDIA_FIELDS)
     messages = columns.present(batch.schema, "messages")
+    messages += [name for name in columns.present(batch.schema, "prompt") if name in ("messages", *CONVERSATIONS)]
     carried = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if is_reserved(name) or (name in media and pa.types.is_null(column.type)):

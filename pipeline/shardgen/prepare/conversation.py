@@ -71,7 +71,7 @@ class Conversation:
         for index, turn in enumerate(self.turns):
             for subject, changed in _suspects(turn, rendered, template):
                 turns = [*self.turns[:index], changed or turn, *self.turns[index + 1 :]]
-                if changed is None or TRIAL_TEXT not in render(replace(self, turns=turns)):
+                if changed is None or TRIAL_TEXT.lower() not in render(replace(self, turns=turns)).lower():
                     raise InvalidRowError("bad_messages", f"the model's chat template leaves out {subject}")
 
 

@@ -47,7 +47,7 @@ class Timeline:
             file_start = Fraction(self._container.start_time or 0, av.time_base)
             declared = Fraction(self._container.duration or 0, av.time_base)
             self.duration = self._find_end() - self._origin
-            if declared > self.duration + 1 and "matroska" in self._container.format.name and self._ends_in_zeros():
+            if max(declared, self._video.frames * self._step) > self.duration + 1 and self._ends_in_zeros():
                 raise ValueError("it is cut off, and ends in zeros")
             if from_file_start and self._has_timestamps and file_start < self._origin:
                 self.duration, self._origin = self.duration + self._origin - file_start, file_start

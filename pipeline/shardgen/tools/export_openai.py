@@ -65,17 +65,14 @@ def _chat_completion(head: Json, answers: dict[int, Json], usage: Json) -> Json:
 
 def _text_completion(head: Json, answers: dict[int, Json], usage: Json) -> Json:
     def logprobs(entries: list[Json]) -> Json:
-        whole = "".join(entry["token"] for entry in entries)  # the text is stripped, and its tokens are not
-        starts = accumulate(
-            (_characters(one["bytes"]) for one in entries[:-1]), initial=len(whole.lstrip()) - len(whole)
-        )
+        starts = accumulate((_characters(one["bytes"]) for one in entries[:-1]), initial=0)
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
                 {top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries
             ],
-            "text_offset": [max(0, start) for start in starts],
+            "text_offset": list(starts),
         }
 
     choices = [

@@ -35,6 +35,7 @@ SAMPLED_LINES, SAMPLED_LINE_BYTES = 1000, 2000
 # What spreadsheets and editors save, where they do not save Unicode.
 CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc_jp"]
 CODE_PAGES += ["iso8859-2", "koi8-r", "mac_roman"]
+RARE = ("MacRoman", "ISO-8859-2", "KOI8-R", "EUC-JP")  # these lose a tie, as few programs still write them
 TIED = 0.98  # of the likeliest code page's score
 NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a zip archive; save it as CSV UTF-8, or unpack it",
@@ -144,7 +145,7 @@ def _code_page(location: Location, entry: Entry, head: bytes) -> str | None:
     data = b"\n".join([*filter(bytes.isascii, head.splitlines()[:2]), "".join(sample).encode(errors="surrogateescape")])
     found = chardet.detect_all(data, ignore_threshold=True, include_encodings=CODE_PAGES)
     best = [one["encoding"] or "cp1252" for one in found if one["confidence"] >= TIED * found[0]["confidence"]]
-    first, *others = [name for name in best if name != "MacRoman"] or best  # few programs still write that
+    first, *others = [name for name in best if name not in RARE] or best
     for other in others:
         if data.decode(other, "replace") != data.decode(first, "replace"):
             raise ValueError(f"it may be in either of two code pages; add --encoding {first} or --encoding {other}")
