@@ -36,7 +36,16 @@ REQUEST_OPTIONS = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop"),
     *("n", "logprobs", "top_logprobs", "response_format", "structured_outputs"),
 )
-ANSWER_ROLES = ("assistant", "gpt", "chatgpt", "model", "bot")  # what data sets call the model's turns
+ANSWER_ROLES = (
+    "assistant",
+    "gpt",
+    "chatgpt",
+    "model",
+    "bot",
+    "bing",
+    "bard",
+    "function_call",
+)  # what data sets call the model's turns
 
 Media: TypeAlias = "bytes | str | os.PathLike[str] | Mapping[str, Any] | Image"
 MEDIA_FIELDS = ("image", "images", "video", "videos")  # of a Request

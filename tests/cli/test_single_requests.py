@@ -132,7 +132,7 @@ def test_the_recipe_for_inference_endpoints_answers_over_http(llama_folder):
     assert server.returncode == 0
 
 
-def test_serve_drops_a_request_whose_client_has_gone(llama_folder, monkeypatch):
+def test_serve_drops_a_request_whose_client_has_gone(tmp_path, monkeypatch):
     working, steps, step = threading.Event(), [], ContinuousEngine.step
 
     def slow_step(engine):
@@ -155,4 +155,4 @@ def test_serve_drops_a_request_whose_client_has_gone(llama_folder, monkeypatch):
     model, tokenizer = tiny.text_model()
     model.generation_config.eos_token_id, model.lm_head.weight.data[tokenizer.eos_token_id] = None, 0
     monkeypatch.setattr(serve.web, "run_app", run_app)
-    serve.serve_forever(str(tiny.save(llama_folder.with_name("endless"), model, tokenizer)), "127.0.0.1", 0)
+    serve.serve_forever(str(tiny.save(tmp_path, model, tokenizer)), "127.0.0.1", 0)

@@ -112,7 +112,7 @@ def test_draws_depend_only_on_the_seed_the_id_and_the_position(job, tmp_path):
         ("top_p", 0, "above 0 and up to 1"),
         ("min_p", 1.1, "from 0 to 1"),
         ("top_k", 0.5, "whole number"),
-        ("repetition_penalty", 0, "above 0"),
+        ("repetition_penalty", 0, "from 0.001"),
     ],
 )
 def test_values_out_of_range_are_refused(name, value, allowed):

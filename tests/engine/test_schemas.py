@@ -58,6 +58,7 @@ OPEN, CLOSED = [(True, True)] * 2, [(True, True), (False, False)]
         ({"anyOf": [LABEL, {"type": "null"}]}, CLOSED),
         ({"allOf": [{"$ref": "#/$defs/A"}, {"properties": {"other": {}}}], "$defs": {"A": LABEL}}, CLOSED),
         ({"allOf": [{"$ref": "#/$defs/A"}, {"properties": {"more": {}}}], "$defs": {"A": LABEL}}, OPEN),
+        ({"$ref": "#/$defs/A", "$defs": {"A": LABEL, "B": {"$ref": "#/$defs/A", "properties": {}}}}, CLOSED),
         (LABEL | {"additionalProperties": True}, OPEN),
         (LABEL | {"patternProperties": {"^m": {"type": "integer"}}, "additionalProperties": False}, OPEN),
         ({"type": "object"}, OPEN),
@@ -82,3 +83,16 @@ def test_pydantics_sets_and_dicts(loaded):
         loaded, Review.model_json_schema(), *({"tags": tags, "counts": {key: True}} for tags, key in values)
     )
     assert found == [(True, True), (True, False), (False, False), (False, False)]
+
+
+def test_no_schema_makes_the_last_check_run_away(loaded):
+    def fault(schema, value):
+        return Grammar("json", json.dumps(schema), loaded).fault(json.dumps(value))
+
+    nested = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "string", "pattern": "^(a+)+$"}
+    assert "pattern" in fault({"type": "array", "items": nested}, ["a" * 60 + "b"])
+    doubling = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {}}
+    assert "too many steps" in fault({"type": "string", "not": {"$ref": "#/$defs/0"}, "$defs": doubling}, "a")
+    with pytest.raises(ValueError, match="patternProperties"):
+        fault({"type": "object", "patternProperties": {"^(a+)+$": {}}, "unevaluatedProperties": False}, {})
+    assert fault({"type": "string", "pattern": r"^\p{Lu}$"}, "É") is None

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import socket
+import zlib
 from concurrent.futures import wait
 from contextlib import closing, contextmanager
 
@@ -252,8 +253,9 @@ def test_x_robots_tag_is_obeyed(web, tag, is_taken):
 
 def test_a_redirect_to_a_card_is_no_picture(web):
     web.redirects |= {"/1.png": "/removed.png", "/2.png": "/cdn/2.png", "/missing-dog.png": "/cdn/missing-dog.png"}
-    gone, *moved = fetch(*(web.url + path for path in web.redirects))
-    assert "is gone" in gone and moved == [PICTURE] * 2
+    web.redirects |= {"/3": "/cdn/missing-dog.png", "/4": "/removed/card.png", "/5": "/photo_unavailable_l.png"}
+    found = fetch(*(web.url + path for path in web.redirects))
+    assert found[1:4] == [PICTURE] * 3 and all("is gone" in found[index] for index in (0, 4, 5))
 
 
 def test_a_compressed_body_is_unpacked_only_up_to_a_limit(web, monkeypatch):
@@ -261,6 +263,9 @@ def test_a_compressed_body_is_unpacked_only_up_to_a_limit(web, monkeypatch):
     good, bomb = (f"/with/Content-Encoding/gzip/{name}" for name in "ab")
     web.files |= {good: gzip.compress(PICTURE), bomb: gzip.compress(bytes(2 << 20))}
     assert fetch(web.url + good) == [PICTURE]
+    halves = gzip.compress(PICTURE[:9]) + gzip.compress(PICTURE[9:])
+    for sent in (halves, zlib.compress(PICTURE), zlib.compress(PICTURE, wbits=-15)):
+        assert links.Body(sent, is_compressed=True).open().read() == PICTURE
     with pytest.raises(InvalidRowError, match="unpacks to over"):
         fetch(web.url + bomb)
 

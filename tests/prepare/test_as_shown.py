@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 from skimage import data
 
 from shardgen.errors import InvalidRowError
@@ -87,6 +87,15 @@ def test_hdr_is_tone_mapped(transfer):
     assert distance(255 * signal) > 10 and distance(load_video(file, HERE, Sampling(1, 1)).frames[0]) < 3
 
 
+@pytest.mark.parametrize("format", ["PNG", "AVIF"])
+def test_a_pictures_own_hdr_tags_are_read(format):
+    """By ITU-R BT.2408, a white page is 58% of PQ's signal."""
+    (chunks := PngImagePlugin.PngInfo()).add(b"cICP", bytes([9, 16, 0, 1]))
+    file = encoded(Image.new("RGB", (16, 16), (148,) * 3), format, pnginfo=chunks)
+    file = file.replace(b"nclx\0\1\0\x0d", b"nclx\0\x09\0\x10")
+    assert np.asarray(load_image(file, HERE)).min() > 230
+
+
 def test_ycgco():
     red, green, blue = np.asarray(CUP, float).transpose(2, 0, 1)
     planes = [(red + 2 * green + blue) / 4, 128 + (2 * green - red - blue) / 4, 128 + (red - blue) / 2]
@@ -111,7 +120,21 @@ def test_streams_that_were_joined_are_shown_whole(format, codec):
     assert shown.frames.mean((1, 2, 3)) == pytest.approx([40, 120, 200], abs=6)
 
 
-@pytest.mark.parametrize(("format", "codec"), [("matroska", "ffv1"), ("mp4", "libx264"), ("avi", "mpeg4")])
+def test_a_gap_in_a_broadcast_keeps_its_time():
+    with av.open(buffer := io.BytesIO(), "w", format="mpegts") as container:
+        video = container.add_stream("libx264", 10)
+        video.width, video.height, video.pix_fmt = *picture().size, "yuv420p"
+        for tenth in [*range(20), *range(180, 200)]:
+            frame = av.VideoFrame.from_image(picture())
+            frame.pts, frame.time_base = tenth, Fraction(1, 10)
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+    assert load_video(buffer.getvalue(), HERE, Sampling(1, 4)).duration == pytest.approx(20, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("matroska", "ffv1"), ("mp4", "libx264"), ("avi", "mpeg4"), ("flv", "flv"), ("asf", "wmv2")]
+)
 def test_files_that_are_joined_or_cut_off_are_refused(format, codec):
     file = clip([picture(seed) for seed in range(60)], format=format, codec=codec)
     assert load_video(file, HERE, Sampling(1, 8)).duration == pytest.approx(6)

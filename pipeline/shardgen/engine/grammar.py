@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jsonschema
@@ -20,6 +20,8 @@ from shardgen.models.loading import LoadedModel
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A keyword that no grammar can hold, such as uniqueItems, is left to the last check.
 LENIENT: Any = {"lenient": True, "coerce_one_of": True}
+# References can make the last check take exponential time, so its keywords are counted.
+FREE_CHECKS, CHECKS_A_CHARACTER = 50_000, 20
 
 
 @lru_cache(maxsize=1)
@@ -35,6 +37,7 @@ class Grammar:
         Raises ValueError if it cannot be enforced.
         """
         self._validator: Any = None
+        self._checks_left = 0
         try:
             if kind == "json":
                 self._grammar = self._use_schema(unwrapped(json.loads(value)))
@@ -53,6 +56,7 @@ class Grammar:
     def fault(self, text: str) -> str | None:
         if self._validator is None:
             return None if _accepts(self._grammar, text) else "is not one that the request allows"
+        self._checks_left = FREE_CHECKS + CHECKS_A_CHARACTER * len(text)
         try:
             error = next(self._validator.iter_errors(json.loads(text)), None)
         except (ValueError, RecursionError):
@@ -61,14 +65,33 @@ class Grammar:
             return f"cannot be checked against the schema: {one_line(str(problem)):.200}"
         return error and f"breaks the schema's {error.validator} at {error.json_path:.100}"
 
+    def _counted(self, check: Any, *arguments: Any) -> Any:
+        self._checks_left -= 1
+        if self._checks_left < 0:
+            raise TimeoutError("that takes too many steps")
+        return check(*arguments)
+
     def _use_schema(self, schema: dict[str, Any]) -> str:
         kind = jsonschema.validators.validator_for(schema)
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=None)  # which would hold patterns to Python's syntax
         schema = closed(schema)
-        schema.pop("$schema", None)  # or a reference to the root would bring the usual keywords back
+        keywords = set(_without_dialects(schema))
+        if {"unevaluatedProperties", "patternProperties"} <= keywords:  # jsonschema would run Python's own patterns
+            raise ValueError("unevaluatedProperties cannot be used with patternProperties")
+        checks = {name: partial(self._counted, check) for name, check in (kind.VALIDATORS | KEYWORDS).items()}
         # An empty registry, so that no reference is fetched.
-        self._validator = jsonschema.validators.extend(kind, KEYWORDS)(schema, registry=referencing.Registry())
+        self._validator = jsonschema.validators.extend(kind, checks)(schema, registry=referencing.Registry())
         return LLMatcher.grammar_from_json_schema(schema, defaults=LAYOUT | LENIENT)
+
+
+def _without_dialects(value: Any) -> Iterator[str]:
+    """Yields every key. A `$schema` is removed, as jsonschema would go back to its own keywords below it."""
+    if isinstance(value, dict):
+        if isinstance(value.get("$schema"), str):
+            del value["$schema"]
+        yield from value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _without_dialects(inner)
 
 
 def _literal(text: Any) -> str:
@@ -95,6 +118,8 @@ def _accepts(grammar: str, text: str) -> bool:
 def _matches(pattern: str, text: str) -> bool:
     """In linear time. Python's own regular expressions can take for ever, and a row may bring the pattern."""
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+    if _matcher(grammar).is_error():
+        raise NotImplementedError(f"the pattern {pattern:.60} is not supported")
     return _accepts(grammar, json.dumps(text, ensure_ascii=False))
 
 

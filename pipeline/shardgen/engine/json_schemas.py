@@ -58,7 +58,8 @@ def closed(root: Schema) -> Schema:
     shared = {id(part) for one in everywhere if is_extended(one) for part in list(parts(one, set()))[1:]}
     changes: list[tuple[Schema, Schema]] = []
     for schema in everywhere:
-        own = list(parts(schema, set())) if is_extended(schema) or "properties" in schema else [schema]
+        is_object = is_extended(schema) or "properties" in schema or id(target(schema)) in shared
+        own = list(parts(schema, set())) if is_object else [schema]
         names = [name for part in own for name in part.get("properties", ())]
         keys = schema.get("propertyNames")
         keys = (target(keys) or keys) if isinstance(keys, dict) else {}

@@ -65,6 +65,7 @@ class Downloader:
     def __init__(self, settings: GeneratorSettings, stores: Stores, slots: Slots) -> None:
         self._settings, self._stores, self._slots = settings, stores, slots
         self._proxies = getproxies()  # not `trust_env`, which would also send any host the default login of ~/.netrc
+        self._has_passed_proxy = False
         # By whether it connects only to public addresses.
         self._sessions = {
             is_guarded: aiohttp.ClientSession(
@@ -178,8 +179,11 @@ class Downloader:
                 # Crawled data has thousands of hosts that are asked once, and each idle connection is an open file.
                 headers={"Connection": "close"} if host.users <= 2 else None,
             ) as response:
-                if response.status == 407 and proxy and url.startswith("http:"):
+                # A proxy also passes on an origin's 407, less this header.
+                is_proxys = "Proxy-Authenticate" in response.headers or not self._has_passed_proxy
+                if response.status == 407 and proxy and url.startswith("http:") and is_proxys:
                     raise _proxy_refuses()
+                self._has_passed_proxy |= bool(proxy)
                 body = await self._body(response, kind) if response.status < 300 else Body()
                 wait = _seconds_until(response.headers.get("Retry-After", ""))
                 return Answer(response.status, response.reason or "", response.headers.get("Location"), wait, body)

@@ -1,5 +1,6 @@
 """What is downloaded, what comes back, and the rule on which hosts may be asked."""
 
+import gzip
 import io
 import os
 import tempfile
@@ -50,7 +51,12 @@ class Body:
     def open(self) -> IO[bytes]:
         if not self._is_compressed:
             return self._as_sent()
-        data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(self._as_sent().read(), MAX_INFLATED_BYTES + 1)
+        sent = self._as_sent().read()
+        if sent.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(sent)).read(MAX_INFLATED_BYTES + 1)
+        else:  # servers send deflate both with zlib's header and without
+            has_header = int.from_bytes(sent[:2]) % 31 == 0 and int.from_bytes(sent[:1]) % 16 == 8
+            data = zlib.decompressobj(15 if has_header else -15).decompress(sent, MAX_INFLATED_BYTES + 1)
         if len(data) > MAX_INFLATED_BYTES:
             raise InvalidRowError("too_large", f"the download unpacks to over {MAX_INFLATED_BYTES:,} bytes")
         return io.BytesIO(data)

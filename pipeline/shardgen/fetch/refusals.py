@@ -1,9 +1,11 @@
 """Answers and addresses that a download does not take, though the server would give them."""
 
 import ipaddress
+import posixpath
 import re
 import socket
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -13,9 +15,13 @@ from shardgen.errors import InvalidRowError, shown
 OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
 DIRECTIVES_WITH_VALUES = ("max-snippet", "max-image-preview", "max-video-preview", "unavailable_after")
 GONE = re.compile(
-    r"(?<![a-z0-9])(removed|deleted|unavailable|not.?available|not.?found|no.?(image|photo|picture)|placeholder"
-    r"|missing|expired|hotlink\w*|(?<=/)404(?=\.|$))(?![a-z])",
-    re.IGNORECASE,
+    r"removed|deleted|unavailable|not ?available|not ?found|no ?(image|photo|picture)|placeholder|missing|expired"
+    r"|hotlink\w*|^404$"
+)
+# What else a card's name may say. With any other word, it is a picture's own name, as in missing-dog-poster.jpg.
+CARD_WORDS = re.compile(
+    r"image|img|photo|picture|pic|video|media|file|content|default|error|card|small|medium|large|thumb(nail)?|is|no"
+    r"|has|been|was|available|[a-z]{1,2}|\d+"
 )
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
@@ -54,6 +60,15 @@ def require_no_opt_out(tags: Sequence[str], user_agent: str, kind: str) -> None:
 
 def require_no_placeholder(asked: str, target: str, kind: str) -> None:
     """Hosts redirect a deleted picture to a card that says so, whose name says so too."""
-    before, after = (unquote(urlsplit(url).path) for url in (asked, target))
-    if GONE.search(after[after.rfind("/") :]) and not GONE.search(before[before.rfind("/") :]):
+    if _names_a_card(target) and not _names_a_card(asked):
         raise InvalidRowError("media_not_found", f"{kind} {shown(asked)} is gone: it redirects to {shown(target)}")
+
+
+def _names_a_card(url: str) -> bool:
+    """By its file's name, or by its folder's."""
+    *folders, stem = posixpath.splitext(unquote(urlsplit(url).path).lower())[0].split("/")
+    for name in [stem, *filterfalse(str.isdecimal, folders[-1:])]:
+        rest, count = GONE.subn(" ", " ".join(re.findall(r"[a-z]+|\d+", name)))
+        if count and all(map(CARD_WORDS.fullmatch, rest.split())):
+            return True
+    return False

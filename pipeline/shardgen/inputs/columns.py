@@ -113,8 +113,9 @@ class Columns:
         return ReadOptions(names, self.in_templates, cache, tars, finds_media, self.encoding)
 
     def for_schema(self, schema: pa.Schema) -> "Columns":
-        """Where a table has nothing else to ask, its conversations are its messages."""
-        if has_prompts(self, schema) or "messages" not in self.fields:
+        """Where a table has nothing else to ask, its conversations are its messages. Templates keep their media."""
+        wants_media = bool(self.templates) and not (self.is_early or self.present(schema, "messages", *MEDIA_FIELDS))
+        if (has_prompts(self, schema) and not wants_media) or "messages" not in self.fields:
             return self
         found = (name for name in CONVERSATIONS if name in schema.names and name not in self.ignored)
         return replace(self, fields=self.fields | {"messages": name}) if (name := next(found, None)) else self

@@ -1,5 +1,7 @@
 """Conversations as training data has them: in any column, and with the answer that is wanted at their end."""
 
+import ast
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,11 +10,18 @@ from shardgen.records import ANSWER_ROLES, from_json, is_missing
 
 
 def parsed(cell: Any) -> Any:
-    """Text files hold a list as JSON. Any other cell is returned as it is."""
-    if isinstance(cell, str | bytes) and cell.lstrip()[:1] in ("[", b"["):
-        with suppress(ValueError):
-            return from_json(cell)
-    return cell
+    """A conversation as a list of turns, however its file holds it. Any other cell is returned as it is."""
+    value = cell
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if isinstance(cell, str) and re.match(r"\[\{'(role|from|content|value)':", cell):  # as pandas writes to CSV
+            value = ast.literal_eval(re.sub(r"\}\n *\{", "}, {", cell))  # NumPy writes no commas
+        elif isinstance(cell, str | bytes) and cell.lstrip()[:1] in ("[", b"[", "{"):
+            value = from_json(cell)
+        # `datasets` stores a sequence of structs as a struct of lists.
+        if isinstance(value, Mapping) and all(isinstance(one, list) for one in value.values()):
+            turns = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=True)]
+            return turns if is_conversation(turns) else cell
+    return value if isinstance(value, list) else cell
 
 
 def is_conversation(value: Any) -> bool:

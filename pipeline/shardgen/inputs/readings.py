@@ -8,19 +8,21 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from datetime import time, timedelta
-from decimal import Decimal
-from numbers import Real
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, two_readings
-from shardgen.inputs.columns import CONVERSATIONS, Columns
+from shardgen.inputs.columns import CONVERSATIONS, RENAMING, Columns
 from shardgen.inputs.conversations import parsed
 from shardgen.inputs.files import InputFile, RowReader
-from shardgen.inputs.readers.base import folded, is_reserved, python_values
+from shardgen.inputs.layouts import IMG2DATASET_COLUMNS, Img2DatasetTable
+from shardgen.inputs.media_shards import MediaShard
+from shardgen.inputs.readers.base import VIDEOS, folded, is_reserved, python_values
+from shardgen.inputs.segments import are_seconds, time_columns
+from shardgen.inputs.sidecars import read_sidecars
 from shardgen.inputs.sources import media_kind
 from shardgen.records import MEDIA_FIELDS, is_missing, media_values
 from shardgen.signatures import kind_of_base64, kind_of_bytes
@@ -29,15 +31,12 @@ from shardgen.stores.location import Location
 Row = Mapping[str, Any]
 Say = Callable[[str, str], str]  # a setting and its value, as the user would write them
 
-SAMPLED_ROWS = 256
+SAMPLED_ROWS, SAMPLED_SIDECARS = 256, 16
 OTHER_SUFFIXES = {"sound": re.compile(r"\.(wav|mp3|flac|ogg|opus|aac|m4a)$"), "array": re.compile(r"\.np[yz]$")}
 HOLDS = {"image": "pictures", "video": "clips", "sound": "sound", "array": "arrays", "document": "PDFs"}
 # A URL often has no suffix. Then its column's name is all that there is to go by.
 MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip", re.IGNORECASE)
 NUMBERED = re.compile(r"(image|img|video)_?(\d+|[a-d])")
-START, END = (re.compile(rf"(.*_)?({words})(time|sec)?(_.*)?") for words in ("start|begin", "end|stop"))
-SEGMENT = re.compile(r"(.*_)?(span|segment|clip|interval|range|time|timestamp|timecode|window|moment)s?(_.*)?")
-TIME = re.compile(r"(\d+ days?,? )?(\d+:){0,2}\d{1,7}([.,]\d*)?")
 # What other tools read as part of a request, and the column that we read in its place, if there is one.
 REQUEST_NAMES = {
     **dict.fromkeys(("system_prompt", "system_message"), "system"),
@@ -80,7 +79,7 @@ def media_in(value: Any, depth: int = 0) -> Media | None:
     if "\n" in text or (text.count(" ") > 3 and not (is_url or "/" in text)):  # prose that ends in a file's name
         return None
     kind = next((kind for kind, suffix in OTHER_SUFFIXES.items() if suffix.search(name)), None) or media_kind(name)
-    kind = None if name.endswith(".ts") else kind  # far more often TypeScript
+    kind = None if name.endswith((".ts", ".mts")) else kind  # far more often TypeScript
     return Media(kind or "", None, True) if is_url else Media(kind, text) if kind else None
 
 
@@ -113,15 +112,41 @@ def sampled_rows(file: InputFile) -> list[Row]:
 
 def check_file(file: InputFile, columns: Columns, say: Say) -> None:
     own, subject = columns.for_file(file), str(file.location)
-    if file.is_counted:
-        check_reading(subject, file.schema, own, sampled_rows(file), file.location.parent, say, bool(file.known))
-    elif not own.present(file.schema, *MEDIA_FIELDS):
-        for name in (name for name in file.members_met if name not in columns.ignored):
+    if isinstance(file, MediaShard):
+        _check_sidecars(file, columns, say)
+    elif file.is_counted:
+        is_known = isinstance(file.known, Img2DatasetTable)
+        check_reading(subject, file.schema, own, sampled_rows(file), file.location.parent, say, is_known)
+    else:
+        _check_tar(file, own, say)
+
+
+def _check_tar(file: InputFile, columns: Columns, say: Say) -> None:
+    subject, has_media = str(file.location), columns.present(file.schema, *MEDIA_FIELDS)
+    for name in (name for name in file.members_met if name not in columns.ignored):
+        unused = "If it is no part of the request", f"add {say('ignore_column', name)}"
+        if not has_media:
             raise two_readings(
                 f"the samples of {subject} have no picture or clip, and the model would not see their {name}",
                 ("If that is a picture or a clip", f"add {say('image_column', name)} or {say('video_column', name)}"),
-                ("If it is no part of the request", f"add {say('ignore_column', name)}"),
+                unused,
             )
+        if OTHER_SUFFIXES["sound"].search(f".{name}") and VIDEOS not in has_media:
+            used = "If the model is to hear it", "it cannot be run, as only pictures and clips are supported"
+            raise two_readings(f"the samples of {subject} have sound, in their {name}", used, unused)
+    # video2dataset has cut its clips already.
+    if VIDEOS in has_media and not set(file.schema.names) >= IMG2DATASET_COLUMNS:
+        _Table(subject, file.schema, columns, rows_at(file, 0), file.location.parent, say).check_times()
+
+
+def _check_sidecars(file: MediaShard, columns: Columns, say: Say) -> None:
+    clips = (file.found[name].location for name in file.members if media_kind(name) == "video" and name in file.found)
+    for clip in islice(clips, SAMPLED_SIDECARS):
+        values = read_sidecars(clip, [""]).values  # a name that only the JSON could have
+        if not values.keys() >= IMG2DATASET_COLUMNS:
+            schema = pa.schema(dict.fromkeys(values, pa.string()))
+            named = replace(columns, fields=columns.renamed)  # a sidecar gives only what a flag names
+            _Table(f"the JSON of {clip}", schema, named, [values], clip.parent, say).check_times()
 
 
 def check_reading(
@@ -133,12 +158,13 @@ def check_reading(
     say: Say,
     is_known: bool = False,
 ) -> None:
-    """With `is_known`, the table's layout says which its media is."""
+    """With `is_known`, a known tool wrote the table, and none of its other columns is part of a request."""
     table = _Table(subject, schema, columns, rows, folder, say)
     table.check_prompts()
     if not is_known:
         table.check_media()
-        table.check_times()
+        if table.has_clips:
+            table.check_times()
     table.check_names()
     table.check_rows_differ()
 
@@ -158,11 +184,15 @@ class _Table:
             return
         asked = [name for name in columns.present(self.schema, "prompt", "messages") if _cells(self.rows, name)]
         for name in asked if columns.has_default_prompt and "prompt" not in columns.renamed else ():
+            own = "To ask each row's own, and the job's only where that is blank", f"add {say('prompt_column', name)}"
+            if name == columns.fields.get("messages") and any(map(media_in, _cells(self.rows, name))):
+                raise two_readings(
+                    f"the column {name} of {self.subject} holds prompts and media, and the job has a prompt too",
+                    own,
+                    ("To ask the job's about that media", f"give it as {say('prompt_template', 'TEXT')}"),
+                )
             raise self._either(
-                name,
-                "holds prompts, and the job has a prompt too",
-                ("To ask each row's own, and the job's only where that is blank", f"add {say('prompt_column', name)}"),
-                "To ask every row the job's prompt",
+                name, "holds prompts, and the job has a prompt too", own, "To ask every row the job's prompt"
             )
         if len(asked) == 2 and any(_differ(*map(row.get, asked)) for row in self.rows):
             raise self._either(
@@ -195,36 +225,30 @@ class _Table:
                 problem = f"has {HOLDS.get(kind, 'URLs')}, which the model would not get"
                 raise self._either(name, problem, ("If the model is to get that", action))
 
+    @property
+    def has_clips(self) -> bool:
+        names = self.columns.present(self.schema, "video", "videos", "messages")
+        cells = (cell for name in names for cell in _cells(self.rows, name))
+        return any((media := media_in(cell)) and media.kind in ("video", "") for cell in cells)
+
     def check_times(self) -> None:
-        columns, say = self.columns, self.say
-        given = {field for field in ("video_start", "video_end", "segment") if columns.present(self.schema, field)}
-        clips = columns.present(self.schema, "video", "videos", "messages")
-        if "segment" in given or not any(
-            (media := media_in(cell)) and media.kind in ("video", "")
-            for name in clips
-            for cell in _cells(self.rows, name)
-        ):
+        say, unused = self.say, self._unused()
+        fields = ("video_start", "video_end", "segment")
+        given = [RENAMING[field] for field in fields if self.columns.present(self.schema, field)]
+        settings = time_columns({name: _cells(self.rows, name) for name in unused}, given)
+        if "segment_column" in given or not settings:
             return
-        settings: dict[str, str] = {}
-        for name in self._unused():
-            cells, word = _cells(self.rows, name), folded(name)
-            pairs = [cell for cell in cells if _is_pair(cell)]
-            if pairs and not given and (SEGMENT.fullmatch(word) or ":" in str(pairs[0])):
-                settings.setdefault("segment_column", name)
-            elif cells and all(map(_is_time, cells)):
-                if "video_end" not in given and END.fullmatch(word):
-                    settings.setdefault("end_column", name)
-                elif "video_start" not in given and (START.fullmatch(word) or word in ("timestamp", "time", "offset")):
-                    settings.setdefault("start_column", name)
-        if settings:
-            names = sorted(settings.values(), key=self.schema.names.index)
-            settings = {"segment_column": settings["segment_column"]} if "segment_column" in settings else settings
-            flags = " ".join(say(*pair) for pair in settings.items())
-            raise two_readings(
-                f"{self.subject} has times beside its clips, in {' and '.join(names)}",
-                ("If they are the seconds of the stretch to show", f"add {flags}"),
-                ("To show each clip whole", "add " + " ".join(say("ignore_column", name) for name in names)),
-            )
+        names = sorted(settings.values(), key=self.schema.names.index)
+        settings = {"segment_column": settings["segment_column"]} if "segment_column" in settings else settings
+        if are_seconds(list(settings.values()), unused if [*given, *settings] == ["start_column"] else ()):
+            action = "add " + " ".join(say(*pair) for pair in settings.items())
+        else:
+            action = "write its start and its end in seconds, as the columns video_start and video_end"
+        raise two_readings(
+            f"{self.subject} has times beside its clips, in {' and '.join(names)}",
+            ("If they give the stretch to show", action),
+            ("To show each clip whole", "add " + " ".join(say("ignore_column", name) for name in names)),
+        )
 
     def check_names(self) -> None:
         # A template or a prompt column says what the text of a request is.
@@ -311,16 +335,3 @@ def _differ(prompt: Any, messages: Any) -> bool:
     if not (isinstance(prompt, str) and prompt.strip() and _has_value(messages)):
         return False
     return json.dumps(prompt.strip())[1:-1] not in json.dumps(parsed(messages), default=str)
-
-
-def _is_time(value: Any) -> bool:
-    """A date as a number is too large to be one."""
-    if isinstance(value, str):
-        return bool(TIME.fullmatch(value.strip()))
-    return isinstance(value, timedelta | time) or (isinstance(value, Real | Decimal) and 0 <= float(value) < 10**7)
-
-
-def _is_pair(cell: Any) -> bool:
-    values = media_values(cell.tolist() if hasattr(cell, "tolist") else cell)
-    values = values[0] if values and isinstance(values[0], list) else values
-    return len(values) == 2 and all(map(_is_time, values))

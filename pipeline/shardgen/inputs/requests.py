@@ -14,8 +14,9 @@ from shardgen.inputs.conversations import as_question
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.readers.base import BODY, ENDPOINT, FOLDER, OPTIONS, PROBLEM, is_reserved
 from shardgen.inputs.readers.openai import TEMPERATURE, as_the_endpoint_takes_it, options_asked
+from shardgen.inputs.segments import segment_times
 from shardgen.inputs.template import Template
-from shardgen.records import MEDIA_FIELDS, AskedRequest, Failure, InputFolder, Request, is_missing, media_values
+from shardgen.records import MEDIA_FIELDS, AskedRequest, Failure, InputFolder, Request, is_missing
 
 
 class RequestMaker:
@@ -40,10 +41,11 @@ class RequestMaker:
         cells = {field: row[name] for field, name in self._fields.items() if name in row}
         if isinstance(count := cells.get("videos"), str) and count.isdecimal():  # a count, from a CSV
             del cells["videos"]
-        if row.get(ENDPOINT) and "messages" in columns.fields:
-            cells = as_the_endpoint_takes_it(cells, row[ENDPOINT])
-        elif not row.get(ENDPOINT):
+        if not row.get(ENDPOINT):
             cells = as_question(cells)
+        elif (name := columns.fields.get("prompt", "prompt")) in ("prompt", "messages"):
+            cells |= {"prompt": None, "messages": row.get(name)} if name == "messages" else {}
+            cells = as_the_endpoint_takes_it(cells, row[ENDPOINT])
         if "segment" in cells:
             cells |= _stretch(cells.pop("segment"))
         options = self._options(row) if row.get(OPTIONS) else {}
@@ -114,10 +116,7 @@ def requests_in(
 
 
 def _stretch(cell: Any) -> dict[str, Any]:
-    if isinstance(cell, str) and cell.startswith("(") and cell.endswith(")"):  # a tuple, as pandas writes it
-        cell = f"[{cell[1:-1]}]"
-    times = media_values(cell.tolist() if hasattr(cell, "tolist") else cell)
-    times = media_values(times[0]) if len(times) == 1 and isinstance(times[0], list) else times
+    times = segment_times(cell)
     if len(times) not in (0, 2) or any(isinstance(time, list) for time in times):
         raise InvalidRowError("bad_value", f"the segment must be one [start, end], not {cell!r:.60}")
     return dict(zip(("video_start", "video_end"), times, strict=False))

@@ -33,7 +33,7 @@ def check_readings(files: Sequence[InputFile], columns: Columns) -> None:
                     ("If it has that under another name", "rename the column"),
                     ("If its rows need none", "give it to a job of its own, as its only --input"),
                 )
-    for file in _sample(tables):
+    for file in [*_sample(tables), *_sample([file for file in files if file.entry.is_folder])]:
         check_file(file, columns, as_flag)
 
 

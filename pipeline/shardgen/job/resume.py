@@ -122,7 +122,7 @@ def _resume(
         flags = {name: flag(columns.named[name]) for name in sidecar_names(columns)}
         require_sidecars(list(media.values()), flags, columns.optional)
     manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
-    manifest.roots = roots
+    manifest.roots, manifest.location = roots, str(output.location)
     manifest.media_roots = sorted({*manifest.media_roots, *map(str, media_roots(spec.media_root, run.stores))})
     columns = replace(columns, roots=input_roots(spec.input, roots, run.stores))
     resumed = ResumeState(existing, manifest, record, list(tables), tables, listing, columns)
@@ -130,19 +130,18 @@ def _resume(
     for shard in existing.states.values():
         resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)
         resumed.outdated += shard.remove(lambda metadata: not record.made(metadata))
-    if not spec.keep_removed and (new := [source for source in tables if source not in manifest.files]):
-        _drop_replaced(run, resumed, new[0], output.location)
     media_shards = _known_media_shards(run, resumed, media, columns, others_running)
+    to_open = [source for source in tables if not _is_finished(run, existing, source, tables[source], cache)]
+    opened = map_requests(lambda source: inspect(tables[source], source), to_open, listed[0].location)
+    resumed.files = dict(zip(to_open, opened, strict=True))
+    changed = _compare_inputs(run, resumed, cache, may_defer)
+    if not spec.keep_removed and (new := [source for source in tables if source not in manifest.files] + changed):
+        _drop_replaced(run, resumed, new[0], output.location)
     for source in manifest.files.keys() - tables.keys() - media_shards.keys():  # no longer among the inputs
         if (source in resumed.replaced or not others_running) and not any(
             shard.saved for shard in existing.states_of(source)
         ):
             del manifest.files[source]
-
-    to_open = [source for source in tables if not _is_finished(run, existing, source, tables[source], cache)]
-    opened = map_requests(lambda source: inspect(tables[source], source), to_open, listed[0].location)
-    resumed.files = dict(zip(to_open, opened, strict=True))
-    _compare_inputs(run, resumed, cache, may_defer)
     for file in opened:
         manifest.add_file(file, spec.shard_rows)
     media_shards |= _new_media_shards(run, manifest, media, columns)
@@ -264,9 +263,9 @@ def _is_finished(
     )
 
 
-def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCache, may_defer: bool) -> None:
-    """Reads the files whose size or time is new, to see whether their results still hold."""
-    allowance, announced = COMPARED_AT_START_BYTES, False
+def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCache, may_defer: bool) -> list[str]:
+    """Reads the files whose size or time is new, to see whether their results still hold. Returns the changed ones."""
+    allowance, announced, changed = COMPARED_AT_START_BYTES, False, []
     for source, file in resumed.files.items():
         shards, known = resumed.output_state.states_of(source), resumed.output_state.manifest.files.get(source)
         saved = (saved.metadata for shard in shards for saved in shard.saved)
@@ -288,7 +287,9 @@ def _compare_inputs(run: RunContext, resumed: ResumeState, cache: VerificationCa
                 raise changed_error(file.location, f"there is a difference in rows {first} to {last}")
             resumed.outdated += [listed for shard in shards for listed in shard.remove(outdated.__contains__)]
             resumed.reasons.append(f"input {source} has changed")
+            changed.append(source)
         cache.save_if_due()
+    return changed
 
 
 def changed_error(location: Location, how: str) -> BadJobError:

@@ -72,6 +72,7 @@ class Manifest:
     inputs: list[str] = field(default_factory=list)  # as the latest run gave them
     roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
     media_roots: list[str] = field(default_factory=list)  # that any run was given
+    location: str = ""  # of this folder, in the latest run
     files: dict[str, ShardedFile] = field(default_factory=dict)  # by source
     next_number: int = 0
     borders: tuple[int, ...] = ()  # the next number after each entry that added shards
@@ -158,6 +159,8 @@ class Manifest:
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
         if wanted.media_roots != self.media_roots:
             yield "media_roots", wanted.media_roots
+        if wanted.location != self.location:
+            yield "location", wanted.location
         files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
         for source, sharded_file in wanted.files.items():
             if sharded_file != self.files.get(source):
@@ -175,6 +178,7 @@ class Manifest:
         self.job = JobRecord(**entry["job"], chat_format=entry.get("chat_format")) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.media_roots = entry.get("media_roots", self.media_roots)
+        self.location = entry.get("location", self.location)
         self.next_number = entry.get("next_number", self.next_number)
         self.borders = _up_to(entry.get("borders", self.borders), self.next_number)
         for source, sharded_file in entry.get("files", {}).items():

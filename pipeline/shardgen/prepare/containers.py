@@ -2,12 +2,18 @@
 
 import io
 import re
+import struct
 from typing import IO
 
 CUT = "it is cut off: its header says that it is longer"
 JOINED = "it is several files joined end to end; join them with ffmpeg's concat instead"
 MATROSKA = b"\x1a\x45\xdf\xa3"
 MAX_BOXES = 64
+# Where a header has its file's size, and how that is packed.
+STATED_SIZES = {
+    "flv": (rb"\x08filesize\0(.{8})", ">d"),
+    "asf": (rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", "<Q"),
+}
 
 
 def require_whole(stream: IO[bytes], form: str) -> None:
@@ -36,6 +42,9 @@ def require_whole(stream: IO[bytes], form: str) -> None:
     elif form == "avi" and (length := int.from_bytes(read(4, 4), "little")) not in (0, 2**32 - 1):
         end = 8 + length
         is_joined = re.fullmatch(rb"RIFF....AVI ", read(end + end % 2, 12), re.DOTALL) is not None
+    elif form in STATED_SIZES and (stated := re.search(STATED_SIZES[form][0], read(0, 4096), re.DOTALL)):
+        end = int(struct.unpack(STATED_SIZES[form][1], stated[1])[0]) or size
+        is_joined = end < size and read(end, 4)[:3] == read(0, 3)
     stream.seek(position)
     if end > size or is_joined:
         raise ValueError(JOINED if is_joined else CUT)

@@ -17,6 +17,7 @@ MEDIA_TYPES = ("image", "video")
 PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "input_image": "image"}
 PART_TYPES |= {"video_url": "video"}
 ROLES = {"developer": "system", "human": "user", "observation": "tool"} | dict.fromkeys(ANSWER_ROLES, "assistant")
+LAST_ROLES = ("user", "assistant", "system", "tool", "function", "ipython")
 # Keys of a message or a part that say nothing to a model: notes for a trainer or a server, and earlier thinking,
 # which templates leave out on purpose.
 NOTES = (
@@ -135,6 +136,9 @@ class _Builder:
         if first_user is None or (turns[-1].role == "assistant") != goes_on:
             problem = "messages must have a user turn, and end with the assistant's only under continue_final_message"
             raise InvalidRowError("bad_messages", problem)
+        if turns[-1].role not in LAST_ROLES:  # it may be a reference answer
+            problem = f"the last of the messages has the role {turns[-1].role:.40}; call it user or assistant"
+            raise InvalidRowError("bad_messages", problem)
         if self._fills_placeholders is not False:
             self._place_media([turn for turn in turns if turn.role != "assistant"])
         if any(self._spare.values()):
@@ -165,6 +169,10 @@ class _Builder:
         """Gives each placeholder its media. By default, one for a kind of media that the row lacks is text."""
         pieces = {id(text): self._split(text) for turn in turns for text in turn.texts if "<" in text}
         found = [kind for turn in turns for text in turn.texts for kind in pieces.get(id(text), [])[1::2]]
+        if self._spare["video"] and not self._spare["image"] and set(found) == {"image"}:  # as in LLaVA-Video's data
+            found = ["video"] * len(found)
+            for split in pieces.values():
+                split[1::2] = ["video"] * (len(split) // 2)
         in_parts = {part.kind for turn in turns for part in turn.parts if isinstance(part, MediaPart)}
         # Data sets put a placeholder at either end of a text, so there it stands for media that is missing.
         at_ends = {own[at] for own in pieces.values() for at, end in ((1, 0), (-2, -1)) if own[1:] and not own[end]}

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +34,9 @@ TURNS = {  # by EXIF orientation
 # Pillow brings these PNG values to 8 bits, but leaves their transparent colour as it was stored.
 PNG_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 GAP_BYTES = 256
+# Where these formats state their primaries and transfer function, which Pillow does not read.
+COLOUR_TAGS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
+COLOUR_TAGS_WITHIN_BYTES = 1 << 16
 # A JPEG is decoded at a half, a quarter or an eighth if that is still so many times as wide as it is wanted.
 # Its decoder's scaling is coarser than a resize, which then hides that.
 DRAFT_MARGIN = 1.4
@@ -76,6 +80,8 @@ def load_image(value: Any, policy: MediaPolicy, pixels_before: int = 0, fit: Fit
             _require_no_gap(stream)
         if image.format == "TIFF":
             _require_one_page(image)
+        if image.format in COLOUR_TAGS:
+            _read_colour_tags(image, stream, COLOUR_TAGS[image.format])
         if fit and image.format in ("JPEG", "MPO") and (size := fit.of(*image.size)):
             image.draft(None, (math.ceil(size[0] * DRAFT_MARGIN), math.ceil(size[1] * DRAFT_MARGIN)))
             seen = _as_seen(image)
@@ -134,6 +140,14 @@ def _require_no_gap(stream: IO[bytes]) -> None:
         if b"\xff\xd9" not in (data := stream.read())[max(0, data.rfind(b"\xff\xda")) :]:
             raise ValueError("it is cut off, and ends in zeros")
     stream.seek(position)
+
+
+def _read_colour_tags(image: Image.Image, stream: IO[bytes], pattern: bytes) -> None:
+    position, _ = stream.tell(), stream.seek(0)
+    tags = re.search(pattern, stream.read(COLOUR_TAGS_WITHIN_BYTES), re.DOTALL)
+    stream.seek(position)
+    if tags and (image.format == "PNG" or not image.info.get("icc_profile")):
+        image.info["nclx_profile"] = {"color_primaries": ord(tags[1]), "transfer_characteristics": ord(tags[2])}
 
 
 def _require_one_page(image: Image.Image) -> None:

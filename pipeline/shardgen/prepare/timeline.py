@@ -18,8 +18,8 @@ from shardgen.prepare.media import explain_unknown
 FALLBACK_RATE = 25
 # Beyond any clip's end, and far from overflowing a timestamp.
 FAR_FUTURE_S = 10**6
-# In a broadcast's format, a longer step between two frames is a new clock, as it is for FFmpeg's own tools.
-LONGEST_GAP_S = 10
+# In a broadcast's format, a longer step between two frames is a new clock. A shorter one is a gap in the recording.
+LONGEST_GAP_S = 60
 DISCONTINUOUS = 0x200  # FFmpeg's AVFMT_TS_DISCONT
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
@@ -46,8 +46,9 @@ class Timeline:
             self._origin = self._shown.time
             file_start = Fraction(self._container.start_time or 0, av.time_base)
             declared = Fraction(self._container.duration or 0, av.time_base)
+            own = self._seconds(self._video.duration or 0) or declared  # silence after the last frame is zeros too
             self.duration = self._find_end() - self._origin
-            if max(declared, self._video.frames * self._step) > self.duration + 1 and self._ends_in_zeros():
+            if max(own, self._video.frames * self._step) > self.duration + 1 and self._ends_in_zeros():
                 raise ValueError("it is cut off, and ends in zeros")
             if from_file_start and self._has_timestamps and file_start < self._origin:
                 self.duration, self._origin = self.duration + self._origin - file_start, file_start
@@ -148,16 +149,14 @@ class Timeline:
         Nothing is decoded.
         """
         last, count, has_jumped = None, 0, False
-        # Frames are stored out of order, but never by a second.
-        back, ahead = self._ticks(Fraction(1)), self._ticks(max(Fraction(LONGEST_GAP_S), 2 * self._step))
+        ahead = self._ticks(max(Fraction(LONGEST_GAP_S), 2 * self._step))
         for packet in self._container.demux(self._video):
             if packet.size and not packet.is_discard:
                 count += 1
                 stamp = packet.dts if packet.pts is None else packet.pts
                 if stamp is not None and last is not None:
-                    has_jumped |= (may_jump and stamp > last[0] + ahead) or (
-                        stamp < last[0] - (0 if packet.is_keyframe else max(back, self._ticks(16 * self._step)))
-                    )
+                    # Other frames than key frames are stored out of order.
+                    has_jumped |= (may_jump and stamp > last[0] + ahead) or (packet.is_keyframe and stamp < last[0])
                 if stamp is not None and (last is None or stamp > last[0]):
                     last = stamp, packet.duration or 0
         end = self._origin if last is None else self._seconds(last[0]) + (self._seconds(last[1]) or self._step)

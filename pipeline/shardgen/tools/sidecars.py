@@ -1,10 +1,12 @@
 """A text file beside each picture or clip, as training tools read captions."""
 
 import io
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError
@@ -43,6 +45,7 @@ class SidecarExport:
         self, published: PublishedResults, text: ExportText, statuses: Collection[str], keep_lines: bool
     ) -> None:
         self._published, self._text, self._statuses, self._keep_lines = published, text, statuses, keep_lines
+        _require_same_place(published)
         self._changed = ChangedMedia(published.output, published.manifest, published.cache)
         columns, names, files = published.columns, published.schema.names, published.manifest.files.values()
         fields = {field: columns.fields.get(field, "") for field in ("messages", *MEDIA_FIELDS)}
@@ -135,6 +138,18 @@ class SidecarExport:
                 path_of(part.value, part.kind) for part in build_conversation(Request(**cells), "any", None).media()
             ]
         return []
+
+
+def _require_same_place(published: PublishedResults) -> None:
+    """In a copy of a whole project, the manifest still names the original's files."""
+    before, now = published.manifest.location, published.output.location
+    for root in published.manifest.roots if before.startswith("/") and not now.origin else ():
+        copy = Path(os.path.normpath(Path(now.path, os.path.relpath(root, before))))
+        if root.startswith("/") and copy.exists() and copy.resolve() != Path(root).resolve():
+            raise BadJobError(
+                f"{now} was copied or moved from {before}, so its media could be in {root} or in {copy}. Run the job "
+                "again with the --input that you mean, which redoes nothing, and then export"
+            )
 
 
 def _write(media: Location, target: Location, content: bytes, overwrite: bool) -> tuple[str, Location]:

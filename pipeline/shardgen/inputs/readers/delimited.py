@@ -45,7 +45,8 @@ def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str |
     def in_encoding(encoding: str) -> Layout:
         with lines_of(location, entry, encoding) as lines:
             header = _find_header(list(islice(lines, HEADER_WITHIN_LINES)), names, suffix_of(location.name))
-        if value := next((cell for cell in header.cells if _is_media(cell) and cell not in names), None):
+        is_known = not set(map(folded, names)).isdisjoint(map(folded, header.cells))
+        if not is_known and (value := next(filter(_is_media, header.cells), None)):
             raise ValueError(
                 f"its first line has {shown(value):.80}, so it is no header; add one, with image or video above that"
             )
