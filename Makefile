@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-lowest lint pins tools schema simulate gpu-wheels gpu-check
+.PHONY: install demo test test-slow test-lowest lint pins tools schema docs simulate gpu-wheels gpu-check
 
 install: .venv/installed
 
@@ -42,6 +42,9 @@ tools: .venv/tools/installed
 
 schema: install
 	$(BIN)/python -m shardgen.monitoring.event_types > pipeline/shardgen/events.schema.json
+
+docs: schema
+	$(BIN)/python docs/generate.py
 
 demo: install
 	$(BIN)/python jobs/demo.py
@@ -84,7 +87,7 @@ simulate: install .venv/kernel-packages
 WHEELS ?= .wheels
 WHEELS_PYTHON ?= 3.12
 WHEELS_PACKAGES := annotated-types braceexpand chardet einops fla-core flash-linear-attention greenlet pillow-heif pydantic \
-	pydantic-core structlog typing-extensions typing-inspection
+	pydantic-core typing-extensions typing-inspection
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(WHEELS_PYTHON) --dest $(WHEELS) \

@@ -19,8 +19,8 @@ from random_models import byte_tokenizer, chat_template, save_without_weights
 from workloads import WORKLOADS, write_shard
 
 from shardgen import JobSpec
-from shardgen.tools import cost
-from shardgen.tools.plan import make_plan
+from shardgen.tools.plan import cost
+from shardgen.tools.plan.plan import make_plan
 
 PROMPT_TOKENS, OUTPUT_TOKENS, ROWS = 150, 1024, 10**6
 # Layers, hidden size, MLP width, heads, rows in flight, GPUs, and the best output tokens a second for each GPU.

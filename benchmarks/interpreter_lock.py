@@ -18,17 +18,22 @@ import torch
 from random_models import MODELS, save_without_weights
 from workloads import jpegs
 
-from shardgen import Request
 from shardgen.kernels.process import tune_process
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
+from shardgen.media.opening import RowMedia
 from shardgen.models.loading import ModelName, load_meta_model
 from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.programs.precedence import resolve
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
+from shardgen.types.conversation import Conversation, Turn
+from shardgen.types.media import MediaRef
+from shardgen.types.request import GenerationRequest
 
 SECONDS = 4
 PICTURES = 400
+PARAMS = resolve(GeneratorSettings())
 
 
 def launches_a_second() -> float:
@@ -41,14 +46,20 @@ def launches_a_second() -> float:
     return count / SECONDS
 
 
-def beside_threads(count: int, prepare: Callable[[int, Request], Any], cores: set[int]) -> tuple[float, float]:
+def request_of(*parts: str | MediaRef) -> GenerationRequest:
+    return GenerationRequest("", Conversation([Turn("user", list(parts))]), PARAMS)
+
+
+def beside_threads(count: int, prepare: Callable[..., Any], cores: set[int]) -> tuple[float, float]:
     """The engine's launches a second, and the pictures a second."""
     stop, done, pictures = threading.Event(), [], cycle(jpegs(PICTURES))
 
     def work() -> None:
         os.sched_setaffinity(0, cores)
         while not stop.is_set():
-            done.append(prepare(0, Request("Describe this image.", image=next(pictures))).length)
+            done.append(
+                prepare([request_of(MediaRef("image", next(pictures)), "Describe this image.")], RowMedia())[0].length
+            )
 
     threads = [threading.Thread(target=work) for _ in range(count)]
     for thread in threads:
@@ -70,20 +81,20 @@ def main(model: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         loaded = load_meta_model(ModelName(str(save_without_weights(model, Path(folder)))), torch.bfloat16)
     preparer, pictures = Preparer(loaded, GeneratorSettings(), Stores()), jpegs(PICTURES)
-    preparer.prepare(0, Request("Warm up.", image=pictures[0]))
+    preparer.prepare(request_of(MediaRef("image", pictures[0]), "Warm up."))
     started = time.perf_counter()
     for number in range(1000):
-        preparer.prepare(0, Request(f"A row of text alone, number {number}."))
+        preparer.prepare(request_of(f"A row of text alone, number {number}."))
     click.echo(f"a row of text alone takes {time.perf_counter() - started:.2f} ms")
     first, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    setup = HelperConfig(ModelInputs.of(loaded), GeneratorSettings(), 0, 0)
+    setup = HelperConfig(ModelInputs.of(loaded), GeneratorSettings(), PARAMS, 0)
     (processes := MediaProcesses(setup, False, print, InFlightRows())).wait_until_ready()
     os.sched_setaffinity(0, {first})
     alone = launches_a_second()
     click.echo(f"{'preparing in':14}{'pictures/s':>12}{'engine speed':>14}{'ms lost a picture':>19}")
     for count in (1, 16):
-        for name, prepare in (("threads", preparer.outcome), ("processes", processes.outcome)):
+        for name, prepare in (("threads", preparer.outcomes), ("processes", processes.outcomes)):
             launches, rate = beside_threads(count, prepare, set(others))
             speed = launches / alone
             click.echo(f"{f'{count} {name}':14}{rate:12.1f}{speed:14.0%}{1000 * (1 - speed) / rate:19.1f}")

@@ -63,7 +63,7 @@ def main(kind: str, rows: int | None, model: str, runs: int, vllm: str | None) -
     seconds = {name: statistics.median(end["generation_s"] for end in own) for name, own in ends.items()}
     figures = {
         "prompt_tokens_a_row": round(ends["ours"][0]["prompt_tokens"] / len(prompts)),
-        "seconds": {name: [round(end["generation_s"], 2) for end in own] for name, own in ends.items()},
+        "seconds": {name: [end["generation_s"] for end in own] for name, own in ends.items()},
         "completion_tokens": {name: own[0]["completion_tokens"] for name, own in ends.items()},
     }
     if "one_token" in seconds:

@@ -95,7 +95,7 @@ KINDS = {
 @click.command(help=__doc__)
 @click.argument("kind", type=click.Choice(list(KINDS)))
 @click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--rows", type=click.IntRange(1), help="Default: as in docs/performance.md.")
+@click.option("--rows", type=click.IntRange(1), help="Default: as in docs/development/benchmarks.md.")
 @click.option("--seed", default=0, show_default=True)
 def main(kind: str, path: Path, rows: int | None, seed: int) -> None:
     make_rows, default_rows, settings = KINDS[kind]

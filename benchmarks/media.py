@@ -4,14 +4,12 @@ python benchmarks/media.py
 """
 
 import io
-import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
 import av
@@ -21,10 +19,11 @@ from PIL import Image
 from skimage import data
 
 from shardgen.kernels.machine import usable_cores
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.reach import Reach
-from shardgen.prepare.video import Sampling, load_video
+from shardgen.media.opening import MediaPolicy
+from shardgen.media.reach import Reach
+from shardgen.media.video import FrameSampling, load_video
 from shardgen.stores.location import Stores
+from shardgen.types.media import MediaRef
 
 IMAGES, LARGE_SIZE = 1000, (4032, 3024)
 RATE, KEY_FRAME_SECONDS, SIZE = 25, 2, (640, 480)
@@ -54,15 +53,17 @@ def qwen_outline():
 
 
 def prepare_images():
-    from shardgen import Request
+    from shardgen.inputs.rows import row_of
     from shardgen.llm import prefetch
-    from shardgen.llm.llm import MAX_WINDOW_BYTES, MIN_WINDOW_ROWS
-    from shardgen.prepare.preparer import Preparer
-    from shardgen.records import Item
+    from shardgen.llm.preparation import Preparation
+    from shardgen.programs.asks import AskEach
+    from shardgen.programs.driver import drive
+    from shardgen.programs.precedence import Precedence
     from shardgen.settings import GeneratorSettings
+    from shardgen.tools.plan.dry_run import DryRun
 
-    preparer = Preparer(qwen_outline(), settings := GeneratorSettings(), stores := Stores())
-    stages = prefetch.Stages(preparer.outcome, preparer.links_of, settings, stores, 1 << 30)
+    preparation = Preparation(qwen_outline(), settings := GeneratorSettings(prompt="Describe it."), Stores())
+    program = AskEach(Precedence(settings), takes_media=True)
     files = []
     for photo in photos():
         photo.save(buffer := io.BytesIO(), "JPEG", quality=90)
@@ -71,13 +72,10 @@ def prepare_images():
         speeds, prefetch.MAX_THREADS = [], threads
         for _ in range(3):
             # Bytes after the end marker make each file another, so that nothing can be reused.
-            requests = (Request("Describe it.", image=files[n % len(files)] + b"%d" % n) for n in range(IMAGES))
-            items, done, started = itertools.starmap(Item, enumerate(requests)), 0, time.perf_counter()
-            with closing(prefetch.Prefetcher(items, stages, MIN_WINDOW_ROWS, MAX_WINDOW_BYTES["cpu"])) as prefetcher:
-                while done < IMAGES:
-                    if window := prefetcher.take(timeout=60):
-                        assert not window.refused and not window.error
-                        done += len(window.requests)
+            rows = (row_of(n, {"image": files[n % len(files)] + b"%d" % n}) for n in range(IMAGES))
+            started = time.perf_counter()
+            for finished in drive(DryRun(preparation, len), program, rows):
+                assert finished.answers[""].verdict.status == "ok"
             speeds.append(IMAGES / (time.perf_counter() - started))
         speed = statistics.median(speeds)
         print(json.dumps({"threads": threads, "images_per_second": round(speed), "a_core": round(speed / threads)}))
@@ -100,6 +98,7 @@ def prepare_large_photos():
     torch.set_num_threads(1)
     loaded, settings = qwen_outline(), GeneratorSettings(max_new_tokens=1)
     from support.oracle import chat_inputs
+    from support.preparing import generation_request
 
     loaded.model.config.text_config.max_position_embeddings = 4096
     preparer, size = Preparer(loaded, settings, Stores()), {"shortest_edge": 65536, "longest_edge": 1280 * 32 * 32}
@@ -109,8 +108,9 @@ def prepare_large_photos():
         Image.fromarray(mosaic).save(file := io.BytesIO(), "JPEG", quality=90)
         ours, theirs = [], []
         for number in range(9):
+            request = Request("Describe it.", image=file.getvalue() + b"%d" % number)
             started = time.perf_counter()
-            prepared = preparer.prepare(0, Request("Describe it.", image=file.getvalue() + b"%d" % number))
+            prepared = preparer.prepare(generation_request(request, max_new_tokens=1))
             between = time.perf_counter()
             expected = chat_inputs(loaded.processor, "Describe it.", [Image.open(file)], size=size)["pixel_values"]
             ours.append(between - started), theirs.append(time.perf_counter() - between)
@@ -146,7 +146,7 @@ def sample_clip(path):
     before, seconds = psutil.Process().memory_info().rss, []
     for _ in range(9):
         started = time.perf_counter()
-        load_video(path, MediaPolicy(Reach(Stores().at("."))), Sampling(1, 8))
+        load_video(MediaRef("video", path=path), MediaPolicy(Reach(Stores().at("."))), FrameSampling(1, 8))
         seconds.append(time.perf_counter() - started)
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     figures = {"seconds": round(statistics.median(seconds), 3), "peak_added_mb": round((peak - before) / 1e6)}

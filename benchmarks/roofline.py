@@ -19,7 +19,7 @@ from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_meta_model
 from shardgen.models.vision.base import VisionInput
-from shardgen.tools.cost import GPUS
+from shardgen.tools.plan.cost import GPUS
 
 H200 = GPUS["H200"]
 BYTES_A_SECOND, OPERATIONS_A_SECOND = H200.terabytes_a_second * 1e12, H200.teraflops * 1e12

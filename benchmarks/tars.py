@@ -34,12 +34,12 @@ def write_tar(path: Path, number: int, samples: int) -> None:
                 archive.addfile(header, io.BytesIO(data))
 
 
-def samples_per_second(paths: list[Path]) -> float:
+def reading_speed(paths: list[Path]) -> dict[str, int]:
     from shardgen import JobSpec
     from shardgen.inputs.columns import Columns
     from shardgen.inputs.files import inspect_file
     from shardgen.inputs.hashing import RowHash
-    from shardgen.inputs.requests import requests_in
+    from shardgen.inputs.rows import rows_in
     from shardgen.outputs.schema import input_columns, unify_schema
     from shardgen.stores.location import Stores
 
@@ -52,8 +52,8 @@ def samples_per_second(paths: list[Path]) -> float:
         for first, batch in file.batches():
             digest.add(batch)
             input_columns(batch, first, file, columns, schema)
-            rows += sum(len(request.images) for request in requests_in(batch, range(len(batch)), file, columns))
-    return rows / (time.perf_counter() - started)
+            rows += sum(len(row.media) for row in rows_in(batch, range(len(batch)), file, columns))
+    return {"samples": rows, "samples_per_second": round(rows / (time.perf_counter() - started))}
 
 
 @click.command(help=__doc__)
@@ -69,7 +69,7 @@ def main(tars: int, samples: int) -> None:
             write_tar(path, number, samples)
         cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, [min(cores)])
-        click.echo(json.dumps({"samples_per_second": round(samples_per_second(paths))}))
+        click.echo(json.dumps(reading_speed(paths)))
         os.sched_setaffinity(0, cores)
         flags = [f"--model={tiny.save(Path(folder, 'model'), *tiny.smolvlm())}", "--prompt-template={txt}"]
         flags += ["--max-new-tokens=1", "--processor-option=do_image_splitting=false"]

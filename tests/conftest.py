@@ -37,15 +37,15 @@ def every_event_follows_the_schema():
     assert not set(violations)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def the_device_lags(monkeypatch):
-    """As a busy GPU does, so that in this process the host is a step ahead. Commands run with a CPU's own timing."""
+    """As a busy GPU does, so that the host is a step ahead. A CPU has each step's tokens at once."""
     monkeypatch.setattr(Download, "is_ready", lambda self: False)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def windows_fill(monkeypatch):
-    """So that which rows run together does not depend on how busy the machine is."""
+    """For tests of which rows run together, which otherwise depends on how busy the machine is."""
     monkeypatch.setattr(prefetch, "FILLING_S", 30)
 
 
@@ -59,8 +59,11 @@ def smolvlm_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("smolvlm"), *tiny.smolvlm())
 
 
-@pytest.fixture(params=["continuous", "padded"])
+@pytest.fixture(params=["continuous", "lagging", "padded"])
 def engine(request):
+    if request.param == "lagging":
+        request.getfixturevalue("the_device_lags")
+        return "continuous"
     return request.param
 
 

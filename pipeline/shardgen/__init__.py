@@ -4,19 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardgen.api.generator import Generator
     from shardgen.executors.launch import run_job
-    from shardgen.llm.generator import Generator
-    from shardgen.records import Request, Result
     from shardgen.settings import JobSpec
+    from shardgen.types.answer import Result
+    from shardgen.types.request import Request
 
 __all__ = ["Generator", "JobSpec", "Request", "Result", "run_job"]
 
 # Imported on first use, so that `shardgen --help` does not wait for torch.
 _HOMES = {
-    "Generator": "llm.generator",
+    "Generator": "api.generator",
     "JobSpec": "settings",
-    "Request": "records",
-    "Result": "records",
+    "Request": "types.request",
+    "Result": "types.answer",
     "run_job": "executors.launch",
 }
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Literal
 
-# Output folders store these codes, and docs/results.md lists them. Add codes, but never rename one.
+# Output folders store these codes, and docs/reference/results.md lists them. Add codes, but never rename one.
 Cause = Literal[
     "bad_line",
     "bad_value",

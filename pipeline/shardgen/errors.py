@@ -4,7 +4,7 @@ import difflib
 import errno
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import TextIO
@@ -72,6 +72,11 @@ class InvalidRowError(Exception):
         self.cause = cause
 
 
+def unfit_options(error: BadJobError) -> InvalidRowError:
+    """What would be the job's fault in its settings is only the row's in that row's options."""
+    return InvalidRowError("bad_value", f"the request's options cannot be followed: {error}")
+
+
 @contextmanager
 def row_guard(cause: Cause, problem: str) -> Iterator[None]:
     """For all code that touches a row's content. Whatever that makes it raise costs the row, and not the job."""
@@ -104,14 +109,32 @@ def is_transient(error: BaseException) -> bool:
 
 
 def http_status(error: BaseException) -> int:
-    return int(getattr(getattr(error, "response", None), "status_code", 0))
+    """Of the HTTP response behind an error or its causes, whichever library raised it. 0 if there is none."""
+    for cause in exception_chain(error):
+        if isinstance(response := getattr(cause, "response", None), Mapping):
+            found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+        else:
+            found = [
+                getattr(one, name, None) for one in (cause, response) for name in ("status_code", "status", "code")
+            ]
+        if status := next((status for status in found if isinstance(status, int) and 100 <= status < 600), 0):
+            return status
+    return 0
 
 
-def is_transient_download_fault(error: BaseException) -> bool:
-    status = http_status(error)
-    # By name, since the hub's HTTP library differs between its releases.
-    unreachable = any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(error).__mro__)
-    return unreachable or status == 429 or status >= 500 or is_transient(error)
+def is_transient_status(status: int) -> bool:
+    """Whether the same HTTP request may succeed later. Stores, hubs and media hosts all follow this rule."""
+    return status >= 500 or status in (408, 429)
+
+
+def transient_download_fault(error: BaseException) -> BaseException | None:
+    """The cause of a failed download, if another try may succeed."""
+    for cause in exception_chain(error):
+        # By name, since the hub's HTTP library differs between its releases.
+        unreachable = any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(cause).__mro__)
+        if unreachable or is_transient(cause):
+            return cause
+    return error if is_transient_status(http_status(error)) else None
 
 
 def exception_chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,15 +8,17 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from shardgen.api.generator import StreamingGenerator, as_result
 from shardgen.errors import BadJobError, JobError, suggestion
-from shardgen.llm.generator import StreamingGenerator
-from shardgen.records import FAILED, Request
+from shardgen.types.answer import FAILED
+from shardgen.types.params import REQUEST_OPTIONS, SAMPLING, GenerationParams
+from shardgen.types.request import Request
 
 __all__ = ["EndpointHandler"]
 
 SWITCHES = {"use_mtp": True, "do_sample": True, "raw": False}
 DEFAULTS = {"max_new_tokens": 200, "temperature": 0.7}
-OPTIONAL = ("top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+OPTIONAL = [name for name in GenerationParams.in_group(SAMPLING) if name in REQUEST_OPTIONS]
 
 
 class EndpointHandler:
@@ -47,11 +49,9 @@ class EndpointHandler:
         settings = self._generator.settings_with({"seed": secrets.randbits(63), **DEFAULTS, **given, "raw": raw})
         if not do_sample:
             settings = settings.model_copy(update={"temperature": 0})
-        if not use_mtp:
-            settings = settings.model_copy(update={"drafter": "none"})
 
         started = time.perf_counter()
-        ((_, result, _),) = self._generator.outputs(_request(inputs), settings, is_abandoned=is_abandoned)
+        result = as_result(self._generator.answer(_request(inputs), settings, use_mtp, is_abandoned=is_abandoned), None)
         seconds = time.perf_counter() - started
         if result.status in FAILED:
             raise (BadJobError if result.status == "invalid" else JobError)(result.error)

@@ -13,9 +13,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
 
 from shardgen.errors import is_utf8
-from shardgen.records import MAX_ASKS
 
-MAX_CHOICES = 1000
+MAX_ASKS, MAX_CHOICES = 64, 1000
 
 
 @dataclass(frozen=True)
@@ -192,7 +191,7 @@ def _read_schema(value: Any) -> Any:
 
 Encodable = Annotated[str, AfterValidator(_encodable)]
 Text = Annotated[Encodable, AfterValidator(_not_blank)]
-Location = Annotated[Text, BeforeValidator(_path_text)]
+PathText = Annotated[Text, BeforeValidator(_path_text)]
 NotEmpty = BeforeValidator(_one_or_more)
 Repeatable = BeforeValidator(_listed)
 Asks = Annotated[dict[str, dict[str, Any]], BeforeValidator(parse_asks)]

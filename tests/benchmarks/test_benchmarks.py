@@ -48,8 +48,8 @@ def test_the_simulator_runs_a_job(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     from simulate import simulate
 
-    speed, steps = simulate("qwen-moe-captions", tmp_path, 8, (), tiny=True)
-    assert speed > 0 and sum(step["finished"] for step in steps) == 8
+    _, steps = simulate("qwen-moe-captions", tmp_path, 8, (), tiny=True)
+    assert sum(step["finished"] for step in steps) == 8
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B-FP8", "Qwen3.5-9B-FP8", "Gemma-4-31B"])
@@ -96,17 +96,22 @@ def test_the_overhead_shard_brings_a_model_that_runs_to_the_token_limit(tmp_path
 def test_the_url_benchmark_runs():
     """These rows are too few to have one that hangs, which would take half a minute."""
     *runs, ratio = map(json.loads, run("urls.py", "--rows", "30").splitlines())
-    assert [one["hanging"] for one in runs] == [0, 0] and ratio["speed_kept"] > 0
+    before, after = (one["live_rows_per_second"] for one in runs)
+    assert [one["hanging"] for one in runs] == [0, 0] and ratio["speed_kept"] == round(after / before, 3)
 
 
 def test_the_tar_benchmark_runs():
     speed, *memory = map(json.loads, run("tars.py", "--tars", "1", "--samples", "8").splitlines())
-    assert speed["samples_per_second"] > 0 and [one["rows"] for one in memory[:2]] == [8, 80]
+    assert speed["samples"] == 80 and [one["rows"] for one in memory[:2]] == [8, 80]
+    assert memory[2]["memory_ratio"] == pytest.approx(memory[1]["peak_mb"] / memory[0]["peak_mb"], abs=0.02)
 
 
 def test_the_label_benchmark_runs(tmp_path):
     model = tiny.save(tmp_path, *tiny.text_model(max_position_embeddings=2048))
-    assert json.loads(run("labels.py", "choice", "--rows=2", "--runs=1", f"--model={model}"))["time_over_one_token"] > 0
+    figures = json.loads(run("labels.py", "choice", "--rows=2", "--runs=1", f"--model={model}"))
+    (ours,), (one_token,) = figures["seconds"]["ours"], figures["seconds"]["one_token"]
+    assert figures["time_over_one_token"] == round(ours / one_token, 3)
+    assert figures["completion_tokens"]["one_token"] == 2 and figures["prompt_tokens_a_row"] > 885
 
 
 def test_the_estimate_is_checked_against_each_published_figure():

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from shardgen import JobSpec
 from shardgen.cli.main import main
-from shardgen.cli.options import GROUPS
 from shardgen.executors import launch
+from shardgen.settings import GROUPS
 
 REQUIRED = ["--input", "in", "--output", "out", "--model", "m"]
 JOB_FILES = sorted(Path(__file__).parents[2].glob("jobs/*.toml"))
@@ -118,7 +118,7 @@ def test_check_names_each_missing_piece():
 
 
 def test_help_is_grouped_and_whole():
-    assert sorted(" ".join(GROUPS.values()).split()) == sorted(JobSpec.model_fields)
+    assert sorted(name for title in GROUPS for name in JobSpec.in_group(title)) == sorted(JobSpec.model_fields)
     text = CliRunner().invoke(main, ["run", "--help"]).stdout
     assert re.findall(r"^  (--[\w-]+)", text, re.M)[:5] == [
         "--input",

@@ -103,7 +103,7 @@ def test_the_endpoint_handler(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_recipe_for_inference_endpoints_answers_over_http(llama_folder):
-    page = (Path(__file__).parents[2] / "docs/generation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/endpoints.md").read_text()
     arguments = re.search(r"\| container arguments \| `(.*?)`", page)[1]
     for old, new in (("/repository", llama_folder), ("0.0.0.0", "127.0.0.1"), ("8080", "0")):
         arguments = arguments.replace(old, new)

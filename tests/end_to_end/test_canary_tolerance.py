@@ -13,7 +13,7 @@ from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_model
 from shardgen.prepare.warmup import SAMPLE_TEXT
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 pytestmark = pytest.mark.slow
 

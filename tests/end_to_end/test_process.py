@@ -1,5 +1,6 @@
 """What only a real process shows: terminals, signals and standard output."""
 
+import io
 import json
 import os
 import pty
@@ -8,8 +9,9 @@ from contextlib import suppress
 
 import pyarrow.parquet as pq
 
+from shardgen.monitoring.terminal import TerminalView
 from support import faults
-from support.jobs import COMMAND, write_shard
+from support.jobs import COMMAND, put, write_shard
 from support.media import encoded, picture
 
 
@@ -37,6 +39,19 @@ def test_a_terminal_gets_a_summary_and_no_json(tmp_path, llama_folder):
     assert b"[bold]a.parquet row 2: invalid" in screen and b"1 invalid." in screen and b"Results are in" in screen
     assert b" rows/s, " in screen and b"  [bold]a.parquet:0: " in screen
     assert f"shardgen report {tmp_path}/out".encode() in screen and b"shardgen export " in screen
+
+
+def test_the_summary_of_a_folder_has_each_ask_and_names_its_export(job, tmp_path, smolvlm_folder, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    put(tmp_path / "in", {"a.png": encoded(picture())})
+    view = TerminalView(screen := io.StringIO())
+    job(view, model=smolvlm_folder, ask={"short": "Say it.", "long": "Say more."}, max_new_tokens=2)
+    view({"event": "library_warning", "level": "warning", "message": "chatter"})
+    lines = screen.getvalue().splitlines()
+    answers = [line for line in lines if line.startswith(("  a.png short: ", "  a.png long: "))]
+    assert len(answers) == 2 and all(line.endswith("[cut off]") for line in answers)
+    assert lines[-1].endswith(f"shardgen export {tmp_path}/out --format txt")
+    assert "--retry-failed" in screen.getvalue().split() and all(len(line) <= 60 for line in lines[:-3])
 
 
 def test_what_a_terminal_cannot_encode_is_escaped(tmp_path, llama_folder):

@@ -16,11 +16,14 @@ from shardgen.models import families
 from shardgen.models.backend import Backend
 from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
+from shardgen.programs.precedence import resolve
 from shardgen.settings import GeneratorSettings
 from support import tiny
 from support.families import FAMILIES
 from support.gpu import call_again
 from support.jobs import Events, write_shard
+
+pytestmark = pytest.mark.usefixtures("windows_fill", "the_device_lags")
 
 
 class StandIn(Kernels):
@@ -254,7 +257,7 @@ def test_preparing_in_threads_is_a_slow_path_too(monkeypatch):
     monkeypatch.setattr(llm, "MediaProcesses", None)
     settings, hooks = GeneratorSettings(require_fast_kernels=True), llm.RuntimeHooks(may_use_processes=True)
     with pytest.raises(UnfitMachineError, match="prepared in threads"):
-        llm.LLM(LoadedModel(*tiny.smolvlm()), settings, Events(), hooks)
+        llm.LLM(LoadedModel(*tiny.smolvlm()), settings, [resolve(settings)], Events(), hooks)
 
 
 def test_the_canary_reaches_the_largest_tile_of_experts_in_16_bits(start, monkeypatch):

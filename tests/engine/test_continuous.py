@@ -10,25 +10,14 @@ from hypothesis import strategies as st
 
 from shardgen.engine import continuous, sizing
 from shardgen.engine.choices import Choices
-from shardgen.engine.first_batch import first_batch_rows
-from shardgen.engine.output import SamplingParams
 from shardgen.engine.planner import Limits
-from shardgen.engine.prefixes import find_prefixes
-from shardgen.engine.sequence import Sequence
 from shardgen.engine.sizing import CacheMemory
-from shardgen.records import Branch, MediaPlaceholder, PreparedRequest
+from shardgen.types.prepared import Branch, MediaPlaceholder, PreparedRequest, SamplingParams
 from support import paged_fake
 from support.paged_fake import MIN_SLIDING_PAGES, PAGE, PagedFake, alone, request, run
 
 shapes = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 25), st.booleans()), min_size=1, max_size=30)
-any_limits = st.builds(
-    Limits,
-    st.integers(1, 12),
-    st.integers(1, 200),
-    st.floats(1, 4),
-    pad_batch_power2=st.booleans(),
-    first_batch_tokens=st.none() | st.integers(1, 60),
-)
+any_limits = st.builds(Limits, st.integers(1, 12), st.integers(1, 200), st.floats(1, 4))
 
 
 @given(shapes, any_limits, st.integers(1, 60), st.integers(1, 30), st.integers(MIN_SLIDING_PAGES, 30), st.booleans())
@@ -106,59 +95,21 @@ def test_a_shared_prefix_is_prefilled_once_also_across_windows():
         decoder,
         window=4,
     )
-    assert sum(tokens for _, tokens, _ in decoder.steps) == 50 + 12
+    assert sum(tokens for _, tokens in decoder.steps) == 50 + 12
 
 
 def test_new_rows_join_while_others_are_decoding():
     decoder = PagedFake(lags=False)
     run([request(key, 5, 20) for key in range(40)], Limits(4, 100, 2), 100, decoder)
-    mixed = [(rows, tokens) for rows, tokens, _ in decoder.steps if rows < tokens < 5 * rows]
-    last_prefill = max(index for index, (rows, tokens, _) in enumerate(decoder.steps) if tokens > rows)
-    assert mixed and {rows for rows, _, _ in decoder.steps[:last_prefill]} == {4}
+    mixed = [(rows, tokens) for rows, tokens in decoder.steps if rows < tokens < 5 * rows]
+    last_prefill = max(index for index, (rows, tokens) in enumerate(decoder.steps) if tokens > rows)
+    assert mixed and {rows for rows, _ in decoder.steps[:last_prefill]} == {4}
 
 
 def test_a_high_limit_reserves_only_the_pages_of_a_typical_output():
     decoder = PagedFake()
     run([request(key, 3, 10_000) for key in range(8)], Limits(8, 100, 2), 8 * 66, decoder)
     assert decoder.steps[0][0] == 8
-
-
-def test_shape_padding_fixes_a_prefills_token_count():
-    decoder, limits = PagedFake(), Limits(8, 100, 2, padding_multiple=8, pad_batch_power2=True)
-    _, events = run([request(key, 5 + key, 1) for key in range(3)], limits, 100, decoder)
-    assert decoder.steps == [(3, 18, 32)]
-    (event,) = events
-    assert (event["batch_size"], event["padded_batch_size"], event["input_width"]) == (3, 4, 8)
-
-
-def test_with_a_fixed_row_count_groups_wait_until_they_can_be_full():
-    limits = Limits(12, 1000, 2, fixed_batch_size=8)
-    _, events = run([request(key, 5, 20) for key in range(40)], limits, 100, PagedFake())
-    assert [event["batch_size"] for event in events] == [8] * 5
-
-
-@pytest.mark.parametrize(("rows", "first"), [(100, 3), (10, 10)])
-def test_a_few_rows_go_first_unless_the_job_is_too_small_to_afford_it(rows, first):
-    decoder, requests = PagedFake(lags=False), [request(key, 10, 9) for key in range(rows)]
-    run(requests, Limits(50, 1000, 2, first_batch_tokens=35), 1000, decoder, sliding_pages=1000)
-    sizes, shortest = [size for size, _, _ in decoder.steps], min(len(alone(own)) for own in requests[-first:])
-    assert sizes[:shortest] == [first] * shortest and max(sizes) == min(rows, 50)
-
-
-def test_the_opening_counts_a_shared_prefix_or_picture_once():
-    def first_rows(prefix, picture):
-        marks = [[MediaPlaceholder(0, 1, bytes([picture(key)] * 8))] for key in range(200)]
-        rows = [
-            PreparedRequest(key, [0, *[prefix(key)] * 39, key, 0], 1, {"": torch.ones(1)}, placeholders=marks[key])
-            for key in range(200)
-        ]
-        pairs = zip(rows, find_prefixes(rows), strict=True)
-        sequences = [Sequence.of(row, SamplingParams(frozenset()), prefix) for row, prefix in pairs]
-        return first_batch_rows(sequences, 200, lambda request: 100)
-
-    assert first_rows(int, int) == 1  # 142 each
-    assert first_rows(int, lambda key: 0) == 2  # 100, and 42 each
-    assert first_rows(lambda key: 0, lambda key: 0) == 30  # 140, and 2 each
 
 
 @pytest.fixture
@@ -194,7 +145,7 @@ def test_one_oom_in_a_mixed_step_costs_one_split_and_no_step_passes_the_budget(e
     failed, decoder = [], PagedFake(fault, recurrent)
     _, events = run([request(key, 20, 30) for key in range(64)], Limits(64, 160, 2), 2000, decoder, sliding_pages=500)
     assert [event["stage"] for event in events.named("oom_split")] == ["prefill"]
-    assert max(rows for rows, _, _ in decoder.steps[failed[0] :]) == 64
+    assert max(rows for rows, _ in decoder.steps[failed[0] :]) == 64
 
 
 def test_a_prompt_that_runs_out_of_memory_alone_goes_in_shorter_chunks(monkeypatch):
@@ -210,7 +161,7 @@ def test_a_prompt_that_runs_out_of_memory_alone_goes_in_shorter_chunks(monkeypat
 
 def test_rows_are_admitted_by_free_memory_so_none_is_prefilled_twice(endless):
     run([request(key, 8, 33) for key in range(30)], Limits(64, 1000, 2), 100, decoder := PagedFake())
-    assert max(rows for rows, _, _ in decoder.steps) == 10 and sum(decoder.tried) == 30 * 40
+    assert max(rows for rows, _ in decoder.steps) == 10 and sum(decoder.tried) == 30 * 40
 
 
 def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
@@ -220,7 +171,7 @@ def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
     requests = [request(key, 4 if key < 40 else 56, 4) for key in range(80)]
     _, events = run(requests, Limits(40, 1000, 2), 100, decoder, 40, 20, memory=CacheMemory(decoder, 122, 40, 99))
     resized = [(event["batch_size"], event["cache_tokens"] // PAGE) for event in events.named("cache_resized")]
-    assert resized == [(30, 60), (6, 100)] and max(rows for rows, _, _ in decoder.steps) == 30
+    assert resized == [(30, 60), (6, 100)] and max(rows for rows, _ in decoder.steps) == 30
 
 
 @given(
@@ -234,7 +185,7 @@ def test_memory_is_divided_anew_when_the_lengths_change(endless, monkeypatch):
 def test_branches_and_log_probabilities_do_not_depend_on_the_schedule(rows, paths, limits, setup, chance, seed):
     (pages, sliding, recurrent, drafts), rng = setup, random.Random(seed)
     choices = Choices([[path] for path in paths], [[paged_fake.END]] * len(paths))
-    params, requests = SamplingParams(frozenset([paged_fake.END]), logprobs=0), []
+    params, requests = SamplingParams(frozenset([paged_fake.END]), logprobs_top=0), []
     for key, (start, length, is_scored) in enumerate(rows):
         row = PreparedRequest(key, [100] * 17 * start + [200 + key] * length, 6, params=params)
         requests += map(row.as_branch, choices.branches if is_scored else [Branch(n, 3) for n in range(3)])
@@ -269,5 +220,5 @@ def test_a_requests_branches_compute_and_encode_its_prompt_once(recurrent, batch
             for key in range(rows)
         )
         decoder, requests = PagedFake(recurrent=recurrent), [row.as_branch(one) for row in marked for one in branches]
-        run(requests, Limits(batch_size, 500, 2, first_batch_tokens=50), 900, decoder, sliding_pages=900)
+        run(requests, Limits(batch_size, 500, 2), 900, decoder, sliding_pages=900)
         assert sum(decoder.tried) == rows * (length + own_tokens) and sorted(decoder.embedded) == list(range(rows))

@@ -13,7 +13,10 @@ from support import tiny
 from support.jobs import prompts, write_shard
 from support.media import picture
 
+pytestmark = pytest.mark.usefixtures("windows_fill", "the_device_lags")
+
 SAMPLED = {"temperature": 0.9, "top_k": 40, "repetition_penalty": 1.2}
+PENALISED = {"presence_penalty": 0.5, "frequency_penalty": -0.3}  # which makes drafts repeat their tokens
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def requests_for(processor):
     ]
 
 
-@pytest.mark.parametrize("settings", [{}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("settings", [{}, SAMPLED, PENALISED], ids=["greedy", "sampled", "penalised"])
 @pytest.mark.parametrize("make", [tiny.text_model, tiny.qwen3_5, tiny.gemma4])
 def test_ngram_changes_no_token(make, settings, accepted):
     model, processor = make()
@@ -66,7 +69,7 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
     requests, rng = requests_for(processor), random.Random(0)
     expected = Generator(model, processor, engine="padded", **settings).generate(requests)
     generator = Generator(model, processor, drafter=tmp_path, draft_tokens=3, **settings)
-    engine = generator._llm._engine
+    engine, by_length = generator._llm._engine, {result.prompt_tokens: result.token_ids for result in expected}
 
     def partly_right(decodes, depth):
         """A random assistant is never right, so the start of each draft is put right."""
@@ -74,7 +77,7 @@ def test_the_assistant_changes_no_token(settings, accepted, tmp_path, monkeypatc
         drafts = engine.decoder.draft(decodes, depth)
         for slot, own in zip(decodes.slots, drafts, strict=True):
             row = rows[slot]
-            right = expected[row.key].token_ids[len(row.output.tokens) :][: rng.randint(0, depth)]
+            right = by_length[len(row.prompt)][len(row.output.tokens) :][: rng.randint(0, depth)]
             own[: len(right)] = right
         return drafts
 

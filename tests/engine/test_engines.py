@@ -15,6 +15,8 @@ from support.jobs import prompts, write_shard
 from support.media import noise_clip, picture
 from support.oracle import assert_greedy, chat_inputs
 
+pytestmark = pytest.mark.usefixtures("windows_fill")
+
 END_TOKENS = {258, *tiny.EXTRA_END_TOKENS}
 
 

@@ -1,8 +1,9 @@
 import pytest
 
-from shardgen.engine.output import SamplingParams
+from shardgen.api.generator import as_result
 from shardgen.engine.output_processor import OutputProcessor
-from shardgen.records import Completion, Failure
+from shardgen.types.answer import Failure
+from shardgen.types.prepared import Completion, SamplingParams
 from support.tiny import byte_tokenizer
 
 
@@ -23,11 +24,10 @@ from support.tiny import byte_tokenizer
 def test_statuses(output, failure, status, reason, text):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<end>"])  # an end marker that is not flagged as special
-    process = OutputProcessor(
-        tokenizer, SamplingParams(frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])))
-    )
+    process = OutputProcessor(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])))
     tokens = tokenizer.encode(output, add_special_tokens=False)
-    result = process(Completion(0, 9, tokens, failure, "eos" if output.endswith(">") else "length"))
+    completion = Completion(0, 9, tokens, failure, "eos" if output.endswith(">") else "length")
+    result = as_result(process([completion], SamplingParams()), None)
     assert (result.status, result.finish_reason, result.generated_text) == (status, reason, text)
     assert (result.prompt_tokens, result.completion_tokens) == (9, len(tokens))
     assert (result.error is None) == (result.cause is None) == (status == "ok")

@@ -4,15 +4,15 @@ import torch
 import transformers
 
 from shardgen import Generator, Request
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.sampling import choose
 from shardgen.kernels.cpu.native import native_kernels
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.sampling import Filters, draw, filtered
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest, SamplingParams
 from support import tiny
 from support.jobs import prompts, write_shard
-from support.oracle import chat_inputs
+from support.oracle import NEAR_TIE, chat_inputs, logits_after
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -60,7 +60,9 @@ def test_frequencies_match_the_filtered_distribution(varied):
     logits = random_logits(1, 700)
     if varied == "row":
         params = SamplingParams(frozenset(), **settings)
-        outputs = [SequenceOutput(PreparedRequest(0, [1], 1, identity=str(number)), params) for number in range(count)]
+        outputs = [
+            SequenceOutput(PreparedRequest(0, [1], 1, identity=str(number), params=params)) for number in range(count)
+        ]
         tokens = choose(native_kernels(torch.float32) or Kernels(), outputs, (), logits.expand(count, -1))
     else:
         tokens = draw(
@@ -82,6 +84,24 @@ def test_the_repetition_penalty_is_transformers_own(engine):
         inputs, count = chat_inputs(tokenizer, text), result.completion_tokens
         theirs = model.generate(**inputs, repetition_penalty=1.8, max_new_tokens=count, pad_token_id=0)
         assert result.token_ids == theirs[0, -count:].tolist()
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 2), (-2, 0.5), (0.5, -2)])
+def test_presence_and_frequency_penalties_follow_openais_formula(engine, presence, frequency):
+    """In one batch with rows that have other penalties, and none."""
+    model, tokenizer = tiny.text_model()
+    model.generation_config.eos_token_id = None
+    penalties = [(presence, frequency), (0, 0), (presence / 2, frequency / 2)]
+    requests = [Request("aaaa bbbb", presence_penalty=p, frequency_penalty=f) for p, f in penalties]
+    results = Generator(model, tokenizer, engine=engine, max_new_tokens=80).generate(requests)
+    for (p, f), result in zip(penalties, results, strict=True):
+        tokens = torch.tensor(result.token_ids)
+        logits = logits_after(model, chat_inputs(tokenizer, "aaaa bbbb"), result.token_ids[:-1])
+        drawn = torch.nn.functional.one_hot(tokens, logits.shape[1])
+        counts = drawn.cumsum(0) - drawn
+        logits = logits - f * counts - p * (counts > 0)
+        assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() <= NEAR_TIE
+    assert results[0].token_ids != results[1].token_ids
 
 
 def test_draws_depend_only_on_the_seed_the_id_and_the_position(job, tmp_path):
@@ -111,6 +131,7 @@ def test_draws_depend_only_on_the_seed_the_id_and_the_position(job, tmp_path):
         ("temperature", "nan", "from 0"),
         ("top_p", 0, "above 0 and up to 1"),
         ("min_p", 1.1, "from 0 to 1"),
+        ("presence_penalty", 2.1, "from -2 to 2"),
         ("top_k", 0.5, "whole number"),
         ("repetition_penalty", 0, "from 0.001"),
     ],

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardgen.engine.splitting import BatchSplitter
 from shardgen.errors import JobError
-from shardgen.records import Failure
+from shardgen.types.answer import Failure
 from support.jobs import Events
 
 

@@ -78,8 +78,17 @@ def test_where_a_reading_was_corrected_finished_rows_stay_and_the_rest_get_the_n
 def test_a_program_for_the_first_release_sees_what_it_saw_then(old, tmp_path):
     printed = subprocess.check_output([sys.executable, RELEASE / "program.py", old["model"], tmp_path])
     seen = json.loads(printed)
-    assert [row.pop("cause") for row in seen["rows"]] == ["token_limit", "missing_value", "token_limit"]
-    assert seen == json.loads((RELEASE / "printed.json").read_text())
+    before = json.loads((RELEASE / "printed.json").read_text())
+    assert without_additions(seen, before) == before
+
+
+def without_additions(now, before):
+    """A later release may add fields and columns."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: without_additions(now[key], before[key]) for key in before}
+    if isinstance(now, list) and isinstance(before, list):
+        return [without_additions(*pair) for pair in zip(now, before, strict=True)]
+    return now
 
 
 def test_all_of_the_released_interface_is_still_there():

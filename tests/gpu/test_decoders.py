@@ -21,7 +21,7 @@ from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.fp8_loading import quantize_model
 from shardgen.models.mtp import MtpHead
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 from support import mtp, tiny
 from support.families import (
     FAMILIES,

@@ -7,7 +7,7 @@ from shardgen.engine.build import EngineConfig, build_engine
 from shardgen.engine.planner import Limits
 from shardgen.errors import UnfitMachineError
 from shardgen.models.loading import LoadedModel, ModelName, load_model
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 from support import tiny
 from support.gpu import DEVICE, DTYPE, needs_gpu
 

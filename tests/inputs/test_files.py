@@ -8,12 +8,13 @@ import pytest
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import ReadOptions, RowReader, inspect_file
 from shardgen.inputs.readers import parquet
+from shardgen.inputs.readers.base import ScanOptions
 from shardgen.stores.location import Stores
 
 
 def input_file(path):
     place = Stores().at(str(path))
-    return inspect_file(place, place.stat(), path.name, ReadOptions())
+    return inspect_file(place, place.stat(), path.name, ReadOptions(ScanOptions()))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from shardgen.cli.main import main
 from support.jobs import status_of, write_shard
 from support.media import encoded, picture
 
+pytestmark = pytest.mark.usefixtures("windows_fill")
+
 
 def put(folder, *names, content=b"other"):
     for name in names:
@@ -66,13 +68,13 @@ def test_a_table_with_a_log_is_refused(job, tmp_path, log, kind, given):
     assert outcome.code == 2 and f"{kind} table" in outcome.end["error"] and "current rows" in outcome.end["error"]
 
 
-def test_a_tables_files_may_be_named_and_a_job_begun_on_it_may_be_finished(job, tmp_path):
+def test_a_job_begun_on_a_delta_table_is_finished_by_naming_its_files(job, tmp_path):
     file = write_shard(tmp_path / "in/a.parquet", prompt=["a", "b"])
     job(limit=1)
     put(tmp_path / "in", "_delta_log/0.json")
-    outcome = job()
-    assert len(outcome.table) == 2 and "Delta" in outcome.events.named("input_remark")[0]["message"]
-    assert job(input=file, output=tmp_path / "named").code == 0
+    assert "Delta" in job().end["error"]
+    outcome = job(input=file)
+    assert (len(outcome.table), outcome.end["rows_generated"]) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from shardgen.cli.export import export_results
-from support.jobs import prompts, status_of, write_shard
+from support.jobs import prompts, shardgen, status_of, write_shard
 from support.media import encoded, noise_clip, picture
 
 ROWS = [{"id": f"00{number}", "prompt": text} for number, text in enumerate(prompts(5))]
@@ -112,7 +111,7 @@ def test_values_reach_the_model_as_their_writers_meant_them(job, tmp_path):
 def test_an_export_in_the_input_folder_is_not_input_and_no_images_is_no_picture(job, tmp_path):
     write_lines(tmp_path / "in/a.jsonl", [{"prompt": "a"}, {"images": []}])
     assert job(prompt="look", prompt_column="prompt").column("status")[1] == "invalid"
-    list(export_results(str(tmp_path / "out"), None, str(tmp_path / "in/all.csv"), (), False))
+    assert shardgen("export", tmp_path / "out", "-o", tmp_path / "in/all.csv").exit_code == 0
     assert not job(prompt="look", prompt_column="prompt").events.named("model_loaded")
 
 

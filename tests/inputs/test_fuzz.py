@@ -14,16 +14,21 @@ from shardgen.inputs.files import RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readings import check_file
 from shardgen.inputs.repeated_ids import RepeatedIds
-from shardgen.inputs.requests import requests_in
+from shardgen.inputs.rows import rows_in
 from shardgen.inputs.template import Template
-from shardgen.llm.ordering import by_media
+from shardgen.llm.preparation import Preparation
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.fingerprint import settings_used
 from shardgen.outputs.schema import input_columns, unify_schema
-from shardgen.prepare.preparer import Preparer
-from shardgen.records import Item, Request
-from shardgen.settings import JobSpec, as_flag
+from shardgen.programs.asks import AskEach
+from shardgen.programs.driver import drive
+from shardgen.programs.ordering import by_media
+from shardgen.programs.precedence import Precedence
+from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
+from shardgen.tools.plan.dry_run import DryRun
+from shardgen.types.answer import verdict_of
+from shardgen.types.fields import as_flag
 from support import tiny
 from support.jobs import write_shard
 
@@ -65,8 +70,8 @@ rows = st.dictionaries(st.sampled_from(COLUMNS.split()), values | chats, max_siz
 def read_all(tmp_path_factory):
     """Takes a file through all that a job does to a row before the model. Returns the number of rows."""
     folder, stores, loaded = tmp_path_factory.mktemp("fuzz"), Stores(), LoadedModel(*tiny.qwen3_5())
-    spec = JobSpec(input="in", output="out", model="any", allow_host="none.invalid", media_placeholders=True)
-    preparer = Preparer(loaded, spec, stores)
+    spec = JobSpec(input="in", output="out", model="any", media_placeholders=True)
+    preparation, program = Preparation(loaded, spec, stores), AskEach(Precedence(spec), takes_media=True)
 
     def read(name, content, template=None):
         (folder / name).write_bytes(content)
@@ -78,13 +83,14 @@ def read_all(tmp_path_factory):
         for first, batch in RowReader().read(file, 0, file.rows):
             RowHash().add(batch)
             repeats.add(input_columns(batch, first, file, columns, schema)[0])
-            items += map(Item, range(first, file.rows), requests_in(batch, range(len(batch)), file, columns))
+            items += rows_in(batch, range(len(batch)), file, columns, first)
         repeats.find()
-        for key, request, _ in by_media(items):
-            settings_used(request)
-            assert not (isinstance(request, Request) and preparer.links_of(request))
-            (getattr(preparer.outcome(key, request), "error", None) or "").encode()
-        assert len(items) == file.rows
+        for row in items:
+            settings_used(row)
+        finished = list(drive(DryRun(preparation, len), program, by_media(items)))
+        for one in finished:
+            (verdict_of(one.answers).error or "").encode()
+        assert len(finished) == file.rows
         return file.rows
 
     return read

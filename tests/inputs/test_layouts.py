@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from shardgen import Generator, Request
 from shardgen.cli.main import main
-from shardgen.prepare import clip_cache, media
+from shardgen.media import clip_cache, opening
 from shardgen.stores import digests
 from shardgen.stores.remote import RemoteStore
 from support.jobs import status_of, write_shard
@@ -85,7 +85,7 @@ def test_only_files_without_a_sidecar_are_done_also_after_an_export(caption, tmp
         (["--extension", "png"], "overwrite media"),
         (["--remove", "("], "not a regular expression"),
         (["--text-template", "{generated_txt}"], "did you mean generated_text"),
-        (["--format", "jsonl", "--remove", "a"], "are for --format txt"),
+        (["--format", "jsonl", "--remove", "a"], "which is for txt"),
         (["--format", "webdataset", "-o", "new"], "has no tars"),
     ],
 )
@@ -156,7 +156,7 @@ def test_partitions_below_the_input_are_carried_by_new_jobs(job, caption, tmp_pa
 def test_segments_of_a_clip_in_a_store_get_their_own_answers_from_one_download(caption, tmp_path, monkeypatch):
     frames, root = [picture(seed) for seed in range(12)], f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe_file(f"{root}/a.mkv", data := clip(frames, rate=1))
-    for module in (clip_cache, media):
+    for module in (clip_cache, opening):
         monkeypatch.setattr(module, "PIECE_BYTES", 5000)
     monkeypatch.setattr(digests, "BLOCK_BYTES", 1000)
     read, taken = RemoteStore.read, Counter()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import ReadOptions, RowReader, inspect_file
 from shardgen.inputs.readers import jsonl
-from shardgen.inputs.readers.base import PROBLEM
+from shardgen.inputs.readers.base import PROBLEM, ScanOptions
 from shardgen.stores.location import Stores
 
 ROWS = [{"id": "007", "prompt": 'Café, "to go"\n€5'}, {"id": "1e3", "prompt": "NA"}]
@@ -23,7 +23,7 @@ def opened(path, content, encoding=None):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     location = Stores().at(str(path))
     return inspect_file(
-        location, location.stat(), path.name, ReadOptions(["id", "prompt", "messages"], encoding=encoding)
+        location, location.stat(), path.name, ReadOptions(ScanOptions(["id", "prompt", "messages"], encoding))
     )
 
 

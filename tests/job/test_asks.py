@@ -13,12 +13,14 @@ from shardgen.cli.options import gather
 from shardgen.models.loading import LoadedModel
 from shardgen.models.vision import smolvlm
 from shardgen.prepare.preparer import Preparer
-from shardgen.records import AskedRequest
-from shardgen.settings import TableSettings
+from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from support import tiny
 from support.jobs import status_of, write_shard
 from support.media import encoded, noise_clip, picture
+from support.preparing import generation_request
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 SCHEMA = {"enum": [[True], [False]]}
 OWN = {
@@ -71,11 +73,12 @@ def test_samples_differ_by_name_and_depend_on_no_other_answer(job, tmp_path):
 @pytest.mark.parametrize("media", [{"images": [picture(1), picture(2)]}, {"video": noise_clip()}], ids=list)
 def test_the_processor_runs_once_and_gives_what_it_would_for_each_prompt(make, media, monkeypatch):
     loaded, prompts = LoadedModel(*make()), {"a": "Describe it.", "b": "Describe more.", "c": "\nTags <|im_end|>"}
-    preparer, single = (Preparer(loaded, TableSettings(ask=ask, max_new_tokens=4), Stores()) for ask in (prompts, {}))
-    expected = [single.prepare(0, Request(prompt, **media)) for prompt in prompts.values()]
+    preparer, single = (Preparer(loaded, GeneratorSettings(), Stores()) for _ in range(2))
+    requests = [generation_request(Request(prompt, **media), max_new_tokens=4) for prompt in prompts.values()]
+    expected = list(map(single.prepare, requests))
     calls, call = [], type(loaded.processor).__call__
     monkeypatch.setattr(type(loaded.processor), "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
-    outcomes = preparer.outcome(0, AskedRequest(**media, prompts=prompts)).outcomes.values()
+    outcomes = preparer.outcomes(requests)
     for ours, theirs in zip(outcomes, expected, strict=True):
         assert ours.tokens == theirs.tokens
         torch.testing.assert_close((ours.media, ours.per_token), (theirs.media, theirs.per_token), atol=0, rtol=0)

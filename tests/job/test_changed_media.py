@@ -13,8 +13,8 @@ import pytest
 
 from shardgen.engine import output_processor
 from shardgen.job import tasks
+from shardgen.media import opening
 from shardgen.outputs import changed_media
-from shardgen.prepare import media
 from shardgen.stores import digests, local
 from support.jobs import put, shardgen, status_of, write_shard
 from support.media import encoded, noise_clip, picture
@@ -86,8 +86,8 @@ def test_finished_shards_beyond_the_allowance_are_compared_after_the_new_work(ca
 
 
 def test_of_a_long_clip_the_blocks_that_were_read_count(caption, tmp_path, monkeypatch):
-    monkeypatch.setattr(media, "WHOLE_ON_DISK_BYTES", 0)
-    for module in (media, digests):
+    monkeypatch.setattr(opening, "WHOLE_ON_DISK_BYTES", 0)
+    for module in (opening, digests):
         monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
     put(tmp_path / "in", {"a.mkv": (data := noise_clip(frames=200))})
     caption = partial(caption, max_frames=1, processor_option={})

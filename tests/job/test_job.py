@@ -14,6 +14,8 @@ from shardgen.llm.llm import LLM
 from support.jobs import prompts, write_shard
 from support.media import encoded, picture
 
+pytestmark = pytest.mark.usefixtures("windows_fill")
+
 
 def test_each_shard_gets_one_file_with_its_rows_in_order(engine, job, tmp_path, llama_folder):
     texts = prompts(700)
@@ -48,13 +50,15 @@ def test_events_are_stamped_and_hold_no_text(job, tmp_path):
 
 
 def test_progress_comes_while_the_model_is_busy(job, tmp_path, monkeypatch):
-    generate = LLM.generate
+    open_session = LLM.open
 
-    def slow(self, *arguments):
-        time.sleep(0.3)
-        return generate(self, *arguments)
+    def slow(self):
+        session = open_session(self)
+        poll = session.poll
+        session.poll = lambda: time.sleep(0.1) or poll()
+        return session
 
-    monkeypatch.setattr(LLM, "generate", slow)
+    monkeypatch.setattr(LLM, "open", slow)
     monkeypatch.setattr(launch, "LOG_PROGRESS_S", 0.01)
     write_shard(tmp_path / "in/a.parquet", prompt=["a"])
     names = [event["event"] for event in job().events]

@@ -13,9 +13,11 @@ from openai.types.responses import Response
 
 from shardgen import Generator, Request
 from shardgen.engine import output_processor
-from shardgen.tools.report import sample
+from shardgen.tools.report import overview
 from support import tiny
 from support.jobs import prompts, shardgen, status_of, write_shard
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 HOT = {"temperature": 1, "n": 3}
 ASKS = {"hot": {"prompt_template": "{prompt}", **HOT}, "kind": {"prompt_template": "{prompt}", "choice": ["x", "y"]}}
@@ -151,7 +153,7 @@ def test_lines_follow_openais_api_and_vllms_options(job, tmp_path):
         {"messages": begun, "continue_final_message": True, "add_generation_prompt": False, "temperature": 0},
         {"prompt": "Once", "guided_regex": " up \\n"},
         CHAT | {"tools": [tool], "tool_choice": tool},
-        CHAT | {"frequency_penalty": 1},
+        CHAT | {"logit_bias": {"1": 5}},
         CHAT | {"structured_outputs": {"grammar": "root ::= 1"}},
         {"messages": begun},
     )
@@ -221,8 +223,8 @@ def test_the_report_of_a_large_job_has_its_most_doubtful_rows(job, tmp_path, mon
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(90))
     monkeypatch.setattr(output_processor, "MIN_CHOICE_MASS", 0)  # a random model's choices hold next to nothing
     outcome = job(choice=["<b>", "abc"])
-    monkeypatch.setattr(sample, "MAX_CARDS", 20)
-    monkeypatch.setattr(sample, "MAX_DOUBTFUL_CARDS", 10)
+    monkeypatch.setattr(overview, "MAX_CARDS", 20)
+    monkeypatch.setattr(overview, "MAX_DOUBTFUL_CARDS", 10)
     shardgen("report", outcome.output, "-o", tmp_path / "a.html")
     page, shares = (tmp_path / "a.html").read_text(), outcome.column("choice_probs")
     shown = set(map(int, re.findall(r"<bdi>a.parquet:(\d+)</bdi>", page)))

@@ -133,6 +133,8 @@ def test_without_a_compiler_torch_does_the_work(monkeypatch, compiler):
 
 
 def test_kernels_that_compute_something_else_are_not_used(monkeypatch):
-    assert native_kernels(torch.float32) or not library.compiled(torch.float32)
+    if not library.compiled(torch.float32):
+        pytest.skip("needs a C compiler with OpenMP, for x86")
+    assert native_kernels(torch.float32)
     monkeypatch.setattr(NativeKernels, "rotate", lambda self, x, *_: x)
     assert native_kernels(torch.float32) is None

@@ -1,6 +1,7 @@
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,21 +10,26 @@ from PIL import Image
 
 import shardgen
 from shardgen import Generator, Request
+from shardgen.api.generator import StreamingGenerator
 from shardgen.engine.output import SequenceOutput
 from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import JobError
 from shardgen.llm import prefetch
 from shardgen.llm.llm import LLM, RuntimeHooks
-from shardgen.llm.prefetch import Prefetcher, Stages
+from shardgen.llm.prefetch import Prefetcher, WindowSize
+from shardgen.media.budget import BYTES_PER_PIXEL
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.budget import BYTES_PER_PIXEL
-from shardgen.records import Item, PreparedRequest
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
+from shardgen.types.prepared import PreparedRequest
+from shardgen.types.request import Submission
 from support import tiny
 from support.jobs import Events, prompts
 from support.media import picture
 from support.oracle import chat_inputs
+from support.preparing import generation_request
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 
 def test_the_public_names():
@@ -91,19 +97,39 @@ def test_the_prefetcher_reads_only_one_window_ahead(rows, size, held):
     def endless():
         while True:
             read.append(len(read))
-            yield Item(read[-1], Request("a", image=b"picture" if len(read) % 2 else None), held)
+            yield Submission(read[-1], [PICTURE if len(read) % 2 else TEXT], held)
 
-    with closing(prefetcher_of(endless(), lambda key, *_: PreparedRequest(key, [key], 1), rows, size)) as prefetcher:
+    with prefetcher_of(endless(), one_token, rows, size) as prefetcher:
         windows = [prefetcher.take(timeout=60) for _ in range(3)]
-        prefetcher._reader.join(0.2)  # time in which to run ahead, if it could
+        time.sleep(0.2)  # time in which to run ahead, if it could
         assert len(read) <= 4 * 10 + 2 * prefetcher._threads + 1
-    assert [request.key for window in windows for request in window.requests] == list(range(30))
+    assert [key for window in windows for key, _ in window] == list(range(30))
 
 
-def prefetcher_of(items, prepare, rows=256, size=10**9, decode_bytes=10**9):
-    return Prefetcher(
-        items, Stages(prepare, lambda request: [], GeneratorSettings(), Stores(), decode_bytes), rows, size
+TEXT, PICTURE = generation_request(Request("a")), generation_request(Request("a", image=b"a picture"))
+
+
+def one_token(submission, row):
+    return [PreparedRequest(submission.key, [1], 1)]
+
+
+@contextmanager
+def prefetcher_of(submissions, prepare, rows=256, size=10**9, decode_bytes=10**9):
+    def feed():
+        with suppress(JobError):
+            for submission in submissions:
+                prefetcher.submit(submission)
+            prefetcher.flush()
+
+    preparation = SimpleNamespace(stores=Stores(), links=lambda requests: [])
+    prefetcher, feeder = (
+        Prefetcher(preparation, prepare, WindowSize(rows, size, decode_bytes)),
+        threading.Thread(target=feed),
     )
+    with closing(prefetcher):
+        feeder.start()
+        yield prefetcher
+    feeder.join()
 
 
 def test_an_idle_engine_gets_the_rows_behind_a_slow_one(monkeypatch):
@@ -111,16 +137,16 @@ def test_an_idle_engine_gets_the_rows_behind_a_slow_one(monkeypatch):
     monkeypatch.setattr(prefetch, "usable_cores", lambda: 2)
     others_came, keys = threading.Event(), []
 
-    def prepare(key, *_):
-        assert key or others_came.wait(60)
-        return PreparedRequest(key, [1], 1)
+    def prepare(submission, row):
+        assert submission.key or others_came.wait(60)
+        return one_token(submission, row)
 
-    with closing(prefetcher_of((Item(n, Request(image=b"a")) for n in range(50)), prepare)) as prefetcher:
-        while not (window := prefetcher.take(0.01)) or not window.last:
-            keys += [request.key for request in window.requests] if window else []
+    with prefetcher_of((Submission(n, [PICTURE]) for n in range(50)), prepare) as prefetcher:
+        while len(keys) < 50:
+            keys += [key for key, _ in prefetcher.take(0.01)]
             if len(keys) == 49:
                 others_came.set()
-    assert keys == list(range(1, 50)) and [request.key for request in window.requests] == [0]
+    assert sorted(keys[:49]) == list(range(1, 50)) and keys[49] == 0
 
 
 def test_large_pictures_share_one_budget_and_never_wait_for_each_other(monkeypatch):
@@ -128,24 +154,26 @@ def test_large_pictures_share_one_budget_and_never_wait_for_each_other(monkeypat
     monkeypatch.setattr(prefetch, "usable_cores", lambda: 8)
     pixels, held, peaks = 10**7, {}, []
 
-    def prepare(key, request, row):
+    def prepare(submission, row):
+        key = submission.key
         for count in (1, 2):
             row.reserve(count * pixels)
             held[key] = count
             peaks.append(sum(held.copy().values()))
             time.sleep(0.002)
         del held[key]
-        return PreparedRequest(key, [1], 1)
+        return one_token(submission, row)
 
-    items, done = (Item(n, Request(image=b"a")) for n in range(40)), 0
-    with closing(prefetcher_of(items, prepare, decode_bytes=3 * pixels * BYTES_PER_PIXEL)) as prefetcher:
-        done = len(prefetcher.take(60).requests)
+    submissions, done = (Submission(n, [PICTURE]) for n in range(40)), 0
+    with prefetcher_of(submissions, prepare, decode_bytes=3 * pixels * BYTES_PER_PIXEL) as prefetcher:
+        while done < 40:
+            done += len(prefetcher.take(60))
     assert done == 40 and 2 < max(peaks) <= 3 + 2
 
 
 def test_warm_up_leaves_no_row_in_flight(engine):
     hooks = RuntimeHooks()
-    LLM(LoadedModel(*tiny.text_model()), GeneratorSettings(engine=engine), Events(), hooks)
+    LLM(LoadedModel(*tiny.text_model()), GeneratorSettings(engine=engine), [TEXT.params], Events(), hooks)
     assert hooks.in_flight.keys() == ([], [])
 
 
@@ -157,13 +185,12 @@ def test_a_failed_warm_up_leaves_the_callers_model_and_thread_as_they_were(engin
     assert failure.value and model.generation_config is config and not torch.is_inference_mode_enabled()
 
 
-def test_a_streamed_request_that_fails_ends_with_its_failure(engine, monkeypatch):
+def test_a_streamed_request_that_fails_ends_with_its_failure(engine, llama_folder, monkeypatch):
     def add(output, token):
         monkeypatch.setattr(torch, "embedding", None)
         return real(output, token)
 
-    generator, real = Generator(*tiny.text_model(), engine=engine, max_new_tokens=9), SequenceOutput.add
+    generator, real = StreamingGenerator(llama_folder, engine=engine, max_new_tokens=9), SequenceOutput.add
     monkeypatch.setattr(SequenceOutput, "add", add)
-    outputs = list(generator._llm.generate([Item(0, Request("a"))], stream=True))
-    assert [output.finished for output in outputs] == [False] * (len(outputs) - 1) + [True] and len(outputs) > 1
-    assert outputs[-1].result.cause == "model_error"
+    texts = []
+    assert generator.answer(Request("a"), on_text=texts.append).verdict.status == "error" and texts

@@ -13,11 +13,13 @@ from shardgen import Generator, JobSpec, Request
 from shardgen.engine import build
 from shardgen.engine.token_texts import TokenTexts
 from shardgen.models.loading import LoadedModel
-from shardgen.records import token_bytes
+from shardgen.types.answer import token_bytes
 from support import tiny
 from support.families import Oracle
 from support.media import picture
 from support.oracle import chat_inputs, choice_logprobs, logprobs_after
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 MODELS = {"llama": tiny.text_model, "qwen3.5": tiny.qwen3_5, "gemma4": tiny.gemma4, "31B": partial(tiny.gemma4, "31B")}
 # Some start alike, one starts two others, and one is longer than a page and a sliding window.
@@ -89,7 +91,7 @@ def test_accepted_drafts_have_their_log_probabilities():
     model, tokenizer = tiny.text_model()
     generator = Generator(model, tokenizer, drafter="ngram", top_logprobs=2, max_new_tokens=60)
     truths = [result.token_ids + [0] * 9 for result in generator.generate(list("abcde"))]
-    generator._llm._engine.drafter = drafter = Oracle(lambda row, place: truths[row.key][place])
+    generator._llm._engine.drafter = drafter = Oracle(lambda row, place: truths[row.key % 5][place])
     for text, result in zip("abcde", generator.generate(list("abcde")), strict=True):
         assert_logprobs(model, chat_inputs(tokenizer, text), result)
     assert drafter.accepted == {"none", "some", "all"}
@@ -101,7 +103,7 @@ def test_nothing_is_computed_for_log_probabilities_that_are_off(monkeypatch):
     assert result.status in ("ok", "truncated") and result.logprob is result.samples[1]["logprob"] is None
 
 
-@pytest.mark.parametrize("settings", [{"batch_size": 1}, {"max_padded_tokens": 7}, {"padding_multiple": 16}], ids=str)
+@pytest.mark.parametrize("settings", [{"batch_size": 1}, {"max_padded_tokens": 7}], ids=str)
 def test_choices_do_not_depend_on_the_batch(settings):
     model, processor = tiny.qwen3_5()
     usual, other = (Generator(model, processor, choice=CHOICES, **own) for own in ({}, settings))

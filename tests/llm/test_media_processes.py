@@ -12,14 +12,16 @@ from shardgen.errors import JobError
 from shardgen.fetch.links import Body, Link
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
+from shardgen.media.opening import RowMedia
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.media import RowMedia
-from shardgen.prepare.preparer import ModelInputs, Preparer
+from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
+from shardgen.programs.precedence import resolve
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from support import faults, tiny
 from support.jobs import Events
 from support.media import encoded, noise_clip, picture
+from support.preparing import generation_request
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they are for GPUs, and use Linux's shared memory")
 
@@ -31,8 +33,13 @@ def test_they_prepare_what_a_thread_does_outlive_a_deadly_row_and_end_with_the_w
     settings = GeneratorSettings(max_new_tokens=9, temperature=1)
     before = set(psutil.Process().children(recursive=True))
     (
-        processes := MediaProcesses(HelperConfig(inputs, settings, 0, 0.3), False, events, InFlightRows())
+        processes := MediaProcesses(
+            HelperConfig(inputs, settings, resolve(settings), 0.3), False, events, InFlightRows()
+        )
     ).wait_until_ready()
+
+    def outcome(request, row=NOTHING_READY, by=processes):
+        return by.outcomes([generation_request(request, max_new_tokens=9)], row)[0]
 
     picture(7).save(tmp_path / "a.png")
     requests = [
@@ -42,24 +49,24 @@ def test_they_prepare_what_a_thread_does_outlive_a_deadly_row_and_end_with_the_w
         Request("broken", image=b"no picture"),
     ]
     with ThreadPoolExecutor(3) as pool:
-        outcomes = list(pool.map(processes.outcome, range(len(requests)), requests))
+        outcomes = list(pool.map(outcome, requests))
     in_a_thread = Preparer(inputs, settings, Stores())
-    for key, (request, ours) in enumerate(zip(requests[:-1], outcomes, strict=False)):
-        theirs = in_a_thread.outcome(key, request)
-        assert (ours.key, ours.tokens, ours.identity, ours.visuals) == (key, theirs.tokens, theirs.identity, 1)
+    for request, ours in zip(requests[:-1], outcomes, strict=False):
+        theirs = outcome(request, by=in_a_thread)
+        assert (ours.tokens, ours.visuals) == (theirs.tokens, 1)
         torch.testing.assert_close((ours.media, ours.per_token), (theirs.media, theirs.per_token), atol=0, rtol=0)
-    assert outcomes[-1] == in_a_thread.outcome(0, requests[-1])
+    assert outcomes[-1] == outcome(requests[-1], by=in_a_thread)
 
-    deadly = processes.outcome(0, Request("look", image=encoded(picture(0, faults.POISON_SIZE))))
-    assert deadly.status == "error" and "died twice" in deadly.error
-    assert processes.outcome(0, requests[0]).tokens == outcomes[0].tokens
+    deadly = outcome(Request("look", image=encoded(picture(0, faults.POISON_SIZE))))
+    assert deadly.status == "error" and "died twice" in deadly.message
+    assert outcome(requests[0]).tokens == outcomes[0].tokens
 
     link, reserved = Link("http://127.0.0.1:1/a.png", "image", is_own=True), []
     row = RowMedia({link: Body(encoded(picture(0, (1200, 1000))))}, reserved.append)
-    assert processes.outcome(0, Request("look", image="a.png", folder="http://127.0.0.1:1"), row).media
+    assert outcome(Request("look", image="a.png", folder="http://127.0.0.1:1"), row).media
     assert set(reserved) == {1200 * 1000}
     with pytest.raises(JobError, match=r"127\.0\.0\.1:1"):  # a store that is down is the job's fault, not the row's
-        processes.outcome(0, Request("look", image="a.png", folder="ftp://127.0.0.1:1/photos"))
+        outcome(Request("look", image="a.png", folder="ftp://127.0.0.1:1/photos"))
     assert events.named("store_retry")
 
     started = set(psutil.Process().children(recursive=True)) - before

@@ -1,23 +1,27 @@
 """Work that rows share is done once, and changes no answer."""
 
 import io
+from importlib import import_module
 
 import pytest
 from PIL import Image
 
 from shardgen import Generator, Request
 from shardgen.caches import Cache
-from shardgen.engine.output import SamplingParams
-from shardgen.llm import llm, ordering
+from shardgen.inputs.rows import row_of
+from shardgen.llm import llm
+from shardgen.media import decoded
+from shardgen.media.opening import MediaPolicy
+from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.vision import base, smolvlm
-from shardgen.prepare import decoded, visuals
-from shardgen.prepare.images import load_image
-from shardgen.prepare.media import MediaPolicy
-from shardgen.records import Item
+from shardgen.programs import ordering
 from support import tiny
 from support.jobs import write_shard
 from support.media import encoded, noise_clip, picture
+from support.preparing import load_image
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 
 def counted(monkeypatch, owner, name):
@@ -44,14 +48,14 @@ def test_media_is_decoded_and_encoded_once_however_far_apart_its_rows_are(
     monkeypatch.setattr(decoded, "KEPT_BYTES", 5 * (48 * 40 * 4 + decoded.ENTRY_BYTES))
     monkeypatch.setitem(base.ENCODED_BYTES, "cpu", 5 * 4 * 64 * 4)
     decodings, encodings = (
-        counted(monkeypatch, visuals, f"load_{kind}"),
+        counted(monkeypatch, import_module(f"shardgen.media.{kind}"), f"load_{kind}"),
         counted(monkeypatch, smolvlm.SmolVLMVision, "encode"),
     )
     outcome = job(**settings)
     assert outcome.table == expected and outcome.end["reused_images"] == 24
     # Of each picture's three prompts, two are computed only from their last letter on.
     assert outcome.end["reused_prompt_tokens"] > outcome.end["prompt_tokens"] / 2
-    assert sum(call[0] in media for call in decodings) == sum(len(call[1]) for call in encodings) == 12
+    assert sum(call[0].data in media for call in decodings) == sum(len(call[1]) for call in encodings) == 12
 
 
 def test_identical_greedy_requests_are_answered_once(engine, job, tmp_path, smolvlm_folder, monkeypatch):
@@ -88,15 +92,13 @@ def test_caches_and_reordering_keep_to_their_bytes(monkeypatch):
     assert [cache.get(key) for key in ("a", "b", "huge", "c")] == ["a", None, None, "c"]
     monkeypatch.setattr(ordering, "HELD_BYTES", 50_000)
     read = []
-    items = (read.append(n) or Item(n, Request(image=bytes([n]) * 10_000)) for n in range(99))
+    items = (read.append(n) or row_of(n, {"image": bytes([n]) * 10_000}) for n in range(99))
     assert next(ordering.by_media(items)).key == 0 and len(read) == 5
 
 
-def test_one_picture_under_many_names_counts_for_each_copy(monkeypatch):
-    monkeypatch.setattr(ordering, "HELD_BYTES", 50_000)
-    read = []
-    items = (read.append(n) or Item(n, Request(image={"bytes": bytes(10_000), "path": f"{n}"})) for n in range(99))
-    assert next(ordering.by_media(items)).key == 0 and len(read) == 5
+def test_one_picture_under_many_names_is_held_once():
+    rows = (row_of(n, {"image": {"bytes": bytes(10_000), "path": f"{n}"}}) for n in range(9))
+    assert len({id(row.media[0].data) for row in ordering.by_media(rows)}) == 1
 
 
 def test_a_kept_picture_has_none_of_its_files_metadata():
@@ -108,12 +110,15 @@ def test_a_kept_picture_has_none_of_its_files_metadata():
 def test_repeats_of_a_running_row_do_not_read_the_input_far_ahead(monkeypatch):
     monkeypatch.setattr(llm, "MIN_WINDOW_ROWS", 8)
     read, results = [], []
-    items = (read.append(n) or Item(n, Request("same")) for n in range(400))
+    items = (read.append(n) or row_of(n, {"prompt": "same"}) for n in range(400))
+    monkeypatch.setattr(LoadedModel, "end_tokens", frozenset())
     generator = Generator(*tiny.smolvlm(), batch_size=1, max_new_tokens=150)
-    generator._llm._engine.params = SamplingParams(end_tokens=frozenset())
-    results += ((len(read), output.result.token_ids) for output in generator._llm.generate(items))
+    results += (
+        (len(read), one.answers[""].samples[0].token_ids) for one in generator._answer(items, generator._settings)
+    )
     assert len(results) == 400 and len(results[0][1]) == 150 and results[0][0] < 200
-    assert results[0][1] is not results[1][1]
+    first, second = generator.generate(["same"] * 2, max_new_tokens=2)
+    assert first.token_ids == second.token_ids and first.token_ids is not second.token_ids
 
 
 def test_running_rows_with_one_picture_hold_its_embeddings_once(monkeypatch):

@@ -10,6 +10,8 @@ from support import tiny
 from support.families import Oracle, run_engine
 from support.gpu import call_again
 
+pytestmark = pytest.mark.usefixtures("windows_fill", "the_device_lags")
+
 DEPTH = 3
 
 

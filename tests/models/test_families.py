@@ -25,6 +25,8 @@ from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, p
 from support.media import picture
 from support.oracle import chat_inputs
 
+pytestmark = pytest.mark.usefixtures("windows_fill", "the_device_lags")
+
 TOLERANCE = 1e-4
 MAIN_FAMILIES = ["smolvlm", "qwen3.5", "gemma4 E4B", "gemma4 31B"]
 OTHER_TOWERS = ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "llava", "internvl"]
@@ -68,9 +70,9 @@ def test_a_padded_tile_keeps_its_mask():
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_logits_match_on_the_path_for_any_device_with_filler(family):
+def test_logits_match_on_the_path_for_any_device(family):
     backend = Backend(Kernels(), pack=False)
-    assert difference(family, backend, padding_multiple=128, fixed_batch_size=3) < TOLERANCE
+    assert difference(family, backend) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)

@@ -28,6 +28,8 @@ from support.families import FAMILIES, largest_difference, mixed_rows, pairs_wit
 from support.jobs import prompts, write_shard
 from support.oracle import assert_greedy, chat_inputs
 
+pytestmark = pytest.mark.usefixtures("the_device_lags")
+
 WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "initializer_range": 0.05}
 WIDE_EXPERTS = tiny.EXPERTS | {"moe_intermediate_size": 256}
 QWEN_FORMAT = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -21,6 +21,8 @@ from support.gpu import call_again
 from support.jobs import write_shard
 from support.oracle import logits_after
 
+pytestmark = pytest.mark.usefixtures("windows_fill", "the_device_lags")
+
 DEPTH = 3
 SYMBOLS = "abcdefg"
 

@@ -10,6 +10,8 @@ from shardgen.models.paged import PagedDecoder
 from shardgen.outputs.run_records import CrashRecord, find_suspects
 from support.jobs import write_shard
 
+pytestmark = pytest.mark.usefixtures("windows_fill")
+
 A, B, C = ROWS = [(0, row) for row in range(3)]
 
 

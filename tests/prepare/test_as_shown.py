@@ -11,12 +11,13 @@ from PIL import Image, ImageCms, PngImagePlugin
 from skimage import data
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.images import Fit, load_image
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.reach import Reach
-from shardgen.prepare.video import Sampling, load_video
+from shardgen.media.modality import Fit
+from shardgen.media.opening import MediaPolicy
+from shardgen.media.reach import Reach
+from shardgen.media.video import FrameSampling
 from shardgen.stores.location import Stores
 from support.media import clip, encoded, picture
+from support.preparing import load_image, load_video
 
 HERE = MediaPolicy(Reach(Stores().at(".")))
 CUP = Image.fromarray(data.coffee()).resize((96, 64))
@@ -84,7 +85,7 @@ def test_hdr_is_tone_mapped(transfer):
     planes = [64 + 876 * luma, *(512 + 896 * (signal[..., n] - luma) / (2 - 2 * weights[n]) for n in (2, 0))]
     tags = {"color_primaries": 9, "color_trc": transfer, "colorspace": 9, "color_range": 1}
     file = planar_clip(planes, "ffv1", "matroska", "yuv444p10le", **tags)
-    assert distance(255 * signal) > 10 and distance(load_video(file, HERE, Sampling(1, 1)).frames[0]) < 3
+    assert distance(255 * signal) > 10 and distance(load_video(file, HERE, FrameSampling(1, 1)).frames[0]) < 3
 
 
 @pytest.mark.parametrize("format", ["PNG", "AVIF"])
@@ -100,7 +101,7 @@ def test_ycgco():
     red, green, blue = np.asarray(CUP, float).transpose(2, 0, 1)
     planes = [(red + 2 * green + blue) / 4, 128 + (2 * green - red - blue) / 4, 128 + (red - blue) / 2]
     file = planar_clip(planes, "ffv1", "matroska", "yuv444p", colorspace=8, color_range=2)
-    assert distance(load_video(file, HERE, Sampling(1, 1)).frames[0]) < 2
+    assert distance(load_video(file, HERE, FrameSampling(1, 1)).frames[0]) < 2
 
 
 def test_a_tiff_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
@@ -116,7 +117,7 @@ def grey(level, format, codec):
 
 @pytest.mark.parametrize(("format", "codec"), [("mpegts", "libx264"), ("mpeg", "mpeg2video")])
 def test_streams_that_were_joined_are_shown_whole(format, codec):
-    shown = load_video(b"".join(grey(level, format, codec) for level in (40, 120, 200)), HERE, Sampling(0.5, 8))
+    shown = load_video(b"".join(grey(level, format, codec) for level in (40, 120, 200)), HERE, FrameSampling(0.5, 8))
     assert shown.frames.mean((1, 2, 3)) == pytest.approx([40, 120, 200], abs=6)
 
 
@@ -129,7 +130,7 @@ def test_a_gap_in_a_broadcast_keeps_its_time():
             frame.pts, frame.time_base = tenth, Fraction(1, 10)
             container.mux(video.encode(frame))
         container.mux(video.encode())
-    assert load_video(buffer.getvalue(), HERE, Sampling(1, 4)).duration == pytest.approx(20, abs=0.3)
+    assert load_video(buffer.getvalue(), HERE, FrameSampling(1, 4)).duration == pytest.approx(20, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -137,11 +138,11 @@ def test_a_gap_in_a_broadcast_keeps_its_time():
 )
 def test_files_that_are_joined_or_cut_off_are_refused(format, codec):
     file = clip([picture(seed) for seed in range(60)], format=format, codec=codec)
-    assert load_video(file, HERE, Sampling(1, 8)).duration == pytest.approx(6)
+    assert load_video(file, HERE, FrameSampling(1, 8)).duration == pytest.approx(6)
     half = file[: len(file) * 2 // 3]
     for damaged, message in [(file + file, "joined"), (half, "cut off"), (half.ljust(len(file), b"\0"), "cut off")]:
         with pytest.raises(InvalidRowError, match=message):
-            load_video(damaged, HERE, Sampling(1, 8))
+            load_video(damaged, HERE, FrameSampling(1, 8))
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
@@ -158,5 +159,5 @@ def test_a_segments_times_are_the_players_when_the_sound_starts_first(format):
             container.mux(video.encode(frame))
         container.mux(video.encode())
     for start in (4, 7):
-        shown = load_video(buffer.getvalue(), HERE, Sampling(1, 1, None, Fraction(start), Fraction(start + 1)))
+        shown = load_video(buffer.getvalue(), HERE, FrameSampling(1, 1, None, Fraction(start), Fraction(start + 1)))
         assert shown.frames.mean() == pytest.approx(20 * start + 10, abs=4)

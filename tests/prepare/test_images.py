@@ -7,12 +7,12 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare import images
-from shardgen.prepare.images import load_image
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.reach import Reach
+from shardgen.media import image as images
+from shardgen.media.opening import MediaPolicy
+from shardgen.media.reach import Reach
 from shardgen.stores.location import Stores
 from support.media import encoded, picture
+from support.preparing import load_image
 
 HERE = MediaPolicy(Reach(Stores().at(".")))
 PLAIN = picture().quantize(200).convert("RGB")  # few enough colours for a palette

@@ -3,12 +3,12 @@ import base64
 import pytest
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.images import load_image
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.reach import Reach
-from shardgen.prepare.video import Sampling, load_video
+from shardgen.media.opening import MediaPolicy
+from shardgen.media.reach import Reach
+from shardgen.media.video import FrameSampling
 from shardgen.stores.location import Stores
 from support.media import encoded, noise_clip, picture
+from support.preparing import load_image, load_video
 
 HERE = MediaPolicy(Reach(Stores().at(".")))
 
@@ -27,7 +27,7 @@ def test_every_form_of_a_value_gives_the_same_picture(tmp_path):
     assert {load_image(form, in_folder(tmp_path)).tobytes() for form in [*forms, picture()]} == {picture().tobytes()}
 
 
-@pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, Sampling(1, 4))])
+@pytest.mark.parametrize("load", [load_image, lambda value, folder: load_video(value, folder, FrameSampling(1, 4))])
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -86,5 +86,5 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch, web, text):
     (tmp_path / "real.mkv").write_bytes(noise_clip())
     (tmp_path / "a.m3u8").write_text(text.format(host=web.host))
     with pytest.raises(InvalidRowError, match="playlist"):
-        load_video("a.m3u8", in_folder(tmp_path, hosts=[web.host]), Sampling(1, 8))
+        load_video("a.m3u8", in_folder(tmp_path, hosts=[web.host]), FrameSampling(1, 8))
     assert not web.asked

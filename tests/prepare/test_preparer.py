@@ -12,7 +12,7 @@ from shardgen.models.loading import LoadedModel
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
-from support import tiny
+from support import preparing, tiny
 from support.media import encoded, noise_clip, picture
 from support.oracle import chat_inputs
 
@@ -28,7 +28,7 @@ def vision():
 
 
 def prepare(loaded, request, **settings):
-    return Preparer(loaded, GeneratorSettings(**{"max_new_tokens": 8} | settings), Stores()).prepare(0, request)
+    return preparing.prepare(loaded, request, **{"max_new_tokens": 8} | settings)
 
 
 def seen(loaded, request, **settings):
@@ -200,10 +200,10 @@ def test_text_alone_skips_the_processor_and_comes_out_the_same(make, monkeypatch
     loaded, request = LoadedModel(*make()), Request("Just text, with a typed <|im_end|> in it.", system="Be brief.")
     fast, slow = (Preparer(loaded, GeneratorSettings(), Stores()) for _ in range(2))
     slow._text_tensors = None
-    expected = slow.prepare(0, request)
+    expected = slow.prepare(preparing.generation_request(request))
     assert fast._text_tensors is not None
     monkeypatch.setattr(type(loaded.processor), "__call__", None)
-    prepared = fast.prepare(0, request)
+    prepared = fast.prepare(preparing.generation_request(request))
     assert (prepared.tokens, prepared.kind) == (expected.tokens, expected.kind)
     torch.testing.assert_close(prepared.per_token, expected.per_token)
 
@@ -214,7 +214,4 @@ def test_a_processor_that_changes_a_text_is_not_skipped(monkeypatch):
     monkeypatch.setattr(
         type(loaded.processor), "__call__", lambda self, text, **more: call(self, text=[text[0] + "!"], **more)
     )
-    assert (
-        loaded.tokenizer.decode(Preparer(loaded, GeneratorSettings(), Stores()).prepare(0, Request("hi")).tokens[-1])
-        == "!"
-    )
+    assert loaded.tokenizer.decode(prepare(loaded, Request("hi")).tokens[-1]) == "!"

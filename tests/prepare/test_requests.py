@@ -12,10 +12,7 @@ from shardgen import Generator, JobSpec, Request
 from shardgen.errors import InvalidRowError
 from shardgen.inputs.template import Template
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.preparer import Preparer
-from shardgen.settings import GeneratorSettings
-from shardgen.stores.location import Stores
-from support import tiny
+from support import preparing, tiny
 from support.media import clip, encoded, noise_clip, picture
 
 PICTURES = [picture(seed, (64, 64)) for seed in range(4)]
@@ -27,7 +24,7 @@ def qwen():
 
 
 def prepare(loaded, request, **settings):
-    return Preparer(loaded, GeneratorSettings(max_new_tokens=8, **settings), Stores()).prepare(0, request)
+    return preparing.prepare(loaded, request, max_new_tokens=8, **settings)
 
 
 def user(*parts):
@@ -148,7 +145,7 @@ def test_a_key_may_be_ignored_and_notes_for_a_trainer_are(qwen):
 def test_low_detail_is_a_smaller_picture(qwen):
     def pixels(**keys):
         part = {"type": "image_url", "image_url": {"url": picture(0, (1024, 768)), **keys}}
-        return Preparer(qwen, GeneratorSettings(), Stores()).conversation_of(Request(messages=user(part))).media()[0]
+        return preparing.generation_request(Request(messages=user(part))).conversation.media()[0]
 
     assert [pixels(detail=detail).options.max_pixels for detail in ("low", "high")] == [512 * 512, None]
 

@@ -9,10 +9,7 @@ import pytest
 from shardgen import Generator, Request
 from shardgen.errors import BadJobError
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.preparer import Preparer
-from shardgen.settings import GeneratorSettings
-from shardgen.stores.location import Stores
-from support import tiny
+from support import preparing, tiny
 from support.media import noise_clip, picture
 from support.oracle import assert_greedy
 
@@ -100,9 +97,7 @@ def family(name):
 def prompt_under(template, name, request):
     model, processor = family(name)
     (processor := copy(processor)).chat_template = template
-    prepared = Preparer(LoadedModel(model, processor), GeneratorSettings(max_new_tokens=1), Stores()).prepare(
-        0, request
-    )
+    prepared = preparing.prepare(LoadedModel(model, processor), request, max_new_tokens=1)
     return getattr(processor, "tokenizer", processor).decode(prepared.tokens), prepared
 
 

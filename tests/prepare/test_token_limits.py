@@ -18,8 +18,7 @@ from shardgen.models.loading import LoadedModel
 from shardgen.outputs import fingerprint
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
-from shardgen.stores.location import Stores
-from support import tiny
+from support import preparing, tiny
 from support.jobs import write_shard
 from support.media import clip, encoded, picture
 from support.oracle import chat_inputs
@@ -63,7 +62,7 @@ def loaded(name):
 
 
 def prepare(model, request, **settings):
-    return Preparer(model, GeneratorSettings(**settings), Stores()).prepare(0, request)
+    return preparing.prepare(model, request, **settings)
 
 
 def media_tokens(model, tokens):

@@ -9,13 +9,12 @@ import torch
 import transformers
 
 from shardgen.engine.continuous import ContinuousEngine
-from shardgen.engine.output import SamplingParams
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
 from shardgen.engine.sampling import logprobs
 from shardgen.engine.sizing import CacheSizer
 from shardgen.models.decoder import CacheSize
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 from support import tiny
 from support.media import picture
 from support.oracle import chat_inputs, logits_after
@@ -156,7 +155,6 @@ def run_engine(
     engine = ContinuousEngine(
         decoder,
         sizer,
-        SamplingParams(frozenset()),
         bounds,
         lambda *_, **__: None,
         lambda _: None,

@@ -9,7 +9,7 @@ from shardgen.kernels.layers import BUFFERED_UPDATES, PAGE_SIZE, DeltaLayer, Exp
 from shardgen.kernels.packer import Packer
 from shardgen.kernels.sampling import Filters
 from shardgen.kernels.step import SCRATCH, Chunk, Decodes, TableWrite
-from shardgen.records import EmbeddedMedia
+from shardgen.types.prepared import EmbeddedMedia
 
 # Query heads, KV heads, head size, rotary size, window, whether heads are normalised.
 ATTENTION = {

@@ -1,15 +1,15 @@
 """A decoder whose answers depend on all of its pages and state, and a run of the real engine over it."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 
 from shardgen.engine.continuous import ContinuousEngine
-from shardgen.engine.output import SamplingParams
 from shardgen.engine.sizing import CacheSizer
 from shardgen.kernels.step import SCRATCH
 from shardgen.models.decoder import CacheSize, CacheSpec
-from shardgen.records import EmbeddedMedia, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, PreparedRequest
 from support.families import Oracle
 from support.jobs import Events
 
@@ -51,9 +51,6 @@ class PagedFake:
         self.embedded += [request.key for request in requests]
         return [EmbeddedMedia(request.length, None) for request in requests]  # it negates the prompt
 
-    def media_work(self, request):
-        return 100
-
     def forget_media(self):
         pass
 
@@ -83,7 +80,7 @@ class PagedFake:
             contexts["decode"].append(self._read(slot, start + 1, 1))
         for stage, seen in contexts.items():
             self.fault(stage, seen)
-        self.steps.append((len(step.chunks) + len(drafts), tokens, step.pad_to))
+        self.steps.append((len(step.chunks) + len(drafts), tokens))
         self.calls.append("forward")
         for chunk in step.chunks:  # after all the others
             stop, total = chunk.start + len(chunk.tokens), self.sums[chunk.slot]
@@ -159,10 +156,8 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
     truths = {request.key: alone(request) + [1] * 9 for request in requests} if drafts else None
     drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
     sizer = CacheSizer(decoder.spec, CacheSize(limits.batch_size, (sliding_pages, pages)), memory)
-    params = SamplingParams(frozenset([END]))
-    engine = ContinuousEngine(
-        decoder, sizer, params, limits, events, lambda _: None, lambda *given: given[2], score, drafter
-    )
+    waiting = [replace(one, params=replace(one.params, end_tokens=frozenset([END]))) for one in waiting]
+    engine = ContinuousEngine(decoder, sizer, limits, events, lambda _: None, lambda *given: given[2], score, drafter)
     for _ in range(20_000):
         if not engine.has_waiting:
             engine.add(waiting[:window])

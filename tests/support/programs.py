@@ -17,7 +17,7 @@ def program(name):
 
 def needs(*names):
     missing = ", ".join(name for name in names if not program(name))
-    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/development.md")
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/development/testing.md")
 
 
 def free_ports(count):

@@ -13,13 +13,14 @@ import torch
 from fake_cuda import DEVICE, fake_cuda, to_fake
 from random_models import MODELS, save_without_weights
 
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.sampling import choose, logprobs
 from shardgen.kernels.step import CacheUpdate, Chunk, Decodes, Step, TableWrite
 from shardgen.models.decoder import CacheSize
 from shardgen.models.families import build_decoder
 from shardgen.models.loading import ModelName, load_meta_model
 from shardgen.models.mtp import empty_head
+from shardgen.types.prepared import SamplingParams
 from support.families import prepared
 from support.media import picture
 from support.oracle import chat_inputs

@@ -1,16 +1,18 @@
 import json
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import transformers
 from click.testing import CliRunner
 
 from shardgen.cli.main import main
+from shardgen.engine.choices import Path
 from support import tiny
 from support.jobs import prompts, write_shard
 from support.media import encoded, picture
+
+pytestmark = pytest.mark.usefixtures("windows_fill")
 
 
 def invoke(tmp_path, model, *arguments):
@@ -68,14 +70,13 @@ def test_a_sample_reaches_every_part_and_all_reads_everything(tmp_path, llama_fo
     assert "DOES NOT FIT" in invoke(tmp_path, llama_folder, "--gpu", 1, "--sample", 1).stdout
 
 
-def test_gpu_hours_come_from_an_earlier_run(job, tmp_path, llama_folder):
+def test_the_cost_is_of_the_rows_that_are_left(job, tmp_path, llama_folder):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(50))
     output = job(limit=10).output
-    speed = json.loads(Path(output, "_shardgen/last-run.json").read_text())["rows_per_second"]
     for flag, rows in (("--earlier", 50), ("--output", 40)):
-        assert plan(tmp_path, llama_folder, flag, output)["estimate"]["gpu_hours"] == pytest.approx(
-            rows / speed / 3600, rel=1e-3
-        )
+        assert plan(tmp_path, llama_folder, flag, output)["cost"]["rows"] == rows
+    assert "under 1 GPU-second for 50 rows" in invoke(tmp_path, llama_folder).stdout
+    assert "it is a file" in invoke(tmp_path, Path(llama_folder, "config.json")).stderr
     for arguments in (["--earlier", tmp_path], ["--gpu", "big"], ["--prompt-column", "none"]):
         assert invoke(tmp_path, llama_folder, *arguments).exit_code == 2
 
@@ -108,11 +109,9 @@ def test_it_shows_the_first_request_and_every_warning_of_a_run(job, tmp_path, sm
 def test_the_cost_is_a_range_that_scales_until_a_trial_on_a_gpu_replaces_it(job, tmp_path, llama_folder):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(20))
     made = partial(plan, tmp_path, llama_folder, "--max-new-tokens", 400)
-    plain, scaled = made(), made("--rows", 2 * 10**7, "--gpus", 4, "--gpu-price", 3)["estimate"]
+    plain, scaled = made(), made("--rows", 2 * 10**7, "--gpus", 4, "--gpu-price", 3)["cost"]
     low, high = plain["cost"]["gpu_hours"]
-    assert (
-        plain["estimate"] is plain["cost"]["dollars"] is None and 0 < 2 * low < high and "estimate" in scaled["basis"]
-    )
+    assert plain["cost"]["dollars"] is None and 0 < 2 * low < high and "estimate" in scaled["basis"]
     for name, factor in (("gpu_hours", 1), ("hours", 1 / 4), ("dollars", 3)):
         assert scaled[name] == pytest.approx([10**6 * factor * low, 10**6 * factor * high], rel=2e-3)
     assert "only 1 of the 4 GPUs" in made("--gpus", 4)["warnings"][0]
@@ -121,10 +120,13 @@ def test_the_cost_is_a_range_that_scales_until_a_trial_on_a_gpu_replaces_it(job,
     after_cpu = made("--earlier", output)
     assert "as long as the trial's" in after_cpu["cost"]["basis"] and after_cpu["cost"]["gpu_hours"][1] < high
     assert "simulated H200" in " ".join(invoke(tmp_path, llama_folder, "--earlier", output).stdout.split())
+    speed = json.loads(Path(output, "_shardgen/last-run.json").read_text())["rows_per_second"]
     for path in output.glob("_shardgen/events/*"):
         path.write_text(path.read_text().replace('"device_name":null', '"device_name":"NVIDIA H200"'))
     measured = made("--earlier", output)["cost"]
-    assert measured["gpu_hours"] == [after_cpu["estimate"]["gpu_hours"]] * 2 and "NVIDIA H200" in measured["basis"]
+    assert (
+        measured["gpu_hours"] == pytest.approx([20 / speed / 3600] * 2, rel=1e-3) and "NVIDIA H200" in measured["basis"]
+    )
 
 
 def test_the_cost_follows_the_arithmetic_of_prompts_prefixes_samples_and_choices(tmp_path):
@@ -135,7 +137,7 @@ def test_the_cost_follows_the_arithmetic_of_prompts_prefixes_samples_and_choices
 
     def row_seconds(shared, *flags):
         write_shard(tmp_path / "in/a.parquet", prompt=["x" * shared + chr(48 + n) * (500 - shared) for n in range(40)])
-        return plan(tmp_path, model, "--raw", "--rows", 3600, *flags)["estimate"]["gpu_hours"][0]
+        return plan(tmp_path, model, "--raw", "--rows", 3600, *flags)["cost"]["gpu_hours"][0]
 
     weights = layers * (2.5 * hidden**2 + 3 * hidden * width)
     prefill = 501 * (2 * weights + layers * 4 * hidden * 250) / 680e12

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from shardgen.cli.main import main
 from shardgen.models.paged import PagedDecoder
-from shardgen.tools.report import page, sample
+from shardgen.tools.report import overview, page
 from support.jobs import prompts, write_shard
 from support.media import encoded, noise_clip, picture
 from support.programs import needs, program
@@ -76,7 +76,7 @@ def test_a_large_job_is_sampled_to_fit_and_says_so(job, tmp_path, monkeypatch):
     write_shard(tmp_path / "in/a.parquet", prompt=[*prompts(99), ""])
     output = job(max_new_tokens=1).output
     (tmp_path / "in/a.parquet").unlink()
-    monkeypatch.setattr(sample, "MAX_CARDS", 60)
+    monkeypatch.setattr(overview, "MAX_CARDS", 60)
     monkeypatch.setattr(page, "MAX_BYTES", 24_000)
     text = report(output, tmp_path / "a.html").read_text()
     statuses = re.findall('data-status="(.*?)"', text)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from shardgen.settings import DeviceSettings, SingleSettings, validate
+from shardgen.settings import DeviceSettings, SingleSettings
 from shardgen.stores.location import Stores
+from shardgen.types.fields import validate
 
 
 def make_check(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +45,8 @@ def check_lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield from ("", f"{'operation':18}{'tokens':>7}  {'kernel':18}{'ms':>9}")
         for one in report["timings"]:
             outcome = f"{'failed':>9}  {one['fault']}" if one["fault"] else f"{1000 * one['seconds']:9.3f}"
-            yield f"{one['operation']:18}{one['tokens']:7}  {one['kernel']:18}{outcome}{'  chosen' * one['chosen']}"
+            mark = "  chosen" if one["chosen"] else ""
+            yield f"{one['operation']:18}{one['tokens']:7}  {one['kernel']:18}{outcome}{mark}"
         yield ""
     elif "timings" in report:
         yield "This model has no kernels to choose among here."

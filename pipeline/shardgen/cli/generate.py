@@ -8,42 +8,43 @@ from contextlib import redirect_stdout
 from typing import Any, TextIO
 
 from shardgen.errors import BadJobError, JobError, printable
-from shardgen.outputs.schema import OPTIONAL_COLUMNS
-from shardgen.records import FAILED, Request, Result
-from shardgen.settings import SingleSettings, validate
+from shardgen.outputs.answers import OPTIONAL_TYPES
+from shardgen.settings import SingleSettings
+from shardgen.types.answer import FAILED, Result, Sample
+from shardgen.types.fields import validate
+from shardgen.types.request import Request
 
 
 def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> None:
     settings = validate(SingleSettings, values)
     if not (request.prompt or "").strip():
         raise BadJobError("the prompt is empty")
-    from shardgen.llm.generator import StreamingGenerator, as_result
+    from shardgen.api.generator import StreamingGenerator, as_result
     from shardgen.models.loading import silence_progress_bars
 
     silence_progress_bars()
     answer, thinking = _TextStreamer(sys.stdout, settings.stop), _TextStreamer(sys.stderr, ())
 
+    def show(sample: Sample) -> None:
+        thinking.show(sample.reasoning or "", is_final=bool(sample.text))
+        answer.show(sample.text or "")
+
     with redirect_stdout(sys.stderr):
         generator = StreamingGenerator(**{name: getattr(settings, name) for name in settings.model_fields_set})
         started = time.perf_counter()
-        for _, output, finished in generator.outputs(
-            request, stream=not (as_json or settings.choice or settings.n > 1)
-        ):
-            if not finished:
-                thinking.show(output.reasoning or "", is_final=bool(output.generated_text))
-                answer.show(output.generated_text or "")
+        output = generator.answer(request, on_text=None if as_json or settings.choice or settings.n > 1 else show)
         result, seconds = as_result(output, None), time.perf_counter() - started
     if result.status in FAILED:
         raise (BadJobError if result.status == "invalid" else JobError)(result.error)
     if as_json:
-        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": output.tokens_spent[1]}
+        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": output.completion_tokens}
         report: dict[str, Any] = {"text": result.generated_text, **counts, "total_tokens": sum(counts.values())}
         report |= {
             "latency_ms": round(1000 * seconds, 1),
             "tokens_per_second": round(counts["completion_tokens"] / seconds, 2),
         }
         report |= {"reasoning": result.reasoning, "status": result.status, "finish_reason": result.finish_reason}
-        report |= {name: value for name in OPTIONAL_COLUMNS if (value := getattr(result, name)) is not None}
+        report |= {name: value for name in (*OPTIONAL_TYPES, "samples") if (value := getattr(result, name)) is not None}
         print(json.dumps(report | {name: generator.savings[name] for name in ("drafted_tokens", "accepted_tokens")}))
     else:
         thinking.show(result.reasoning or "", is_final=True)

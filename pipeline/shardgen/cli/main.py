@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,19 @@ from typing import Any
 import click
 
 from shardgen.cli.options import Command, GroupedCommand, flags_for, gather
-from shardgen.errors import BadJobError, ExitCode, JobError, escape_unencodable, printable, without_secrets
-from shardgen.records import STATUSES, Request
-from shardgen.settings import JobSpec, SingleSettings, flag, validate
+from shardgen.errors import (
+    BadJobError,
+    ExitCode,
+    JobError,
+    StoppedError,
+    escape_unencodable,
+    printable,
+    without_secrets,
+)
+from shardgen.settings import JobSpec, SingleSettings
+from shardgen.types.answer import STATUSES
+from shardgen.types.fields import flag, validate
+from shardgen.types.request import Request
 
 SAMPLE_ROWS = 1024
 ONLY_FOR_MANY = ("prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size")
@@ -79,8 +90,8 @@ def plan(
     It takes the settings of `run`, loads no weights, and writes nothing. With --output, it plans what is left.
     """
     from shardgen.cli.plan_text import plan_lines
-    from shardgen.tools.cost import Scale
-    from shardgen.tools.plan import make_plan
+    from shardgen.tools.plan.cost import Scale
+    from shardgen.tools.plan.plan import make_plan
 
     scale = Scale(*map(flags.pop, ("rows", "gpus", "gpu_price")))
     if sample and read_all:
@@ -157,8 +168,8 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["jsonl", "csv", "openai", "txt", "webdataset"]),
-    help="Default: by the file's name, else jsonl.",
+    metavar="NAME",
+    help="jsonl, csv, openai, txt or webdataset. Default: by the file's name, else jsonl.",
 )
 @click.option("-o", "--to", metavar="PATH", help="A file, or for tars a folder. Default: standard output.")
 @click.option(
@@ -176,31 +187,22 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @click.option("--remove", metavar="REGEX", multiple=True, help="Cut this from the answers first. Repeatable.")
 @click.option("--keep-lines", is_flag=True, help="Keep a sidecar's line breaks. Most trainers read only one line.")
 @click.option("--partial", is_flag=True, help="Export a job that is not finished.")
-def export(
-    output: str,
-    form: str | None,
-    to: str | None,
-    statuses: tuple[str, ...],
-    overwrite: bool,
-    extension: str | None,
-    text_template: str | None,
-    remove: tuple[str, ...],
-    keep_lines: bool,
-    partial: bool,
-) -> None:
+def export(output: str, form: str | None, to: str | None, partial: bool, **flags: Any) -> None:
     """Write the results as JSONL, CSV, sidecars or tars.
 
     With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each image or video. With
     webdataset, the input's tars are written again, with each answer as a member. Exits 4 if a part of that could not be
     done.
     """
-    from shardgen.cli.export import export_results, stopping_cleanly
+    from shardgen.outputs.folder import OutputFolder
+    from shardgen.stores.location import Stores
+    from shardgen.tools.export.base import ExportOptions
+    from shardgen.tools.export.formats import export_results
 
-    if form == "txt" and to:
-        raise click.UsageError("--format txt writes beside each image, and takes no -o")
-    with _reporting_errors(), stopping_cleanly():
-        text_options = extension, text_template, remove
-        _say(export_results(output, form, to, statuses, overwrite, text_options, partial, keep_lines), err=True)
+    with _reporting_errors(), _stopping_cleanly():
+        stores = Stores()
+        options = ExportOptions(stores.at(to) if to and to != "-" else None, **flags)
+        _say(export_results(OutputFolder(stores.at(output)), form, options, partial), err=True)
 
 
 @main.command()
@@ -233,6 +235,20 @@ def _reporting_errors() -> Iterator[None]:
     except (JobError, OSError) as error:
         _say([f"shardgen: {without_secrets(str(error))}"], err=True)
         sys.exit(error.exit_code if isinstance(error, JobError) else ExitCode.FAULT)
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """SIGTERM then unwinds as Ctrl-C does, so that no temporary file is left."""
+
+    def stop(*_: object) -> None:
+        raise StoppedError("the export was stopped; the same command does the rest")
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _say(lines: Iterable[str], err: bool = False) -> None:

@@ -11,35 +11,12 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from shardgen.errors import BadJobError, suggestion
-from shardgen.settings import JobSpec, Settings, flag
+from shardgen.settings import GROUPS, JobSpec
+from shardgen.types.fields import MAIN, Settings, flag
 from shardgen.values import Range, parse_asks, parse_options
 
 VARIABLE_PREFIX = "SHARDGEN_"
-REPEATABLE = ["input", "processor_option", "media_root", "allow_host", "stop", "ask", "choice", "template_option"]
-REPEATABLE += ["ignore_column", "ignore_option"]
-METAVARS = {"input": "PATH", "output": "FOLDER", "model": "NAME", "processor_option": "KEY=VALUE"}
-METAVARS |= {"media_root": "FOLDER", "allow_host": "HOST", "json_schema": "FILE", "adapter": "NAME", "drafter": "NAME"}
-METAVARS |= {"ask": "NAME=TEMPLATE", "skip_existing": "EXT", "top_logprobs": "K", "template_option": "KEY=VALUE"}
-METAVARS |= {"workers": "N|auto", "ray": "ADDRESS", "heartbeat_file": "FILE", "termination_log": "FILE"}
-METAVARS |= dict.fromkeys(("ignore_column", "ignore_option", "encoding"), "NAME")
-# The sections of `--help`, in order. Every setting is in one.
-GROUPS = {
-    "Main options": "input output model prompt max_new_tokens",
-    "Input and results": "limit skip_existing encoding media_root token_ids",
-    "Columns": "id_column prompt_column image_column video_column start_column end_column segment_column ignore_column",
-    "Downloads": "allow_host fetch_concurrency fetch_per_host fetch_timeout fetch_retries user_agent ignore_robots",
-    "Prompt": "prompt_template ask system answer_prefix raw media_placeholders thinking template_option ignore_option",
-    "Sampling and stopping": "temperature top_k top_p min_p repetition_penalty seed stop stop_loops json_schema",
-    "Labels and samples": "choice n logprobs top_logprobs",
-    "Model": "revision adapter trust_remote_code device dtype quantize",
-    "Media": "max_image_tokens max_video_tokens fps max_frames processor_option",
-    "Speed": "engine batch_size max_padded_tokens max_padding_ratio drafter draft_tokens require_fast_kernels",
-    "Shape padding": "padding_multiple minimum_width pad_batch_power2 fixed_batch_size",
-    "Saving and resuming": "shard_rows start_shard checkpoint_seconds deadline retry_failed overwrite keep_removed",
-    "Many workers": "workers ray worker_count worker_index",
-    "Failures": "max_failed strict require_progress stall_seconds store_retry_seconds",
-    "Monitoring": "heartbeat_file termination_log log_prefix",
-}
+REQUIRED = ("input", "output", "model")
 
 
 class Command(click.Command):
@@ -60,7 +37,11 @@ class Command(click.Command):
             values = given.get(str(option.name))
             if not option.multiple and isinstance(values, list) and len(distinct := list(dict.fromkeys(values))) > 1:
                 first, second = (f"{value!r:.60}" for value in distinct[:2])
-                hint = " For several prompts, give --ask NAME=PROMPT for each." * str(option.name).startswith("prompt")
+                hint = (
+                    " For several prompts, give --ask NAME=PROMPT for each."
+                    if str(option.name).startswith("prompt")
+                    else ""
+                )
                 problem = f"{option.opts[-1]} is given twice, as {first} and {second}; give only the one that you mean."
                 raise click.UsageError(problem + hint, ctx)
         return super().parse_args(ctx, args)
@@ -71,13 +52,16 @@ class GroupedCommand(Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         records = {param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))}
-        groups = {
-            title: [records.pop(name) for name in names.split() if name in records] for title, names in GROUPS.items()
-        }
-        groups["Main options"] += records.values()
+        groups = {title: [records.pop(name) for name in settings_in(title) if name in records] for title in GROUPS}
+        groups[MAIN] += records.values()
         for title in filter(groups.get, groups):
             with formatter.section(title):
                 formatter.write_dl(groups[title])
+
+
+def settings_in(group: str) -> list[str]:
+    """Those that are required come first."""
+    return sorted(JobSpec.in_group(group), key=lambda name: REQUIRED.index(name) if name in REQUIRED else len(REQUIRED))
 
 
 def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click.Parameter]:
@@ -89,12 +73,19 @@ def flags_for(kind: type[Settings], without: Collection[str] = ()) -> list[click
         if field.annotation in (bool, bool | None):
             options.append(click.Option([f"{flag(name)}/--no-{flag(name)[2:]}"], default=None, help=field.description))
             continue
-        metavar = METAVARS.get(name, "N" if any(isinstance(mark, Range) for mark in field.metadata) else "TEXT")
+        about = kind.about(name)
+        metavar = about["metavar"] or ("N" if any(isinstance(mark, Range) for mark in field.metadata) else "TEXT")
         if get_origin(field.annotation) is Literal:
             metavar = "|".join(get_args(field.annotation))
-        shown = f" Default: {field.default}." if not field.is_required() and field.default else ""
+        has_default = field.default and not field.is_required() and "Default:" not in str(field.description)
+        shown = f" Default: {field.default}." if has_default else ""
         options.append(
-            click.Option([flag(name)], multiple=name in REPEATABLE, metavar=metavar, help=f"{field.description}{shown}")
+            click.Option(
+                [flag(name)],
+                multiple="repeatable" in about["tags"],
+                metavar=metavar,
+                help=f"{field.description}{shown}",
+            )
         )
     return options
 
@@ -148,7 +139,7 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, Any]:
             continue
         if name in JobSpec.model_fields:
             values[name] = text
-            if name in REPEATABLE and text.lstrip().startswith(("[", "{")):
+            if name in JobSpec.tagged("repeatable") and text.lstrip().startswith(("[", "{")):
                 with suppress(ValueError):  # a glob may start with a bracket too
                     values[name] = json.loads(text)
         elif hint := suggestion(name.upper(), [known.upper() for known in JobSpec.model_fields], cutoff=0.75):

@@ -1,11 +1,12 @@
 """A plan for a person."""
 
+import shutil
 import textwrap
 from collections.abc import Iterator
 
 from shardgen.causes import message_pattern
 from shardgen.errors import counted
-from shardgen.tools.plan import Plan
+from shardgen.tools.plan.plan import Plan
 
 BAR_WIDTH = 30
 SHOWN_CAUSES = 10
@@ -16,16 +17,17 @@ SHOWN_CHARACTERS = 1500
 def plan_lines(plan: Plan) -> Iterator[str]:
     yield f"Model:    {plan.model} in {plan.dtype}, {plan.engine} engine, batch size {plan.batch_size}"
     shards, files = counted(plan.shards, "shard"), counted(plan.files, "file")
-    yield f"Input:    {'about ' * plan.rows_estimated}{counted(plan.rows, 'row')} in {shards}, from {files}"
+    yield f"Input:    {'about ' if plan.rows_estimated else ''}{counted(plan.rows, 'row')} in {shards}, from {files}"
     if plan.rows_left < plan.rows:
         yield f"Left:     {counted(plan.rows_left, 'row')} in {counted(plan.shards_left, 'shard')}"
     if plan.rows_read:
-        carried = f"; only carried: {', '.join(plan.columns_carried)}" * bool(plan.columns_carried)
+        carried = f"; only carried: {', '.join(plan.columns_carried)}" if plan.columns_carried else ""
         yield f"Columns:  used: {', '.join(plan.columns_used) or 'none'}{carried}"
         read = f"a sample of {counted(plan.rows_read, 'row')}; --all reads every one" if plan.sampled else "every row"
         yield f"Read:     {read}"
         yield from _bad_rows(plan)
-    yield from [f"Warning:  {text}" for text in plan.warnings[:SHOWN_WARNINGS]]
+    for text in plan.warnings[:SHOWN_WARNINGS]:
+        yield from _wrapped("Warning:", text)
     if len(plan.warnings) > SHOWN_WARNINGS:
         yield f"          and {len(plan.warnings) - SHOWN_WARNINGS} more; --json lists them"
     yield from _first_request(plan)
@@ -34,18 +36,46 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from _cost(plan)
 
 
-def _cost(plan: Plan) -> Iterator[str]:
-    def shown(ends: tuple[float, float], unit: str = "") -> str:
-        return " to ".join(dict.fromkeys(f"{unit}{end:,.0f}" if end >= 100 else f"{unit}{end:.3g}" for end in ends))
+def _wrapped(label: str, text: str) -> list[str]:
+    width = min(110, shutil.get_terminal_size((110, 0)).columns)
+    return textwrap.wrap(
+        text,
+        width,
+        initial_indent=f"{label:10}",
+        subsequent_indent=" " * 10,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
+
+def _cost(plan: Plan) -> Iterator[str]:
     if not (cost := plan.cost):
         return
-    yield from ("", f"Cost:     {shown(cost.gpu_hours)} GPU-hours for {counted(cost.rows, 'row')}")
-    dollars = f", and {shown(cost.dollars, '$')}" if cost.dollars else "; --gpu-price adds dollars"
-    yield f"{'':10}{shown(cost.hours)} hours on {counted(cost.gpus, 'GPU')}{dollars}"
-    yield from textwrap.wrap(f"{cost.basis}.", 110, initial_indent="Basis:    ", subsequent_indent=" " * 10)
+    yield from ("", f"Cost:     {_duration(cost.gpu_hours, 'GPU-')} for {counted(cost.rows, 'row')}")
+    dollars = f", and {_dollars(cost.dollars)}" if cost.dollars else "; --gpu-price adds dollars"
+    yield f"{'':10}{_duration(cost.hours)} on {counted(cost.gpus, 'GPU')}{dollars}"
+    yield from _wrapped("Basis:", f"{cost.basis}.")
     if cost.gpu_hours[0] < cost.gpu_hours[1]:
         yield f"{'':10}For a measured figure, run a trial with --limit on the GPU, and give its output as --earlier."
+
+
+def _duration(hours: tuple[float, float], prefix: str = "") -> str:
+    unit, factor = next(
+        (pair for pair in (("hours", 1), ("minutes", 60)) if hours[1] * pair[1] >= 1), ("seconds", 3600)
+    )
+    if hours[1] * factor < 1:
+        return f"under 1 {prefix}second"
+    ends = (end * factor for end in hours)
+    return (
+        " to ".join(dict.fromkeys(f"{end:,.0f}" if end >= 100 else f"{round(end, 3):.3g}" for end in ends))
+        + f" {prefix}{unit}"
+    )
+
+
+def _dollars(ends: tuple[float, float]) -> str:
+    if ends[1] < 0.01:
+        return "under $0.01"
+    return " to ".join(dict.fromkeys(f"${end:,.0f}" if end >= 100 else f"${end:.2f}" for end in ends))
 
 
 def _bad_rows(plan: Plan) -> Iterator[str]:
@@ -90,7 +120,7 @@ def _lengths(plan: Plan) -> Iterator[str]:
     waste = f"padding {'would waste' if groups.packed else 'wastes'} {groups.padding_waste:.1%} of their tokens"
     yield (
         f"Groups:   {groups.count:,} of up to {counted(groups.largest, 'row')}; {waste}"
-        + ", but they are packed" * groups.packed
+        + (", but they are packed" if groups.packed else "")
     )
 
 

@@ -11,7 +11,7 @@ def status_lines(status: JobStatus, all_shards: bool) -> list[str]:
     lines = [
         f"Job:      {status.model} into {status.output}",
         f"Shards:   {_listed(status.shard_counts)}",
-        f"Rows:     {status.rows_done} of {'about ' * status.rows_estimated}{status.rows} done"
+        f"Rows:     {status.rows_done} of {'about ' if status.rows_estimated else ''}{status.rows} done"
         + (f": {_listed(status.counts)}" if status.rows_done else ""),
         f"Workers:  {status.workers or 'none'} running",
     ]

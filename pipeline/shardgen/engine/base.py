@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.planner import Shape
 from shardgen.models.decoder import Digest
-from shardgen.records import Completion, Emit, MediaPlaceholder, PreparedRequest
+from shardgen.types.events import Emit
+from shardgen.types.prepared import Completion, MediaPlaceholder, PreparedRequest
 
 
 class Engine(Protocol):
@@ -15,7 +16,7 @@ class Engine(Protocol):
 
     counts: Counter[str]  # `generated_tokens`, and the counters in `SAVINGS`
     on_launch: Callable[[Sequence[int]], None]  # gets the keys of the rows that the model is about to work on
-    params: SamplingParams  # for the requests that are added from now on; change them only while it is idle
+    drafts: bool  # whether to use its drafter, if it has one
 
     @property
     def has_waiting(self) -> bool:

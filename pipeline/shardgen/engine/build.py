@@ -13,7 +13,7 @@ from shardgen.engine.base import Engine
 from shardgen.engine.canary import LARGE_STEP_TOKENS, Canary, CanaryError
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.drafting import AssistantDrafter, Drafter
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.pacing import FREE_TOKENS, StepCost
 from shardgen.engine.padded import PaddedEngine
 from shardgen.engine.planner import Limits
@@ -36,7 +36,8 @@ from shardgen.models.loading import LoadedModel
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.trials import tuning_for
 from shardgen.models.vision.general import GeneralVision
-from shardgen.records import Emit, PreparedRequest
+from shardgen.types.events import Emit
+from shardgen.types.prepared import PreparedRequest, SamplingParams
 
 # Shares of free memory, where peaks are only estimated. A host must also hold prepared requests, and kills a
 # process that asks for too much.
@@ -47,8 +48,6 @@ MEASURED_CACHE_SHARE = 0.94
 # Past these, a larger batch runs no faster a row.
 MAX_ROWS = {"cpu": 128, "cuda": 1024}
 MAX_PADDED_ROWS = {"cpu": 128, "cuda": 512}
-# About eight seconds of a core's multiplications. A GPU prefills a whole batch in a few.
-FIRST_BATCH_PRODUCTS_PER_CORE = 6 * 10**11
 # No choice of kernels could win back its seconds for a smaller model.
 MIN_TUNED_WEIGHTS = 10**7
 
@@ -61,11 +60,10 @@ class EngineConfig:
     batch_size: int | None  # None to have it chosen; either way it replaces the one in `limits`
     limits: Limits
     require_fast_kernels: bool = False
-    params: SamplingParams | None = None  # by default greedy, up to an end token
+    samplings: Sequence[SamplingParams] = (SamplingParams(),)  # for which to measure memory
     drafter: Any = None  # "ngram", or a loaded assistant or MTP head
     draft_tokens: int | None = None
     workers_per_device: int = 1  # they share its memory
-    early_answers: bool = False  # on a CPU, run a small batch first so that a result appears soon
     agree_on_kernels: Agree | None = None  # with the job's other workers and runs
 
     @property
@@ -80,7 +78,7 @@ class EngineConfig:
 
     def max_rows(self, device_type: str) -> int:
         """For the continuous engine, where memory allows."""
-        return self.batch_size or max(MAX_ROWS[device_type], self.limits.fixed_batch_size or 1)
+        return self.batch_size or MAX_ROWS[device_type]
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,6 @@ def build_engine(
     loaded: LoadedModel, config: EngineConfig, samples: Sequence[PreparedRequest], emit: Emit
 ) -> BuiltEngine:
     """`samples` are a few short requests of unequal length, for measuring memory and for the canary."""
-    config = replace(config, params=config.params or SamplingParams(loaded.end_tokens))
     if config.engine == "padded":
         return _build_padded(loaded, config, emit)
     try:
@@ -129,11 +126,10 @@ def build_engine(
 
 
 def fallback_message(config: EngineConfig, reason: str) -> str:
-    return f"using the slower padded engine{', which does not draft' * (config.drafter is not None)}: {reason}"
+    return f"using the slower padded engine{', which does not draft' if config.drafter is not None else ''}: {reason}"
 
 
 def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> BuiltEngine:
-    assert config.params
     fla.pin_configs()
     devices = {parameter.device for parameter in loaded.model.parameters()}
     kind = "cuda" if is_on_gpu(loaded) else "cpu"
@@ -142,7 +138,7 @@ def _build_padded(loaded: LoadedModel, config: EngineConfig, emit: Emit) -> Buil
     )
     kernels = {"linear": "torch", "attention": loaded.model.config._attn_implementation}
     return BuiltEngine(
-        PaddedEngine(loaded, config.params, limits, emit),
+        PaddedEngine(loaded, limits, emit),
         limits,
         _facts("padded", limits, limits.cache_tokens or 0, kernels),
         [],
@@ -164,7 +160,6 @@ def _build_continuous(
     loaded: LoadedModel, config: EngineConfig, samples: Sequence[PreparedRequest], emit: Emit
 ) -> BuiltEngine:
     model, on_gpu = loaded.model, is_on_gpu(loaded)
-    assert config.params
     slow_paths: list[str] = []
 
     def report_slow(kernel: str, message: str) -> None:
@@ -208,16 +203,13 @@ def _build_continuous(
             report_slow("delta_prefill", message)
 
     # The most that can ever be in flight: as many of the shortest sequences as fit.
-    limits = replace(config.limits, batch_size=cache.best_size(np.array([1]), 0).rows, max_padded_tokens=budget)
+    limits = replace(
+        config.limits.without_padding(), batch_size=cache.best_size(np.array([1]), 0).rows, max_padded_tokens=budget
+    )
     if on_gpu and experts_of(model.config)[0]:  # a decode step's wait for the experts' weights then hides under prefill
         limits = replace(limits, admission_share=0)
-    if config.early_answers and not on_gpu and not limits.pads_shapes:
-        products = FIRST_BATCH_PRODUCTS_PER_CORE * torch.get_num_threads()
-        limits = replace(limits, first_batch_tokens=max(1, products // decoder.text_model.weights))
     sizer, sampler = CacheSizer(decoder.spec, size, cache), partial(choose, decoder.kernels)
-    engine = ContinuousEngine(
-        decoder, sizer, config.params, limits, emit, lambda _: recover(model.device), sampler, logprobs, drafter
-    )
+    engine = ContinuousEngine(decoder, sizer, limits, emit, lambda _: recover(model.device), sampler, logprobs, drafter)
     facts = _facts("continuous", limits, decoder.spec.tokens_in(size), decoder.kernel_names)
     return BuiltEngine(engine, limits, facts | {"canary_error": canary_error, "draft_tokens": draft_tokens}, slow_paths)
 
@@ -297,13 +289,13 @@ def _measure_budget(
 ) -> tuple[int, int]:
     """A token budget whose peak leaves at least half of the free memory for the cache, and that peak."""
     device, budget = loaded.model.device, config.limits.max_padded_tokens
-    assert config.params
-    output = SequenceOutput(samples[0], config.params)
+    outputs = [SequenceOutput(replace(samples[0], params=params)) for params in config.samplings]
 
     def sample(logits: torch.Tensor) -> None:  # a penalty, a grammar or a softmax takes copies of the logits
-        tokens = choose(decoder.kernels, [output] * len(logits), (), logits)
-        if output.params.logprobs is not None or output.params.choices:
-            logprobs(logits, tokens, (), output.params.logprobs or 0)
+        for output in outputs:
+            tokens = choose(decoder.kernels, [output] * len(logits), (), logits)
+            if output.params.logprobs_top is not None or output.params.choices:
+                logprobs(logits, tokens, (), output.params.logprobs_top or 0)
 
     while True:
         try:

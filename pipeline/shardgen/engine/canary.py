@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from shardgen.engine import sequence
 from shardgen.engine.continuous import ContinuousEngine
 from shardgen.engine.drafting import DecodesOf
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.pacing import StepCost
 from shardgen.engine.planner import Limits
 from shardgen.engine.sampling import logprobs
@@ -32,7 +32,8 @@ from shardgen.kernels.packer import MIN_SAVED_PAGES
 from shardgen.models.blocks import experts_of
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.quantized import Fp8Experts, Fp8Linear, has_fp8
-from shardgen.records import Failure, PreparedRequest
+from shardgen.types.answer import Failure
+from shardgen.types.prepared import PreparedRequest
 
 OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 8, 16
 # Small enough that the long request is cut into chunks, which share steps with the others' decodes.
@@ -46,7 +47,7 @@ LARGE_STEP_TOKENS = 520
 LARGE_EXPERT_TOKENS = 100
 # Comparing logits takes 16 bytes for each, so it gets this many lines at a time.
 COMPARED_LINES = 256
-# For the median of a request's `logit_errors`. docs/gpu.md compares it with rounding noise and with real faults.
+# For the median of a request's `logit_errors`. docs/development/gpu-checks.md compares it with noise and real faults.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 # Some models make more of rounding than that. They get this many times what it does to their own forward pass.
 NOISE_FACTOR = 3
@@ -143,7 +144,7 @@ class Canary:
             if error > (limit := limits.get(id(request), limit)):
                 raise CanaryError(
                     f"each operation is right alone, but the logits for {request.length} tokens"
-                    f"{' with a picture' * bool(request.media)}, among {len(requests)} requests, differ from the "
+                    f"{' with a picture' if request.media else ''}, among {len(requests)} requests, differ from the "
                     f"model's own by {error:.2g}, where rounding explains {limit:.2g}"
                 )
         return max(medians)
@@ -173,10 +174,8 @@ class Canary:
         # With so wide a rectangle all requests are admitted at once, and the step's budget alone cuts them.
         limits = Limits(decoder.size.rows, 2**31, 2**31, step_tokens=min(budget, self._budget))
         drafter = ScriptedDrafter(decoder, forced, self._draft_tokens) if self._draft_tokens else None
-        sizer, params = CacheSizer(decoder.spec, decoder.size), SamplingParams(frozenset())
-        engine = ContinuousEngine(
-            decoder, sizer, params, limits, lambda *_, **__: None, fail, sampler, logprobs, drafter
-        )
+        sizer = CacheSizer(decoder.spec, decoder.size)
+        engine = ContinuousEngine(decoder, sizer, limits, lambda *_, **__: None, fail, sampler, logprobs, drafter)
         engine.scheduler.allocator.take_highest_first()  # where an offset would overflow
         keys = iter(range(len(forced)))
         while waves or engine.busy:

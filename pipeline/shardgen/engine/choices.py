@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardgen.records import NOT_FINITE, Branch, Completion
+from shardgen.types.prepared import NOT_FINITE, Branch, Completion
 
 Path = tuple[int, ...]
 
@@ -16,11 +16,14 @@ class Choices:
     follow it. So the first branch alone needs the prompt's logits, and a spelling that starts another costs nothing.
     """
 
-    def __init__(self, spellings: Sequence[Sequence[Path]], ends: Sequence[Collection[int]]) -> None:
-        """Both are by choice. `ends` are the tokens that may end it."""
-        self._count = len(spellings)
+    def __init__(
+        self, spellings: Sequence[Sequence[Path]], ends: Sequence[Collection[int]], texts: Sequence[str] = ()
+    ) -> None:
+        """All are by choice. `ends` are the tokens that may end it."""
+        self._count, self.texts = len(spellings), texts
         self._owners = [choice for choice, own in enumerate(spellings) for _ in own]
         self._paths = [path for own in spellings for path in own]
+        self.limit = 1 + max(map(len, self._paths))  # the most tokens that an answer can have
         following: defaultdict[Path, set[int]] = defaultdict(set)
         for path in self._paths:
             for length, token in enumerate(path):

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from shardgen.engine.drafting import Drafter
-from shardgen.engine.first_batch import first_batch_rows
 from shardgen.engine.groups import GroupLog
 from shardgen.engine.logprobs import Scorer, StepLogprobs
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.pages import Allocator
 from shardgen.engine.planner import Limits
 from shardgen.engine.prefixes import Prefix, find_prefixes
@@ -21,7 +20,9 @@ from shardgen.engine.sizing import CacheSizer
 from shardgen.engine.splitting import BatchLimit, BatchSplitter, guarded, report_split
 from shardgen.errors import BrokenDeviceError
 from shardgen.models.decoder import Decoder, Digest, SampledTokens
-from shardgen.records import Completion, EmbeddedMedia, Emit, Failure, MediaPlaceholder, PreparedRequest
+from shardgen.types.answer import Failure
+from shardgen.types.events import Emit
+from shardgen.types.prepared import Completion, EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
 # As `sampling.choose`: the outputs, their drafts and the logits give the tokens, which stay on the device.
 Sampler = Callable[[abc.Sequence[SequenceOutput], abc.Sequence[abc.Sequence[int]], Any], Any]
@@ -48,7 +49,6 @@ class ContinuousEngine:
         self,
         decoder: Decoder,
         sizer: CacheSizer,
-        params: SamplingParams,
         limits: Limits,
         emit: Emit,
         recover: Callable[[Failure], None],
@@ -56,7 +56,7 @@ class ContinuousEngine:
         scorer: Scorer,
         drafter: Drafter | None = None,
     ) -> None:
-        self.counts, self.params = Counter[str](), params
+        self.counts, self.drafts = Counter[str](), True
         self.on_launch: Callable[[abc.Sequence[int]], None] = lambda keys: None
         self.decoder, self.drafter = decoder, drafter
         self._sizer, self._limits, self._sampler, self._scorer = sizer, limits, sampler, scorer
@@ -71,10 +71,9 @@ class ContinuousEngine:
         self._groups = GroupLog(self._emit)
         self._launched: LaunchedStep | None = None
         self._finished: list[Completion] = []
-        self._is_new, self._wants_logprobs = True, False
+        self._wants_logprobs = False
         # By a sequence, or by the prefix of a request's branches, for as long as any of them lives.
         self._embedded: WeakKeyDictionary[Sequence | Prefix, EmbeddedMedia | Failure] = WeakKeyDictionary()
-        self._first_batch_rows: int | None = None  # the batch size until a sequence has ended
         self._fruitless_drafts = self._drafting_pause = 0
         self._sizer.clear()
         self.decoder.forget_media()
@@ -93,22 +92,15 @@ class ContinuousEngine:
     def add(self, window: abc.Sequence[PreparedRequest]) -> None:
         starts = [index for index, request in enumerate(window) if not request.branch.number]
         firsts = {
-            Sequence.of(window[start], self.params, prefix): window[start : start + window[start].branch.total]
+            Sequence.of(window[start], prefix): window[start : start + window[start].branch.total]
             for start, prefix in zip(starts, find_prefixes([window[start] for start in starts]), strict=True)
         }
         sequences = [one for first in in_queue_order(list(firsts)) for one in first.with_branches(firsts[first])]
         self._wants_logprobs |= any(
-            one.output.params.logprobs is not None or one.output.branch.scored for one in firsts
+            one.output.params.logprobs_top is not None or one.output.branch.scored for one in firsts
         )
         self.scheduler.waiting.extend(sequences)
         self._sizer.add(sequences, self.scheduler.waiting)
-        if self._is_new and window and (tokens := self._limits.first_batch_tokens):
-            # The queue's end has the lowest limits and the shortest prompts.
-            self._is_new, waiting = False, self.scheduler.waiting
-            self._first_batch_rows = first_batch_rows(list(reversed(waiting)), tokens, self.decoder.media_work)
-            while self._first_batch_rows and waiting[-self._first_batch_rows].output.branch.number:
-                self._first_batch_rows += 1  # a request's branches stay together
-            waiting.rotate(self._first_batch_rows or 0)
 
     def step(self) -> list[Completion]:
         """Launches a step, and returns the requests that ended in the previous one. On a CPU, also in this one."""
@@ -137,9 +129,7 @@ class ContinuousEngine:
             scheduler.use(Allocator(spec, size := self._sizer.resize()))
             seconds = round(time.perf_counter() - started, 3)
             self._emit("cache_resized", batch_size=size.rows, cache_tokens=spec.tokens_in(size), elapsed_s=seconds)
-        max_running = min(
-            filter(None, (self._limits.batch_size, self._batch_limits["decode"].rows, self._first_batch_rows))
-        )
+        max_running = min(filter(None, (self._limits.batch_size, self._batch_limits["decode"].rows)))
         while True:
             while sequence := scheduler.take_oversized():
                 message = f"the KV cache cannot hold the row's {sequence.length} tokens even alone; use more memory"
@@ -181,8 +171,6 @@ class ContinuousEngine:
             self._retry(scheduled, stage, outcome)
             return
         self._batch_limits[stage].note_success()
-        if scheduled.padded_shape:
-            self._groups.note_padding(scheduled.prefills, scheduled.padded_shape)
         for sequence in scheduled.prefills.keys() - scheduled.unfinished:
             if not (sequence.output.tokens or sequence.output.branch.number):  # a request's prompt counts once
                 self.counts["reused_prompt_tokens"] += sequence.reused_tokens
@@ -243,9 +231,8 @@ class ContinuousEngine:
         self._groups.finish(sequence)
         self._finished.append(sequence.output.completion(failure))
         if not failure:
-            self._first_batch_rows = None
             self._sizer.note_output(len(sequence.output.tokens))
-        if self.drafter and self.params.drafts and sequence.output.tokens:
+        if self.drafter and self.drafts and sequence.output.tokens:
             self.drafter.retire(sequence)
 
     def _retry(self, scheduled: ScheduledStep, stage: str, failure: Failure) -> None:
@@ -262,9 +249,9 @@ class ContinuousEngine:
         for sequence in scheduler.prefilling:
             self._groups.remove(sequence)
         scheduler.undo(scheduled, {sequence: half for sequence in suspects if not sequence.output.has_ended})
-        if not is_alone or scheduled.drafts or scheduled.padded_shape:
+        if not is_alone or scheduled.drafts:
             if is_oom:
-                self._batch_limits[stage].lower(max(half, (scheduled.padded_shape or [0])[0] // 2))
+                self._batch_limits[stage].lower(half)
             report_split(self._emit, stage, len(suspects), failure)
             return
         (sequence,), chunk = suspects, scheduled.prefills.get(suspects[0])
@@ -280,7 +267,7 @@ class ContinuousEngine:
         """Drafting is off after an OOM, during retries, and in steps with prefills."""
         scheduler, self._drafting_pause = self.scheduler, max(0, self._drafting_pause - 1)
         is_healthy = not (self._batch_limits["decode"].rows or scheduler.retries or self._drafting_pause)
-        return bool(self.drafter and self.params.drafts and is_healthy and not scheduler.prefilling)
+        return bool(self.drafter and self.drafts and is_healthy and not scheduler.prefilling)
 
     def _draft(self, scheduled: ScheduledStep) -> None:
         assert self.drafter

@@ -25,7 +25,7 @@ from shardgen.models.mtp import MtpHead, empty_head
 from shardgen.models.paged import PagedDecoder
 from shardgen.models.vision.base import Vision
 from shardgen.models.vision.general import USUAL_PATCH_SIZE
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 CUDA_CONTEXT_BYTES = 1 << 30
 
@@ -46,7 +46,7 @@ class Forecast:
         if self.vision and request.media:
             return [item.patches for item in self.vision.split(request)]
         values = max((tensor.numel() for tensor in request.media.values()), default=0)
-        return [values // (3 * USUAL_PATCH_SIZE**2)] * bool(values)
+        return [values // (3 * USUAL_PATCH_SIZE**2)] if values else []
 
     def cache_bytes_for(self, tokens: int) -> int:
         """Of one row that has grown to this length."""

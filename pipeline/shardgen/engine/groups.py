@@ -1,13 +1,12 @@
 """The `generation_end` events of the continuous engine: one for each group of sequences that were admitted together."""
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from shardgen.engine.base import report_group
 from shardgen.engine.planner import Shape
 from shardgen.engine.sequence import Sequence
-from shardgen.records import Emit
+from shardgen.types.events import Emit
 
 
 @dataclass
@@ -15,7 +14,6 @@ class Group:
     members: list[Sequence]
     unfinished: int
     started: float
-    padded_shape: Shape | None = None
 
 
 class GroupLog:
@@ -28,11 +26,6 @@ class GroupLog:
         members = [sequence for sequence in admitted if sequence not in self._groups]
         self._groups |= dict.fromkeys(members, Group(members, len(members), time.perf_counter()))
 
-    def note_padding(self, sequences: Collection[Sequence], shape: Shape) -> None:
-        for group in map(self._groups.__getitem__, sequences):
-            if group.members == list(sequences):
-                group.padded_shape = shape
-
     def remove(self, sequence: Sequence) -> None:
         """For a sequence that a fault has parted from its group before its first token."""
         if not sequence.output.tokens and sequence in self._groups:
@@ -44,7 +37,7 @@ class GroupLog:
             return
         group.unfinished -= 1
         if not group.unfinished and (members := group.members):
-            shape = group.padded_shape or Shape(len(members), max(len(member.prompt) for member in members))
+            shape = Shape(len(members), max(len(member.prompt) for member in members))
             limit, generated = (
                 max(member.output_limit for member in members),
                 [len(member.output.tokens) for member in members],

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardgen.engine.output import SequenceOutput
-from shardgen.records import Logprobs
+from shardgen.types.prepared import Logprobs
 
 # As `sampling.logprobs`, which starts their copy to the host.
 Scorer = Callable[[Any, Any, Sequence[tuple[int, int]], int], Any]
@@ -35,10 +35,10 @@ class StepLogprobs:
         self._sampled = [
             (index, start, output)
             for index, (start, output) in enumerate(zip(starts, outputs, strict=False))
-            if output.params.logprobs is not None and not output.branch.scored
+            if output.params.logprobs_top is not None and not output.branch.scored
         ]
         self._scored = [(one, token) for one in scored for token in one.output.branch.scored[one.length]]
-        self._top = max(output.params.logprobs or 0 for output in outputs)
+        self._top = max(output.params.logprobs_top or 0 for output in outputs)
         pairs = [(one.line, token) for one, token in self._scored]
         is_wanted = self._sampled or pairs
         self._download = scorer(logits, tokens if self._sampled else None, pairs, self._top) if is_wanted else None
@@ -52,5 +52,5 @@ class StepLogprobs:
             one.output.scores[one.length, token] = self._cut(row, one.output)
 
     def _cut(self, row: list[float], output: SequenceOutput) -> Logprobs:
-        top, values = output.params.logprobs or 0, 1 + self._top
+        top, values = output.params.logprobs_top or 0, 1 + self._top
         return row if top == self._top else row[: 1 + top] + row[values : values + top]

@@ -1,71 +1,51 @@
-"""One sequence's output as it grows, and the settings that steer and end it. Both engines use these."""
+"""One sequence's output as it grows. Both engines use it."""
 
 import hashlib
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
 
-from shardgen.engine.choices import Choices
 from shardgen.engine.loops import is_looping
 from shardgen.kernels.step import NO_TOKEN
-from shardgen.records import NOT_FINITE, Completion, Failure, Logprobs, PreparedRequest
+from shardgen.types.answer import Failure
+from shardgen.types.prepared import NOT_FINITE, Completion, Logprobs, PreparedRequest
 
 # A template that opens the thinking does so within this many tokens of the prompt's end.
 PROMPT_TAIL = 8
 
 
-class ThinkingMarkers(NamedTuple):
-    """The tokens around a model's thinking."""
+class TokenCounts:
+    """How often each token is in an output, as two arrays that can be uploaded without a Python loop."""
 
-    opening: int
-    closing: int
-    label: str = ""  # text after the opening, which is not yet thought
+    def __init__(self) -> None:
+        self._tokens, self._counts, self._index = array("i"), array("i"), dict[int, int]()
 
-    def thinks_after(self, token: int, thinking: bool) -> bool:
-        return token == self.opening or (thinking and token != self.closing)
+    def add(self, token: int) -> None:
+        if (index := self._index.setdefault(token, len(self._tokens))) == len(self._tokens):
+            self._tokens.append(token)
+            self._counts.append(0)
+        self._counts[index] += 1
 
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How tokens are chosen, and what ends an output."""
-
-    end_tokens: frozenset[int]
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    repetition_penalty: float = 1
-    seed: int = 0
-    decode: Callable[[Sequence[int]], str] = str  # special tokens included
-    stop: Sequence[str] = ()
-    stop_loops: bool = False
-    markers: ThinkingMarkers | None = None
-    may_think: bool = False  # whether a grammar lets the model open its thinking first
-    grammar: Any = None  # an llguidance matcher at its start
-    drafts: bool = True
-    n: int = 1
-    choices: Choices | None = None
-    logprobs: int | None = None  # how many of the likeliest tokens to give beside each; None for no log probabilities
-    strips: bool = True  # whether white space is taken from the text's ends
-    label: str = ""  # differs between parameters that are in use together
-
-    @cached_property
-    def sampler_key(self) -> Hashable:
-        """Equal for parameters whose tokens can be chosen together."""
-        return bool(self.temperature), self.repetition_penalty != 1, bool(self.grammar)
-
-    @cached_property
-    def filters(self) -> tuple[float, int, float, float]:
-        return self.temperature, self.top_k, self.top_p, self.min_p
+    def after(self, draft: Sequence[int]) -> tuple["array[int]", "array[int]"]:
+        """The distinct tokens and their counts, as they would be with the draft."""
+        if not draft:
+            return self._tokens, self._counts
+        tokens, counts = self._tokens[:], self._counts[:]
+        for token, count in Counter(draft).items():
+            if token in self._index:
+                counts[self._index[token]] += count
+            else:
+                tokens.append(token)
+                counts.append(count)
+        return tokens, counts
 
 
 class SequenceOutput:
     """The tokens generated for one request. An engine adds them one at a time, until the output has ended."""
 
-    def __init__(self, request: PreparedRequest, params: SamplingParams) -> None:
-        params = request.params or params
+    def __init__(self, request: PreparedRequest) -> None:
+        params = request.params
         self.params, self.tokens, self.has_ended = params, list[int](), False
         self.key, self._prompt_length, self._limit = request.key, request.length, request.max_new_tokens
         self.branch = branch = request.branch
@@ -85,7 +65,13 @@ class SequenceOutput:
         self.seed = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
         self._seen = set(request.tokens) if params.repetition_penalty != 1 else None
         self.distinct = array("i", self._seen or ())  # of the prompt and the output, where they are penalised
-        self._follows_text = bool(params.grammar or params.stop or params.stop_loops or self._seen)
+        self._follows_text = bool(
+            params.grammar or params.stop or params.stop_loops or self._seen or params.penalises_output
+        )
+
+    @cached_property
+    def token_counts(self) -> TokenCounts:
+        return TokenCounts()
 
     def add(self, token: int) -> bool:
         """Returns whether the output has ended. This runs for every token of the job, so the usual case is short."""
@@ -103,11 +89,13 @@ class SequenceOutput:
         return True
 
     def _text_ends_with(self, token: int) -> bool:
-        """Updates the penalty's tokens and the grammar, and looks for stop strings and loops."""
+        """Updates the penalties' tokens and the grammar, and looks for stop strings and loops."""
         params, was_thinking = self.params, self._thinking
         if self._seen is not None and token not in self._seen:
             self._seen.add(token)
             self.distinct.append(token)
+        if params.penalises_output:
+            self.token_counts.add(token)
         self._thinking = self._thinks_after(token, was_thinking)
         is_text = not (was_thinking or self._thinking)
         # The blank lines between the thinking and the text are no part of either.
@@ -134,7 +122,7 @@ class SequenceOutput:
         for place in range(len(draft) + 1):
             mask = None if thinking or not matcher or self.has_ended else bytearray(matcher.compute_bitmask())
             if mask and (markers := self.params.markers):
-                may_open = self.params.may_think and not self.tokens and not place
+                may_open = self.params.thinking and not self.tokens and not place
                 byte, bit = divmod(markers.opening, 8)
                 mask[byte] = mask[byte] & ~(1 << bit) | may_open << bit
             yield mask

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardgen.engine.base import report_group
 from shardgen.engine.logprobs import Scored, StepLogprobs
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.planner import Limits, Shape, bare_shape, in_plan_order, next_group, padded_shape
 from shardgen.engine.sampling import choose, logprobs
 from shardgen.engine.splitting import BatchSplitter
@@ -22,14 +22,16 @@ from shardgen.kernels.device import inputs_for, recover
 from shardgen.kernels.portable import Kernels
 from shardgen.models.decoder import Digest
 from shardgen.models.loading import LoadedModel
-from shardgen.records import Completion, Emit, Failure, MediaPlaceholder, PreparedRequest
+from shardgen.types.answer import Failure
+from shardgen.types.events import Emit
+from shardgen.types.prepared import Completion, MediaPlaceholder, PreparedRequest
 
 
 class PaddedEngine:
     """The reference `Engine`, for any decoder-only model. It runs one padded group at a time."""
 
-    def __init__(self, loaded: LoadedModel, params: SamplingParams, limits: Limits, emit: Emit) -> None:
-        self.counts, self.params = Counter[str](), params
+    def __init__(self, loaded: LoadedModel, limits: Limits, emit: Emit) -> None:
+        self.counts, self.drafts = Counter[str](), False
         self.on_launch: Callable[[Sequence[int]], None] = lambda keys: None
         self._loaded, self._limits, self._emit = loaded, limits, emit
         self._splitter = BatchSplitter("generate", limits.batch_size, emit, lambda _: recover(loaded.model.device))
@@ -91,7 +93,7 @@ class PaddedEngine:
         for report in reports:  # outside the attempts, where a closed log would be blamed on a row
             report_group(self._emit, *report)
         return [
-            SequenceOutput(request, self.params).completion(outcome) if isinstance(outcome, Failure) else outcome
+            SequenceOutput(request).completion(outcome) if isinstance(outcome, Failure) else outcome
             for request, outcome in zip(group, outcomes, strict=True)
         ]
 
@@ -102,7 +104,7 @@ class PaddedEngine:
         filler = shape.rows - len(rows)
         collated = _collate([*rows, *[rows[-1]] * filler], shape.width, loaded.pad_token)
         inputs = inputs_for(model, collated, rows[0].normalisations)
-        outputs = [SequenceOutput(row, self.params) for row in rows]
+        outputs = [SequenceOutput(row) for row in rows]
         running, ended, keys = dict(enumerate(outputs)), list[Completion](), [row.key for row in rows]
         self._running = running
 
@@ -123,9 +125,10 @@ class PaddedEngine:
             return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
 
         def end_step(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-            self._coroutine.parent.switch(ended)  # `step` returns these, and its next call goes on from here
-            ended.clear()
-            self.on_launch(keys)
+            if running:  # the last step goes on to the group's end, as the caller may ask for no other
+                self._coroutine.parent.switch(ended)  # `step` returns these, and its next call goes on from here
+                ended.clear()
+                self.on_launch(keys)
             return tokens.new_full((len(tokens),), not running, dtype=torch.bool)
 
         self.on_launch(keys)

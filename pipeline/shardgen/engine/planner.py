@@ -1,7 +1,7 @@
 """Forming groups: requests of similar length that start together. Both engines use these functions."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 
@@ -29,16 +29,15 @@ class Limits:
     step_tokens: int | None = None  # a continuous step's budget, where it is to be smaller than `max_padded_tokens`
     # Steps with a prefill cannot use CUDA graphs, so sequences are admitted only once this share of the batch is free.
     admission_share: float = 1 / 16
-    first_batch_tokens: int | None = None  # the most prefill before the first answer, as `first_batch.py` counts it
 
+    # Shape padding, which only the padded engine has.
     padding_multiple: int = 1
     minimum_width: int = 0
     pad_batch_power2: bool = False
     fixed_batch_size: int | None = None
 
-    @property
-    def pads_shapes(self) -> bool:
-        return bool(self.padding_multiple > 1 or self.minimum_width or self.pad_batch_power2 or self.fixed_batch_size)
+    def without_padding(self) -> "Limits":
+        return replace(self, padding_multiple=1, minimum_width=0, pad_batch_power2=False, fixed_batch_size=None)
 
 
 class Shape(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 # A prefix costs a step of its own. So it must be this much longer than the one that it extends, and save this much.
 MIN_TOKENS = 16

@@ -1,4 +1,8 @@
-"""The least time that requests take on a GPU, from their bytes or their operations, whichever is slower."""
+"""The least time that requests take on a GPU, from their bytes or their operations, whichever is slower.
+
+`plan` needs it for any model in a moment, so it comes from the shapes alone. `benchmarks/roofline.py` counts each
+launch of the supported models, activations included, and so gives a longer time.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardgen.engine.forecast import Forecast
-from shardgen.engine.output import SamplingParams
 from shardgen.kernels.batch import TILE
 from shardgen.kernels.fp8 import E4M3
 from shardgen.models.loading import LoadedModel
-from shardgen.records import PreparedRequest, row_and_answer
+from shardgen.types.prepared import PreparedRequest
 
 # What the host takes for each row of a decode step, as measured on the simulated H200.
 HOST_SECONDS_A_TOKEN = 5e-6
@@ -44,10 +47,9 @@ class Workload:
     patch_pairs: int = 0  # that attend to each other
     _previous: PreparedRequest | None = None
 
-    def add(self, request: PreparedRequest, params: SamplingParams, pictures: Sequence[int]) -> None:
-        """`pictures` has the patches of each."""
-        previous, self._previous, shared = self._previous, request, 0
-        is_same_row = previous is not None and row_and_answer(previous.key)[0] == row_and_answer(request.key)[0]
+    def add(self, request: PreparedRequest, pictures: Sequence[int], is_same_row: bool = False) -> None:
+        """`pictures` has the patches of each. `is_same_row` says that the request before it was of its row."""
+        previous, self._previous, shared, params = self._previous, request, 0, request.params
         if previous and self.shares_prefixes:
             config, length = self.meta_model.model.config, min(previous.length, request.length - 1)
             ours, theirs = (np.asarray(one.token_array)[:length] for one in (request, previous))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardgen.engine.output import SequenceOutput
+from shardgen.engine.penalties import penalise
 from shardgen.kernels.device import Download, on_device, upload
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.sampling import Filters
@@ -47,11 +47,10 @@ def _choose_alike(
 ) -> Tensor:
     """The outputs have one `sampler_key`. Without `filters`, each has its own."""
     params, is_finite = outputs[0].params, None
-    if params.repetition_penalty != 1 or params.grammar:
+    if params.repetition_penalty != 1 or params.penalises_output or params.grammar:
         pairs = list(zip(outputs, drafts or [()] * len(outputs), strict=True))
         is_finite, logits = logits.amax(-1).isfinite(), logits.to(torch.float32, copy=True)
-        if params.repetition_penalty != 1:
-            _penalise(logits, pairs)
+        penalise(logits, pairs)
         if params.grammar:
             _forbid(logits, [mask for output, draft in pairs for mask in output.masks(draft)])
     if params.temperature:
@@ -90,20 +89,6 @@ def logprobs(logits: Tensor, tokens: Tensor | None, pairs: Sequence[tuple[int, i
         columns += [ids[lines].float(), values[lines].float() - totals]  # float32 is exact up to 2**24
     with on_device(logits.device):
         return Download(torch.cat(columns, 1))
-
-
-def _penalise(logits: Tensor, pairs: Sequence[tuple[SequenceOutput, Sequence[int]]]) -> None:
-    seen: list[Any] = [
-        output.distinct.tobytes() + (np.array(draft[:ahead], np.int32).tobytes() if ahead else b"")
-        for output, draft in pairs
-        for ahead in range(len(draft) + 1)
-    ]
-    tokens = np.frombuffer(b"".join(seen), np.int32)
-    rows = np.arange(len(seen), dtype=np.int32).repeat([len(row) // tokens.itemsize for row in seen])
-    where = tuple(upload(torch.from_numpy(np.stack([rows, tokens])), logits.device))
-    penalties = [output.params.repetition_penalty for output, draft in pairs for _ in range(len(draft) + 1)]
-    values, penalty = logits[where], upload(torch.tensor(penalties, dtype=logits.dtype), logits.device)[where[0]]
-    logits[where] = torch.where(values < 0, values * penalty, values / penalty)
 
 
 def _forbid(logits: Tensor, masks: Sequence[bytearray | None]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardgen.engine.logprobs import Scored
 from shardgen.engine.pages import Allocator, BlockTable
-from shardgen.engine.planner import Limits, Shape, next_group, padded_shape
+from shardgen.engine.planner import Limits, next_group
 from shardgen.engine.prefix_cache import PrefixCache
 from shardgen.engine.prefixes import Prefix
 from shardgen.engine.sequence import Sequence
@@ -25,7 +25,6 @@ class ScheduledStep:
     prefills: dict[Sequence, Chunk] = field(default_factory=dict)
     decodes: list[Sequence] = field(default_factory=list)
     drafts: list[list[int]] = field(default_factory=list)  # one for each decode, or none at all
-    padded_shape: Shape | None = None
     unfinished: set[Sequence] = field(default_factory=set)  # prefills whose chunk does not end their prompt
 
     @property
@@ -117,17 +116,12 @@ class Scheduler:
             suspects.sort(key=self.retries.__getitem__)
             step.decodes = suspects[: min(self.retries[suspects[0]], max_decodes or len(suspects))]
             return step
-        is_restricted = bool(retry_size or max_prefills or max_decodes)
-        is_mixed = not (is_restricted or self._limits.pads_shapes)
+        is_mixed = not (retry_size or max_prefills or max_decodes)
         max_prefills = retry_size or max_prefills or self.allocator.rows
         max_prefills = min(max_prefills, MAX_CHUNKS_WITH_STATE) if self.allocator.has_state else max_prefills
         self._add_prefills(step, self._budget - len(self.decoding) * is_mixed, max_prefills)
         if is_mixed or not step.prefills:
             step.decodes = list(islice(self.decoding, max_decodes))
-        elif not is_restricted and not step.unfinished:
-            # With the shape-padding flags, dummy tokens bring the step to rows * width tokens.
-            shape = padded_shape(list(step.prefills), self._limits)
-            step.padded_shape = shape if shape.rows * shape.width <= self._limits.max_padded_tokens else None
         return step
 
     def add_drafts(self, step: ScheduledStep, drafts: list[list[int]]) -> None:
@@ -146,8 +140,7 @@ class Scheduler:
 
     def inputs(self, step: ScheduledStep) -> Step:
         decodes = self.decodes_of(step.decodes)._replace(drafts=step.drafts) if step.decodes else None
-        pad_to = step.padded_shape.rows * step.padded_shape.width if step.padded_shape else 0
-        return Step(list(step.prefills.values()), decodes, self.allocator.take_update(), pad_to)
+        return Step(list(step.prefills.values()), decodes, self.allocator.take_update())
 
     def advance(self, step: ScheduledStep, decodes: Decodes | None) -> None:
         """Moves positions on as soon as a step is launched, and frees the sequences that reach their limit in it."""
@@ -199,15 +192,11 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _wants_group(self, max_running: int, one_at_a_time: bool) -> bool:
-        room, limits = max_running - len(self.running), self._limits
-        # With a fixed row count, a smaller group would be mostly filler.
-        if room < min(limits.fixed_batch_size or 1, max_running, len(self.waiting)):
-            return False
         if self.prefilling:
             due = sum(other.length - max(other.prefilled, other.prefix_length) for other in self.prefilling)
-            return not (one_at_a_time or limits.pads_shapes) and due < self._budget - len(self.decoding)
+            return not one_at_a_time and due < self._budget - len(self.decoding)
         full = min(max_running, self._full_at)
-        least = max(full * limits.admission_share, 1 if self.running else 0)
+        least = max(full * self._limits.admission_share, 1 if self.running else 0)
         return full - len(self.running) >= min(least, len(self.waiting))
 
     def _reserve(self, sequence: Sequence, expected_output: int, coming: set[bytes]) -> BlockTable | None:

@@ -4,9 +4,9 @@ from array import array
 from collections import abc
 from dataclasses import dataclass
 
-from shardgen.engine.output import SamplingParams, SequenceOutput
+from shardgen.engine.output import SequenceOutput
 from shardgen.engine.prefixes import Prefix, fork_prefix
-from shardgen.records import EmbeddedMedia, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, PreparedRequest
 
 
 @dataclass(eq=False)
@@ -28,8 +28,8 @@ class Sequence:
     max_chunk: int | None = None  # set when a longer chunk has run out of memory alone
 
     @classmethod
-    def of(cls, request: PreparedRequest, params: SamplingParams, prefix: Prefix | None = None) -> "Sequence":
-        output, unembedded = SequenceOutput(request, params), request if request.media else None
+    def of(cls, request: PreparedRequest, prefix: Prefix | None = None) -> "Sequence":
+        output, unembedded = SequenceOutput(request), request if request.media else None
         prompt, limit = request.token_array, request.max_new_tokens
         if request.branch.scored:
             prompt, limit = prompt + array("i", request.branch.tokens), 1
@@ -41,7 +41,7 @@ class Sequence:
             return [self]
         parent = self.prefixes[0] if self.prefixes else None
         fork = fork_prefix(requests[0], parent)
-        branches = [Sequence.of(request, self.output.params, fork or parent) for request in requests]
+        branches = [Sequence.of(request, fork or parent) for request in requests]
         for branch in branches:
             branch.fork = fork
         return branches

@@ -5,7 +5,8 @@ from functools import partial
 from typing import TypeVar
 
 from shardgen.errors import BrokenDeviceError, describe, is_out_of_memory
-from shardgen.records import Emit, Failure
+from shardgen.types.answer import Failure
+from shardgen.types.events import Emit
 
 Row = TypeVar("Row")
 Output = TypeVar("Output")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardgen.records import Logprobs, token_text
+from shardgen.types.answer import token_text
+from shardgen.types.prepared import Logprobs
 
 
 class TokenTexts(dict[int, str]):

@@ -120,7 +120,8 @@ class Child:
             if number in signal.valid_signals()
             else f"exited with {-number}"
         )
-        how += ", which is how the kernel answers a lack of memory" * (number == signal.SIGKILL)
+        if number == signal.SIGKILL:
+            how += ", which is how the kernel answers a lack of memory"
         return Crash(how, number in FAULTS, self.in_flight.keys())
 
     def _send(self, value: Any) -> None:

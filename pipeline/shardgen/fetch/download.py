@@ -15,7 +15,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, shown
+from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_transient_status, shown
 from shardgen.fetch.links import MAX_INFLATED_BYTES, Body, Link, host_of, require_allowed
 from shardgen.fetch.refusals import (
     PrivateAddressError,
@@ -25,10 +25,10 @@ from shardgen.fetch.refusals import (
     require_public,
 )
 from shardgen.fetch.slots import Host, HostDownError, Slots
-from shardgen.records import Failure
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.base import TransientError
 from shardgen.stores.location import Stores
+from shardgen.types.answer import Failure
 
 MAX_BYTES = 2**30
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -40,7 +40,7 @@ KEEP_ALIVE_S = 4
 MAX_HEADER_BYTES = 1 << 16
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     reason: str
     location: str | None
@@ -49,8 +49,8 @@ class Answer(NamedTuple):
 
 
 class BusyError(TransientError):
-    def __init__(self, answer: Answer) -> None:
-        asked = f", and asks to wait {answer.retry_after_s:.0f} s" * (answer.retry_after_s > MAX_RETRY_AFTER_S)
+    def __init__(self, answer: Response) -> None:
+        asked = f", and asks to wait {answer.retry_after_s:.0f} s" if answer.retry_after_s > MAX_RETRY_AFTER_S else ""
         super().__init__(f"the server answers {answer.status}{asked}")
         self.retry_after_s = answer.retry_after_s
 
@@ -127,7 +127,7 @@ class Downloader:
             await asyncio.sleep(pause)
 
     async def _with_redirects(self, link: Link, is_retry: bool) -> Body:
-        hosts = [*self._settings.allow_host, *[host_of(link.url)] * link.is_own]
+        hosts = [*self._settings.allow_host, *([host_of(link.url)] if link.is_own else [])]
         url, subject = link.url, f"the {link.kind} is a URL"
         left = whole = self._settings.fetch_timeout * (VIDEO_TIMEOUTS if link.kind == "video" else 1)
         for step in range(MAX_REDIRECTS + 1):
@@ -152,7 +152,7 @@ class Downloader:
             if answer.status in REDIRECTS and answer.location:
                 url, subject = urljoin(url, answer.location), f"the {link.kind} is a URL that redirects to one"
                 require_no_placeholder(link.url, url, link.kind)
-            elif answer.status >= 500 or answer.status in (408, 429):
+            elif is_transient_status(answer.status):
                 raise BusyError(answer)
             elif answer.status >= 300:
                 raise OSError(f"the server answers {answer.status} {answer.reason}")
@@ -168,7 +168,7 @@ class Downloader:
             raise BadJobError(f"the proxy variables name a {scheme} proxy, and only HTTP proxies are supported")
         return proxy if scheme else f"http://{proxy}"
 
-    async def _get(self, url: str, host: Host, kind: str, must_be_public: bool) -> Answer:
+    async def _get(self, url: str, host: Host, kind: str, must_be_public: bool) -> Response:
         if (proxy := self._proxy_for(url)) and must_be_public:  # the proxy connects, so only a lookup can tell
             await _require_public_name(_as_sent(url).raw_host)
         try:
@@ -186,7 +186,7 @@ class Downloader:
                 self._has_passed_proxy |= bool(proxy)
                 body = await self._body(response, kind) if response.status < 300 else Body()
                 wait = _seconds_until(response.headers.get("Retry-After", ""))
-                return Answer(response.status, response.reason or "", response.headers.get("Location"), wait, body)
+                return Response(response.status, response.reason or "", response.headers.get("Location"), wait, body)
         except (TimeoutError, aiohttp.ClientSSLError, aiohttp.InvalidURL):
             raise
         except aiohttp.ClientProxyConnectionError as error:
@@ -218,7 +218,7 @@ def _as_sent(url: str) -> URL:
     """Escapes that are there stay as they are, since a signed URL's signature covers them."""
     parts = urlsplit(url)
     path, query = (quote(part, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape") for part in parts[2:4])
-    return URL(f"{URL(f'{parts.scheme}://{host_of(url)}')}{path or '/'}{'?' * bool(query)}{query}", encoded=True)
+    return URL(f"{URL(f'{parts.scheme}://{host_of(url)}')}{path or '/'}{'?' if query else ''}{query}", encoded=True)
 
 
 async def _require_public_name(name: str | None) -> None:

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 from shardgen.fetch.download import Downloader
 from shardgen.fetch.links import Body, Downloads, Link
 from shardgen.fetch.slots import OVERDUE_PER_SLOT, Slots
-from shardgen.records import Failure
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
+from shardgen.types.answer import Failure
 
 # No download starts while this much waits to be decoded.
 MAX_WAITING_BYTES = 256 << 20

@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from shardgen.errors import InvalidRowError, JobError, describe
-from shardgen.records import Failure
 from shardgen.stores.location import Ranges
+from shardgen.types.answer import Failure
 
 PORTS = {"http": 80, "https": 443}
 # A larger download waits for its row in a temporary file.

@@ -10,17 +10,16 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, one_line, suggestion
 from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
-from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, is_reserved
-from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
+from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, ScanOptions, is_reserved
 from shardgen.inputs.template import BRACES_HINT, Template
-from shardgen.records import MEDIA_FIELDS
-from shardgen.settings import flag
+from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES
+from shardgen.migration import Rules
+from shardgen.types.fields import flag
 
 # A Request's field, and the setting that gives it another column.
 RENAMING = {
     "prompt": "prompt_column",
-    "image": "image_column",
-    "video": "video_column",
+    **{name: f"{name}_column" for name in MODALITIES},
     "video_start": "start_column",
     "video_end": "end_column",
     "segment": "segment_column",  # which stands for the two above
@@ -36,8 +35,7 @@ class Columns:
     id: str
     fields: dict[str, str]  # a Request's field -> the column that fills it
     named: dict[str, str]  # a column that the user asked for -> the setting that did
-    template: Template | None
-    asks: dict[str, Template]  # by the answer's name
+    templates: dict[str, Template]  # by the ask's name. That of --prompt-template is ""
     has_default_prompt: bool
     renamed: dict[str, str]  # those of `fields` that a flag has set
     skip_existing: str | None = None
@@ -45,76 +43,81 @@ class Columns:
     ignored: Collection[str] = ()
     has_default_system: bool = False
     samples: bool = False  # whether equal requests get different answers
-    is_early: bool = False  # whether an earlier release began the job, whose rows stay as that one made them
+    rules: Rules = Rules()
     roots: tuple[str, ...] | None = None  # as `InputFolder` has them
     # Of OpenAI requests.
     ignored_options: Collection[str] = ()
-    overridden_options: Collection[str] = ()
     options_without_column: Collection[str] = ()
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], is_early: bool = False) -> "Columns":
+    def of(cls, settings: Mapping[str, Any], rules: Rules = Rules()) -> "Columns":
         """A flag such as --prompt-column replaces the default column, and frees its own from any other use.
 
         `settings` are a job's, or those that an output folder has stored.
         """
         renamed = {field: name for field, setting in RENAMING.items() if (name := settings.get(setting))}
-        template = Template(text) if (text := settings.get("prompt_template")) else None
         given = json.loads(stored) if isinstance(stored := settings.get("ask"), str) else stored or {}
-        asks = {
+        templates = {
             name: Template.literal(ask["prompt"])
             if "prompt" in ask
             else Template(ask["prompt_template"], f"ask {name}")
             for name, ask in given.items()
         }
-        others = {"prompt": "messages", "image": "images", "video": "videos"}
+        if text := settings.get("prompt_template"):
+            templates[""] = Template(text)
+        others = dict(modality.columns for modality in MODALITIES.values()) | {"prompt": "messages"}
         ignored = settings.get("ignore_column") or ()
-        taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if template or asks else [])}
+        taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if templates else [])}
         taken |= {"video_start", "video_end"} if "segment" in renamed else set()
-        named = dict.fromkeys(template.columns if template else (), "prompt_template")
-        named |= {name: "ask" for one in asks.values() for name in one.columns}
+        named = {name: "ask" if ask else "prompt_template" for ask, one in templates.items() for name in one.columns}
         named |= {settings[setting]: setting for setting in ("id_column", *RENAMING.values()) if settings.get(setting)}
         fields = {field: field for field in USUAL if field not in taken} | renamed
         id, has_prompt = settings["id_column"] or "id", bool(settings["prompt"])
         return cls(
-            *(id, fields, named, template, asks, has_prompt, renamed),
+            *(id, fields, named, templates, has_prompt, renamed),
             skip_existing=settings.get("skip_existing"),
             encoding=settings.get("encoding"),
             ignored=ignored,
             has_default_system=bool(settings.get("system")),
             samples=any(one.get("temperature") for one in (settings, *given.values())),
-            is_early=is_early,
+            rules=rules,
             ignored_options=settings.get("ignore_option") or (),
         )
 
     @property
-    def templates(self) -> list[Template]:
-        return [self.template] if self.template else list(self.asks.values())
-
-    @property
     def in_templates(self) -> list[str]:
-        return list(dict.fromkeys(name for template in self.templates for name in template.columns))
+        return list(dict.fromkeys(name for template in self.templates.values() for name in template.columns))
 
     @property
     def optional(self) -> list[str]:
         """The templates' columns that a row may lack."""
-        return [name for name in self.in_templates if not any(name in one.required for one in self.templates)]
+        return [name for name in self.in_templates if not any(name in one.required for one in self.templates.values())]
 
     @property
     def media_members(self) -> dict[str, str]:
-        return {kind: self.renamed[kind] for kind in ("image", "video") if kind in self.renamed}
+        return {kind: self.renamed[kind] for kind in MODALITIES if kind in self.renamed}
 
     def read_options(self, cache: LayoutCache | None) -> ReadOptions:
         # The names that the user has spelt come last, and so win.
         names = [*sorted({self.id, *self.fields.values()} - self.named.keys()), *self.named]
-        others = self.skip_existing, self.encoding, self.is_early, self.id
-        tars = TarLayouts(TarOptions(list(self.named), self.optional, self.media_members, *others))
+        scan = ScanOptions(
+            names,
+            self.encoding,
+            list(self.named),
+            self.optional,
+            self.media_members,
+            self.id,
+            self.skip_existing,
+            self.rules,
+        )
         finds_media = not self.media_members and set(self.ignored).isdisjoint(IMG2DATASET_FORMATS)
-        return ReadOptions(names, self.in_templates, cache, tars, finds_media, self.encoding)
+        return ReadOptions(scan, self.in_templates, cache, finds_media)
 
     def for_schema(self, schema: pa.Schema) -> "Columns":
         """Where a table has nothing else to ask, its conversations are its messages. Templates keep their media."""
-        wants_media = bool(self.templates) and not (self.is_early or self.present(schema, "messages", *MEDIA_FIELDS))
+        wants_media = (
+            self.templates and self.rules.finds_more_media and not self.present(schema, "messages", *MEDIA_FIELDS)
+        )
         if (has_prompts(self, schema) and not wants_media) or "messages" not in self.fields:
             return self
         found = (name for name in CONVERSATIONS if name in schema.names and name not in self.ignored)
@@ -122,17 +125,17 @@ class Columns:
 
     def for_file(self, file: InputFile) -> "Columns":
         """Where a file's layout says which its id and its media are."""
-        if file.is_counted and not file.known:
+        if file.layout.is_table and not file.known:
             return self.for_schema(file.schema)
-        has_own_id = self.named.get(self.id) == "id_column" or (file.is_counted and self.id in file.schema.names)
+        has_own_id = self.named.get(self.id) == "id_column" or (file.layout.is_table and self.id in file.schema.names)
         media, fields = {"images": IMAGES, "videos": VIDEOS}, self.fields
-        if not file.is_counted:
+        if not file.layout.is_table:
             # Metadata describes the media, and instructs no one: many tars hold the prompt that made each picture.
             fields = {field: name for field, name in self.renamed.items() if field not in MEDIA_FIELDS}
             media["video"] = FRAMES
         elif not isinstance(file.known, ImageFolder):
             column = file.media_columns[0]
-            is_text_job = "prompt" in self.renamed and self.is_early
+            is_text_job = "prompt" in self.renamed and not self.rules.finds_more_media
             media = {} if is_text_job else {"video" if column == "mp4" else "image": column}
         elif self.has_default_prompt:
             fields = {field: name for field, name in fields.items() if field != "prompt" or field in self.renamed}
@@ -162,7 +165,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
                 "'... {prompt}'"
             )
         if file.rows and not has_prompts(columns.for_file(file), file.schema):
-            if file.entry.is_folder or not file.is_counted:
+            if file.entry.is_folder or not file.layout.is_table:
                 kind = "media files" if file.entry.is_folder else "samples"
                 raise BadJobError(f"the {kind} in {file.location} need a prompt; give --prompt")
             raise _no_prompts(str(file.location), columns, file.schema)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from shardgen.records import ANSWER_ROLES, from_json, is_missing
+from shardgen.types.cells import from_json, is_missing
+from shardgen.types.conversation import ANSWER_ROLES
 
 
 def parsed(cell: Any) -> Any:

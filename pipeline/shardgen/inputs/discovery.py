@@ -11,14 +11,14 @@ from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import ReadOptions
 from shardgen.inputs.formats import FormatChoice, skipped_for_suffix
 from shardgen.inputs.search import FileSearch, searches_for
-from shardgen.inputs.sources import FoundFile, media_kind
+from shardgen.inputs.sources import FoundFile
+from shardgen.media.modalities import media_kind
 from shardgen.stores.location import Location, Stores
 
 
 class Listing(NamedTuple):
     files: list[FoundFile]  # in the order of the inputs, then by name. One that is reached twice counts once
     passed_over: list[tuple[int, str]]  # each a number of files, and a warning about them
-    logged_tables: dict[Location, str]  # the folders of Delta tables and the like that files come from
 
 
 def find_files(
@@ -32,7 +32,6 @@ def find_files(
     files: dict[Location, FoundFile] = {}
     passed_over: dict[str, list[Location]] = {}
     skipped: list[tuple[int, str]] = []
-    logged: dict[Location, str] = {}
     output, resolved = output.resolved(), cache(Location.resolved)
     for text in inputs:
         try:
@@ -48,7 +47,8 @@ def find_files(
                     found += (own := FormatChoice(search, columns, read_options, passed_over).choose(forms))
                     skipped += [(search.skipped.total(), skipped_for_suffix(search))] if search.skipped else []
                     for folder, kind in search.logged.items():
-                        logged |= {folder: kind} if any(file.location.below(folder) for file in own) else {}
+                        if any(file.location.below(folder) for file in own):
+                            raise _logged_table(folder, kind)
         except OSError as error:
             raise BadJobError(f"cannot list input {error.filename or text}: {error.strerror}") from error
         for file in sorted(found, key=lambda file: file.location.path.split("/")):
@@ -64,7 +64,7 @@ def find_files(
         for why, group in left.items()
         if group
     ]
-    return Listing(list(files.values()), warnings + skipped, logged)
+    return Listing(list(files.values()), warnings + skipped)
 
 
 def input_roots(inputs: Sequence[str], roots: Collection[str], stores: Stores) -> tuple[str, ...]:
@@ -73,8 +73,8 @@ def input_roots(inputs: Sequence[str], roots: Collection[str], stores: Stores) -
     return tuple(dict.fromkeys([*own, *(path for text in inputs if hub.is_hub_name(text) for path in hub.roots(text))]))
 
 
-def logged_table_message(folder: Location, kind: str) -> str:
-    return (
+def _logged_table(folder: Location, kind: str) -> BadJobError:
+    return BadJobError(
         f"{folder} is {kind}, whose Parquet files also hold rows that were overwritten or deleted. Read it with its "
         "own library and write the current rows as plain Parquet, or name its current files one by one"
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -14,10 +14,9 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, escaped
 from shardgen.inputs.layouts import KnownLayout, known_layout
 from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet, webdataset
-from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader
+from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader, ScanOptions
 from shardgen.inputs.readers.compression import suffix_of
-from shardgen.inputs.readers.tar import DamagedTarError, is_tar
-from shardgen.inputs.readers.webdataset import TarLayouts, TarOptions
+from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -31,6 +30,7 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), jsonl),
     **dict.fromkeys((".csv", ".tsv", ".tab", ".xlsx", ".xls"), delimited),
     ".txt": lines,
+    ".tar": webdataset,
 }
 
 
@@ -43,12 +43,10 @@ class LayoutCache(Protocol):
 class ReadOptions(NamedTuple):
     """How a job reads its files."""
 
-    names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
+    scan: ScanOptions
     for_template: Sequence[str] = ()  # these may also be in a folder's name, as in day=1
     cache: LayoutCache | None = None  # keeps what was learnt by reading a whole file
-    tars: TarLayouts | None = None
     finds_media: bool = False  # whether a table's known layout may say where its media is
-    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class InputFile:
     reader: Reader | None = field(compare=False)  # None in a subclass that makes its own batches
     partition: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)  # columns in its path
     known: KnownLayout | None = field(default=None, kw_only=True)
-    read_options: ReadOptions = field(default=ReadOptions(), compare=False, kw_only=True)
+    read_options: ReadOptions = field(default=ReadOptions(ScanOptions()), compare=False, kw_only=True)
 
     @property
     def rows(self) -> int:
@@ -75,8 +73,7 @@ class InputFile:
 
     @property
     def is_counted(self) -> bool:
-        """Whether `rows` is exact."""
-        return "tar" not in self.layout.dialect
+        return self.layout.is_counted
 
     @property
     def exact_rows(self) -> int | None:
@@ -133,7 +130,7 @@ def inspect_file(location: Location, entry: Entry, source: str, read_options: Re
         for name, value in partitions_in(location.path).items()
         if name in read_options.for_template and name not in layout.schema.names
     }
-    is_table = read_options.finds_media and not is_tar(location.name)
+    is_table = read_options.finds_media and layout.is_table
     known = known_layout(location.name, source, layout.schema, read_options.for_template) if is_table else None
     return InputFile(
         source, location, entry, layout, reader, partition=partition, known=known, read_options=read_options
@@ -147,16 +144,17 @@ def partitions_in(path: str) -> dict[str, str | None]:
 
 
 def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[Layout, Reader]:
-    if is_tar(location.name):
-        return (read_options.tars or TarLayouts(TarOptions())).scan(location, entry), cast(Reader, webdataset)
     reader = READERS.get(suffix_of(location.name), parquet)
+    options = read_options.scan
     # The number rises when a reader learns more of a file than an earlier release stored.
-    fact = f"layout 3 {location} {entry.stamp} {list(read_options.names)} {read_options.encoding}"
+    fact = f"layout 3 {location} {entry.stamp} {list(options.names)} {options.encoding}"
     if read_options.cache and (known := read_options.cache.get(fact)):
         return Layout(**known | {"schema": parse_schema(known["schema"])}), reader
-    if reader is not parquet and entry.size > 4 and location.read(0, 4) == b"PAR1":
+    if reader not in (parquet, webdataset) and entry.size > 4 and location.read(0, 4) == b"PAR1":
         reader = parquet
-    layout = reader.scan(location, entry, read_options.names, read_options.encoding)
+    layout = reader.scan(location, entry, options)
+    if not layout.is_counted:  # it was not read whole, so there is nothing to keep
+        return layout, reader
     if len(set(layout.schema.names)) < len(layout.schema.names):
         raise BadJobError(f"input {location} has two columns of one name: {', '.join(layout.schema.names)}")
     text = schema_text(with_labels(layout.schema).remove_metadata())

@@ -18,10 +18,10 @@ from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.readings import media_in, rows_at
 from shardgen.inputs.search import FileSearch, ending_of
-from shardgen.inputs.sources import FoundFile, media_kind
-from shardgen.records import MEDIA_FIELDS
-from shardgen.settings import as_flag
+from shardgen.inputs.sources import FoundFile
+from shardgen.media.modalities import MEDIA_FIELDS, media_kind
 from shardgen.stores.location import Location
+from shardgen.types.fields import as_flag
 
 # Each as a message calls it.
 MEDIA, TARS, METADATA, PARQUET, ARROW, TEXT = (
@@ -72,7 +72,9 @@ class FormatChoice:
         listers = {MEDIA: search.media, TARS: search.tars}
         found = named + [file for form in chosen for file in tables.get(form) or listers[form]()]
         if not (found := found or results or empty):
-            hint = f"; {skipped_for_suffix(search)}. Name a .txt or .json file itself to read it" * bool(search.skipped)
+            hint = (
+                f"; {skipped_for_suffix(search)}. Name a .txt or .json file itself to read it" if search.skipped else ""
+            )
             raise BadJobError(
                 f"input {search.input_location} has no Parquet, Arrow, JSONL, CSV, TSV, tar, image or video files{hint}"
             )

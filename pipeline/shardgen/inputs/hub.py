@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-from shardgen.errors import BadJobError, JobError, describe, exception_chain, is_transient_download_fault, one_line
+from shardgen.errors import BadJobError, JobError, describe, one_line, transient_download_fault
 from shardgen.stores.base import TransientError
 from shardgen.stores.location import Stores
 
@@ -75,7 +75,7 @@ def _load(arguments: Mapping[str, str | None]) -> list[str]:
     except Exception as error:
         # hf_xet reports a failed download as a bare RuntimeError.
         is_xet = type(error) is RuntimeError and re.search("CAS |Reqwest|Data processing error", str(error))
-        if transient := next(filter(is_transient_download_fault, exception_chain(error)), is_xet and error):
+        if transient := transient_download_fault(error) or (is_xet and error):
             raise TransientError(describe(transient)) from error
         raise
     splits = loaded.values() if isinstance(loaded, dict) else [loaded]

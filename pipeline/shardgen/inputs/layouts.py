@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardgen.inputs.readers.base import IMAGES, KEY, VIDEOS, python_values
-from shardgen.inputs.sources import media_kind
-from shardgen.records import MEDIA_FIELDS, media_values
+from shardgen.media.modalities import MEDIA_FIELDS, media_kind
+from shardgen.types.cells import media_values
 
 FILE_NAME_COLUMNS = ("file_name", "file_names")
 IMG2DATASET_COLUMNS = {"url", "key", "status"}

@@ -18,6 +18,7 @@ from shardgen.inputs.files import InputFile
 from shardgen.inputs.readers.base import (
     BATCH_BYTES,
     BATCH_ROWS,
+    CAUSE,
     FOLDER,
     PROBLEM,
     READS,
@@ -28,12 +29,10 @@ from shardgen.inputs.readers.base import (
 )
 from shardgen.inputs.readers.jsonl import array_of
 from shardgen.inputs.sidecars import Sidecars, read_sidecars
-from shardgen.inputs.sources import FoundFile, media_kind
+from shardgen.inputs.sources import FoundFile
+from shardgen.media.modalities import MODALITIES, media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import REQUESTS_AT_ONCE, map_requests
-
-# Smaller than a table's shards, so that a folder can be shared out and one changed file costs little to redo.
-DEFAULT_MEMBERS = 2000
 
 Members = Mapping[str, int]  # by source, in row order: each file's size
 
@@ -80,12 +79,13 @@ class MediaShard(InputFile):
             else posixpath.basename(source)
             for source, file in zip(sources, files, strict=True)
         ]
-        for kind in ("image", "video"):
+        for kind in MODALITIES:
             values[self.columns.fields.get(kind, kind)] = [path if media_kind(path) == kind else None for path in paths]
         values[FOLDER] = [file and escaped(str(file.location.parent)) for file in files]
         problems = [
             None if source in self.found else f"media file not found among the inputs: {source}" for source in sources
         ]
+        values[CAUSE] = [problem and "media_not_found" for problem in problems]
         if sidecars:
             for name in sidecar_names(self.columns):
                 values[name] = array_of([one.values.get(name) for one in sidecars]).cast(pa.string())
@@ -98,7 +98,7 @@ class MediaShard(InputFile):
 
 def sidecar_names(columns: Columns) -> list[str]:
     """The columns that the job names, and that a media folder can only have in sidecars."""
-    own = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")))
+    own = (columns.id, *(columns.fields.get(kind, kind) for kind in MODALITIES))
     return [name for name in columns.named if name not in own]
 
 
@@ -106,6 +106,6 @@ def media_shard_of(source: str, members: Members, found: Mapping[str, FoundFile]
     """At least one member must have been found."""
     root = next(found[member].root for member in members if member in found)
     signature = hashlib.sha256("\0".join(members).encode()).hexdigest()[:32]
-    names = (columns.id, *(columns.fields.get(kind, kind) for kind in ("image", "video")), *sidecar_names(columns))
+    names = (columns.id, *(columns.fields.get(kind, kind) for kind in MODALITIES), *sidecar_names(columns))
     layout = Layout(len(members), pa.schema(dict.fromkeys(names, pa.string())), signature)
     return MediaShard(source, root, Entry(source, True, 0, signature), layout, None, members, found, columns)

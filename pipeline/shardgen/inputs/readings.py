@@ -23,17 +23,17 @@ from shardgen.inputs.media_shards import MediaShard
 from shardgen.inputs.readers.base import VIDEOS, folded, is_reserved, python_values
 from shardgen.inputs.segments import are_seconds, time_columns
 from shardgen.inputs.sidecars import read_sidecars
-from shardgen.inputs.sources import media_kind
-from shardgen.records import MEDIA_FIELDS, is_missing, media_values
-from shardgen.signatures import kind_of_base64, kind_of_bytes
+from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES, kind_of_base64, kind_of_bytes, media_kind
 from shardgen.stores.location import Location
+from shardgen.types.cells import has_value, media_values
 
-Row = Mapping[str, Any]
+Cells = Mapping[str, Any]
 Say = Callable[[str, str], str]  # a setting and its value, as the user would write them
 
 SAMPLED_ROWS, SAMPLED_SIDECARS = 256, 16
 OTHER_SUFFIXES = {"sound": re.compile(r"\.(wav|mp3|flac|ogg|opus|aac|m4a)$"), "array": re.compile(r"\.np[yz]$")}
-HOLDS = {"image": "pictures", "video": "clips", "sound": "sound", "array": "arrays", "document": "PDFs"}
+HOLDS = {name: modality.plural for name, modality in MODALITIES.items()}
+HOLDS |= {"sound": "sound", "array": "arrays", "document": "PDFs"}
 # A URL often has no suffix. Then its column's name is all that there is to go by.
 MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip", re.IGNORECASE)
 NUMBERED = re.compile(r"(image|img|video)_?(\d+|[a-d])")
@@ -67,7 +67,9 @@ def media_in(value: Any, depth: int = 0) -> Media | None:
         is_text = len(value) < 4096 and value.isascii()
         return Media(kind) if (kind := kind_of_bytes(value)) else media_in(value.decode()) if is_text else None
     if not isinstance(value, str):
-        kind = "image" if type(value).__module__.startswith("PIL.") else "array" * (getattr(value, "ndim", 0) > 2)
+        kind = (
+            "image" if type(value).__module__.startswith("PIL.") else ("array" if getattr(value, "ndim", 0) > 2 else "")
+        )
         return Media(kind) if kind else media_in(os.fspath(value)) if isinstance(value, os.PathLike) else None
     if inline := re.match(r"data:(image|video|audio)/", value):
         return Media(inline[1].replace("audio", "sound"))
@@ -83,7 +85,7 @@ def media_in(value: Any, depth: int = 0) -> Media | None:
     return Media(kind or "", None, True) if is_url else Media(kind, text) if kind else None
 
 
-def rows_at(file: InputFile, start: int) -> list[Row]:
+def rows_at(file: InputFile, start: int) -> list[Cells]:
     """Up to one batch of them."""
     with suppress(BadJobError, StopIteration), closing(RowReader().read(file, start, file.rows)) as batches:
         batch = next(batches)[1].slice(0, SAMPLED_ROWS)
@@ -92,17 +94,17 @@ def rows_at(file: InputFile, start: int) -> list[Row]:
     return []
 
 
-def sampled_rows(file: InputFile) -> list[Row]:
+def sampled_rows(file: InputFile) -> list[Cells]:
     """The first rows, and for each column that those leave empty, the first that have a value."""
     rows = rows_at(file, 0)
-    if not file.is_counted or file.known or len(rows) == file.rows:
+    if not file.layout.is_table or file.known or len(rows) == file.rows:
         return rows
     fields = (field for field in file.layout.schema if not (pa.types.is_null(field.type) or _cells(rows, field.name)))
     if empty := [field.name for field in fields]:
         with suppress(BadJobError), closing(file.batches(list(empty))) as batches:
             for first, batch in batches:
                 for name in [name for name in empty if batch[name].null_count < len(batch)]:
-                    if filled := [n for n, cell in enumerate(python_values(batch[name])) if _has_value(cell)]:
+                    if filled := [n for n, cell in enumerate(python_values(batch[name])) if has_value(cell)]:
                         rows += rows_at(file, first + filled[0])
                         empty.remove(name)
                 if not empty:
@@ -114,7 +116,7 @@ def check_file(file: InputFile, columns: Columns, say: Say) -> None:
     own, subject = columns.for_file(file), str(file.location)
     if isinstance(file, MediaShard):
         _check_sidecars(file, columns, say)
-    elif file.is_counted:
+    elif file.layout.is_table:
         is_known = isinstance(file.known, Img2DatasetTable)
         check_reading(subject, file.schema, own, sampled_rows(file), file.location.parent, say, is_known)
     else:
@@ -153,7 +155,7 @@ def check_reading(
     subject: str,
     schema: pa.Schema,
     columns: Columns,
-    rows: Sequence[Row],
+    rows: Sequence[Cells],
     folder: Location,
     say: Say,
     is_known: bool = False,
@@ -174,7 +176,7 @@ class _Table:
     subject: str
     schema: pa.Schema
     columns: Columns
-    rows: Sequence[Row]
+    rows: Sequence[Cells]
     folder: Location
     say: Say
 
@@ -208,14 +210,14 @@ class _Table:
 
     def check_media(self) -> None:
         for name in self._unused(with_text=True):
-            cells = [(row, cell) for row in self.rows if _has_value(cell := row.get(name))]
+            cells = [(row, cell) for row in self.rows if has_value(cell := row.get(name))]
             is_named = bool(MEDIA_WORD.search(name)) or self._is_one_request
             found = [(row, media) for row, cell in cells if (media := media_in(cell)) and (media.kind or is_named)]
             # Any text may happen to look like a path, and any list of links has some pictures.
             if 4 * len(found) < len(cells):
                 found = [(row, media) for row, media in found if not (media.path or media.is_url)]
             for kind in (media.kind for row, media in found if self._is_left_out(name, row, media)):
-                flags = [self.say(f"{one}_column", name) for one in ("image", "video") if kind in (one, "")]
+                flags = [self.say(f"{one}_column", name) for one in MODALITIES if kind in (one, "")]
                 if not flags:
                     action = "convert it, as only pictures and clips are supported"
                 elif self.columns.present(self.schema, *(field for field in MEDIA_FIELDS if field.startswith(kind))):
@@ -285,11 +287,11 @@ class _Table:
         used += [] if with_text else [columns.id, *columns.in_templates]
         return [name for name in self.schema.names if name not in used and not is_reserved(name)]
 
-    def _is_left_out(self, name: str, row: Row, media: Media) -> bool:
+    def _is_left_out(self, name: str, row: Cells, media: Media) -> bool:
         """Beside a row's media, a URL or the name of a file that is not here only says where that came from."""
         columns, media_columns = self.columns, self.columns.present(self.schema, *MEDIA_FIELDS)
         shown = [one for column in columns.present(self.schema, "messages") if (one := media_in(row.get(column)))]
-        shown += [media_in(row[column]) or Media("") for column in media_columns if _has_value(row.get(column))]
+        shown += [media_in(row[column]) or Media("") for column in media_columns if has_value(row.get(column))]
         is_text = name == columns.id or name in columns.in_templates
         if not shown:
             is_asked = not media_columns or any(map(row.get, columns.present(self.schema, "prompt", "messages")))
@@ -320,18 +322,12 @@ class _Table:
         return two_readings(subject, used, (unused, f"add {self.say('ignore_column', name)}"))
 
 
-def _has_value(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return cell.strip() not in ("", "[]", "{}")
-    return bool(cell) if isinstance(cell, bytes | list | dict) else not is_missing(cell)
-
-
-def _cells(rows: Sequence[Row], name: str) -> list[Any]:
-    return [row[name] for row in rows if _has_value(row.get(name))]
+def _cells(rows: Sequence[Cells], name: str) -> list[Any]:
+    return [row[name] for row in rows if has_value(row.get(name))]
 
 
 def _differ(prompt: Any, messages: Any) -> bool:
     """Some data sets repeat a conversation's question as its prompt."""
-    if not (isinstance(prompt, str) and prompt.strip() and _has_value(messages)):
+    if not (isinstance(prompt, str) and prompt.strip() and has_value(messages)):
         return False
     return json.dumps(prompt.strip())[1:-1] not in json.dumps(parsed(messages), default=str)

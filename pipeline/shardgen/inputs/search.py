@@ -16,10 +16,10 @@ from shardgen.errors import BadJobError
 from shardgen.inputs.files import ARROW_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import is_tar
-from shardgen.inputs.sources import FoundFile, media_kind
-from shardgen.records import METADATA_FOLDER
+from shardgen.inputs.sources import FoundFile
+from shardgen.media.modalities import media_kind
 from shardgen.stores.base import Entry, Wanted
-from shardgen.stores.location import Location, map_requests
+from shardgen.stores.location import METADATA_FOLDER, Location, map_requests
 
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, *ARROW_SUFFIXES, *TEXT_SUFFIXES)
 # File servers and desktops keep thumbnails, snapshots and deleted files in these. Others start with a dot.
@@ -130,7 +130,8 @@ class FileSearch:
         names: list[str] = []  # of all that match
 
         def is_taken(name: str) -> bool:
-            names.extend([name] * (matches := pattern == "*" or fnmatchcase(name, pattern)))
+            if matches := pattern == "*" or fnmatchcase(name, pattern):
+                names.append(name)
             return matches and wanted(name)
 
         entries = folder.entries(is_taken)

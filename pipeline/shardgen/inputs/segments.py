@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from shardgen.inputs.readers.base import folded
-from shardgen.records import media_values
+from shardgen.types.cells import media_values
 
 UNIT = "(time|s|secs?|seconds|ms|frame)?"
 NAMES = {

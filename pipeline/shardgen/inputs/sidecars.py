@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from shardgen.errors import BadJobError, one_line
 from shardgen.inputs.readers.text import UNDECODED
 from shardgen.inputs.sources import FoundFile
-from shardgen.records import FileRead
 from shardgen.stores.digests import digest_of
 from shardgen.stores.location import Location, map_requests
+from shardgen.types.media import FileRead
 
 TEXT_EXTENSIONS = ("txt", "text", "cls", "cls2", "caption", "tags", "transcript")
 SAMPLED_FILES = 256
@@ -100,7 +100,7 @@ def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optio
     for name in set(wanted) - existing.keys():
         raise BadJobError(
             f"the input has no column {name:.80} ({named[name]}): it is neither the extension of a sidecar, nor a key "
-            f"of a .json beside the media" + f", which have {one_line(', '.join(existing))}" * bool(existing)
+            f"of a .json beside the media" + (f", which have {one_line(', '.join(existing))}" if existing else "")
         )
 
 

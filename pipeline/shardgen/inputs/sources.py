@@ -8,21 +8,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from shardgen.errors import BadJobError, escaped
+from shardgen.media.modalities import media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 Labels = dict[Location, str]  # by root, earliest first
 COMPARED_BYTES = 1 << 20
-IMAGE_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .apng .webp .avif .avifs .heic .heif .hif .tif .tiff .bmp .gif .mpo .jp2"
-# These are listed too, so that each gets a row that says whether it can be read.
-IMAGE_SUFFIXES += " .jxl .svg .psd"
-# Sound in a video's container is listed too, so that its row says what it is.
-VIDEO_SUFFIXES = ".mp4 .m4v .m4a .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv"
-KINDS = dict.fromkeys(IMAGE_SUFFIXES.split(), "image") | dict.fromkeys(VIDEO_SUFFIXES.split(), "video")
-
-
-def media_kind(name: str) -> str | None:
-    return KINDS.get(posixpath.splitext(name)[1].lower())
 
 
 class FoundFile(NamedTuple):

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.readers.base import LABELS
-from shardgen.records import FilledTemplate
+from shardgen.types.conversation import FilledTemplate
 
 BRACES_HINT = "write {{ and }} for braces that are text"
 

@@ -4,21 +4,20 @@ import hashlib
 from typing import Any
 
 from shardgen.errors import and_others, counted, shown
-from shardgen.inputs.discovery import logged_table_message
 from shardgen.inputs.readers.base import is_reserved
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
-from shardgen.outputs.fingerprint import PRIVATE_SETTINGS
 from shardgen.outputs.schema import PREFIX, columns_left_out
-from shardgen.records import Emit
-from shardgen.settings import flag
+from shardgen.settings import JobSpec
+from shardgen.types.events import Emit
+from shardgen.types.fields import flag
 
 
 def announce_start(run: RunContext, work: Work) -> None:
     if run.worker.in_pool:  # the pool has announced the job
         return
     spec, settings = run.spec, run.spec.model_dump(mode="json")
-    for name in PRIVATE_SETTINGS:
+    for name in JobSpec.tagged("private"):
         if settings[name]:
             settings[name] = f"sha256:{hashlib.sha256(str(settings[name]).encode()).hexdigest()[:16]}"
     settings |= {
@@ -61,8 +60,6 @@ def emit_warnings(work: Work, emit: Emit) -> None:
             emit(event, "warning", files=len(files), message=message)
     for count, message in work.resumed.listing.passed_over:
         emit("files_passed_over", "warning", files=count, message=message)
-    for folder, kind in work.resumed.listing.logged_tables.items():
-        emit("input_remark", "warning", source=str(folder), message=logged_table_message(folder, kind))
     schemas_seen = set[int]()  # files with equal columns share one object
     for file in work.files:
         for remark in file.layout.remarks:
@@ -71,7 +68,7 @@ def emit_warnings(work: Work, emit: Emit) -> None:
             names = ", ".join(name for name in file.request_options if work.overridden_options.get(name) == setting)
             message = f"{flag(setting)} replaces these options of the requests in {file.source}: {names}"
             emit("input_remark", "warning", source=file.source, message=message)
-        if file.rows and (file.is_counted or id(file.layout.schema) not in schemas_seen):
+        if file.rows and (not file.layout.schema_may_grow or id(file.layout.schema) not in schemas_seen):
             schemas_seen.add(id(file.layout.schema))
             if new := columns_left_out(file.schema, work.columns.for_file(file), work.schema):
                 warn_of_new_columns(file.source, new, emit)

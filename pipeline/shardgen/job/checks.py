@@ -2,32 +2,30 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 
 from shardgen.errors import BadJobError, InvalidRowError, row_guard, two_readings
-from shardgen.inputs.columns import Columns
+from shardgen.inputs.columns import RENAMING, Columns
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.readings import SAMPLED_ROWS, check_file
-from shardgen.inputs.requests import requests_in
-from shardgen.prepare.conversation import build_conversation
-from shardgen.prepare.media import path_of
-from shardgen.prepare.reach import OutsideInputError, Reach
-from shardgen.records import MEDIA_FIELDS, Request
-from shardgen.settings import as_flag, flag
+from shardgen.inputs.rows import rows_in
+from shardgen.media.modalities import MEDIA_FIELDS
+from shardgen.media.reach import OutsideInputError, Reach
 from shardgen.stores.location import Location
+from shardgen.types.fields import as_flag, flag
 
 SAMPLED_FILES = 16
 SHOWN_FOLDERS = 5
 # A row that lacks one of these would be answered all the same, about something else.
-NEEDED = ("image_column", "video_column", "start_column", "end_column", "segment_column")
+NEEDED = [setting for field, setting in RENAMING.items() if field != "prompt"]
 
 
 def check_readings(files: Sequence[InputFile], columns: Columns) -> None:
     tables = [file for file in files if file.rows and not file.entry.is_folder]
     for file in tables:
         for name, setting in columns.named.items():
-            if setting in NEEDED and file.is_counted and name not in file.schema.names:
+            if setting in NEEDED and file.layout.is_table and name not in file.schema.names:
                 raise two_readings(
                     f"{file.location} has no column {name} ({flag(setting)})",
                     ("If it has that under another name", "rename the column"),
@@ -39,7 +37,7 @@ def check_readings(files: Sequence[InputFile], columns: Columns) -> None:
 
 def check_paths(files: Sequence[InputFile], columns: Columns, roots: Sequence[Location]) -> None:
     """Only a sample of rows is read. Any other row that points out of the input is `invalid`."""
-    for file in _sample([file for file in files if file.rows and file.is_counted and not file.entry.is_folder]):
+    for file in _sample([file for file in files if file.rows and file.layout.is_table and not file.entry.is_folder]):
         if outside := list(_paths_outside(file, columns, roots)):
             folders = sorted({error.location.parent for error in outside})
             if len(folders) > SHOWN_FOLDERS and len({folder.origin for folder in folders}) == 1:
@@ -59,23 +57,16 @@ def _paths_outside(file: InputFile, columns: Columns, roots: Sequence[Location])
             batch = next(batches)[1]
     except BadJobError:  # it ends the job when its turn comes, after the shards before it
         return
-    for request in requests_in(batch, range(min(SAMPLED_ROWS, len(batch))), file, columns):
-        for kind, value in _media_of(request):
+    for row in rows_in(batch, range(min(SAMPLED_ROWS, len(batch))), file, columns):
+        for ref in (one for media in row.media for one in media.files):
             try:
                 with row_guard("bad_value", "its path is malformed"):
-                    if isinstance(request, Request) and (path := path_of(value, kind)):
-                        Reach.of(request.folder, file.location.stores, roots).locate(path, kind)
+                    if ref.file_path:
+                        Reach.of(ref.folder, file.location.stores, roots).locate(ref.file_path, ref.modality)
             except OutsideInputError as error:
                 yield error
             except InvalidRowError:
                 continue
-
-
-def _media_of(request: Request | InvalidRowError) -> list[tuple[str, object]]:
-    with suppress(InvalidRowError):
-        if isinstance(request, Request):
-            return [file for part in build_conversation(request, "any", None).media() for file in part.files]
-    return []
 
 
 def _sample(files: Sequence[InputFile]) -> Iterable[InputFile]:

@@ -11,9 +11,9 @@ from shardgen.job.messages import Message
 from shardgen.job.stats import JobStats
 from shardgen.llm.in_flight import InFlightRows, RowKeys, shard_and_row
 from shardgen.outputs.run_records import CrashRecord
-from shardgen.records import Emit
 from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
+from shardgen.types.events import Emit
 
 
 @dataclass(frozen=True)

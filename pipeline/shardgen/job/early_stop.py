@@ -4,24 +4,21 @@ Only the job's own first rows decide that, so the outcome is the same wherever a
 which shard. A run that starts elsewhere and sees its rows fail tries those first rows again, without saving them.
 """
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shardgen.causes import CauseCounts
 from shardgen.errors import RowsFailedError
 from shardgen.inputs.files import RowReader
 from shardgen.inputs.readers.tar import DamagedTarError
-from shardgen.inputs.requests import requests_in
+from shardgen.inputs.rows import Row, rows_in
 from shardgen.job.stats import commonest_cause
 from shardgen.job.tasks import FIRST_ROWS, Work
 from shardgen.llm.in_flight import row_key
 from shardgen.outputs.previous import PreviousResults
-from shardgen.records import FAILED, Item, Request, RowResult
-
-if TYPE_CHECKING:
-    from shardgen.llm.llm import LLM
+from shardgen.programs.driver import Finished
+from shardgen.types.answer import FAILED, Verdict, verdict_of
 
 FAILURE_SHARE = 0.95
 
@@ -58,14 +55,14 @@ class EarlyStop:
         if len(self._watched) < FIRST_ROWS:
             self._watched.add(key)
 
-    def add(self, key: int, result: RowResult) -> None:
+    def add(self, key: int, verdict: Verdict) -> None:
         if key in self._watched:
-            if result.status in FAILED:
+            if verdict.status in FAILED:
                 self._failed += 1
-                self._causes.add(result.cause, result.error or result.status)
+                self._causes.add(verdict.cause, verdict.error or verdict.status)
             self._seen += 1
         if self._first.get(key, False) is None:
-            self._first[key], self._unknown = result.status in FAILED, self._unknown - 1
+            self._first[key], self._unknown = verdict.status in FAILED, self._unknown - 1
             if (
                 not self._unknown
                 and len(self._first) == FIRST_ROWS
@@ -74,27 +71,27 @@ class EarlyStop:
                 self._is_stopped = True
                 raise self._error(failed)
 
-    def decide(self, llm: "LLM") -> None:
+    def decide(self, first_rows: Iterable[Finished]) -> None:
         """Raises if the job's first rows fail here and now."""
         worked = 0
-        with closing(llm.generate(self._first_items())) as outputs:
-            for output in outputs:
-                worked += output.result.status not in FAILED
-                if FIRST_ROWS - worked <= self._share * FIRST_ROWS:
-                    self._is_cleared = True
-                    return
+        for finished in first_rows:
+            worked += verdict_of(finished.answers).status not in FAILED
+            if FIRST_ROWS - worked <= self._share * FIRST_ROWS:
+                self._is_cleared = True
+                return
         raise self._error(FIRST_ROWS - worked)
 
-    def _first_items(self) -> Iterator[Item]:
+    def first_rows(self) -> Iterator[Row]:
+        """Each asks for one token."""
         work, reader = self._work, RowReader()
         for state, rows in work.first_rows:
             file, earlier = work.open(state.shard.source), PreviousResults(state).take(rows.start, rows.stop)
             crashed = {row for row, previous in earlier.items() if previous.result.cause == "crash"}
             with suppress(DamagedTarError):
                 for first, batch in reader.read(file, rows.start, rows.stop):
-                    for row, request in enumerate(requests_in(batch, range(batch.num_rows), file, work.columns), first):
-                        if isinstance(request, Request) and row not in crashed:
-                            yield Item(row_key(state.shard.number, row), replace(request, max_new_tokens=1))
+                    indices = (index for index in range(len(batch)) if first + index not in crashed)
+                    for row in rows_in(batch, indices, file, work.columns, row_key(state.shard.number, first)):
+                        yield replace(row, options={**row.options, "max_new_tokens": 1})
 
     def _error(self, failed: int) -> RowsFailedError:
         return RowsFailedError(

@@ -11,7 +11,7 @@ from shardgen.job.context import RunContext
 from shardgen.job.messages import Liveness
 from shardgen.job.stats import NOTHING_MEASURED
 from shardgen.kernels.machine import resident_memory
-from shardgen.records import SAVINGS
+from shardgen.types.events import SAVINGS
 
 if TYPE_CHECKING:
     from shardgen.llm.llm import LLM
@@ -103,8 +103,8 @@ class ProgressReporter:
         now = Snapshot(
             seconds,
             llm.generated_tokens,
-            max(0, seconds - llm.busy_s),
-            self._stats.answered + llm.steps,
+            max(0, seconds - llm.clock.seconds),
+            self._stats.answered + llm.clock.steps,
         )
         has_moved = (now.tokens, now.steps) != (self._snapshots[-1].tokens, self._snapshots[-1].steps)
         if has_moved or llm.is_waiting_for_downloads:

@@ -1,19 +1,18 @@
-"""Reading a worker's tasks as one stream of requests, across shard borders."""
+"""Reading a worker's tasks as one stream of rows, across shard borders."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import chain, groupby
 from operator import itemgetter
 
 import pyarrow as pa
 
-from shardgen.errors import InvalidRowError, JobError, without_secrets
+from shardgen.errors import JobError, without_secrets
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.base import Batches
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.inputs.repeated_ids import RepeatedIds
-from shardgen.inputs.requests import requests_in
+from shardgen.inputs.rows import Row, rows_in
 from shardgen.job.announce import warn_of_new_columns
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
@@ -22,18 +21,21 @@ from shardgen.job.seeds import Seeds
 from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
-from shardgen.llm.ordering import by_media
 from shardgen.outputs.fingerprint import OVERRIDES, settings_used
-from shardgen.outputs.previous import PreviousResult, PreviousResults
+from shardgen.outputs.previous import PreviousResults
 from shardgen.outputs.results import UNCOUNTED
 from shardgen.outputs.run_records import crash_tag, find_suspects
 from shardgen.outputs.schema import columns_left_out, input_columns
 from shardgen.outputs.state import outdated_metadata
-from shardgen.records import FLUSH, AskedRequest, Item, Request, RowResult
+from shardgen.programs.driver import Pause
+from shardgen.programs.ordering import by_media
 from shardgen.stores.base import Entry
+from shardgen.types.answer import Failure
 
 # Roughly what a result from an earlier run takes in memory.
 RESULT_BYTES = 1024
+
+Item = Row | Pause
 
 
 class TaskReader:
@@ -42,7 +44,7 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
-        self._seeds = Seeds(work) if work.requests_sample or work.columns.samples else None
+        self._seeds = Seeds(work) if work.rows_sample or work.columns.samples else None
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -78,13 +80,13 @@ class TaskReader:
             if not in_pool or self._run.claim(task.shard.number):
                 yield from self._with_suspects_apart(by_media(self._items(task)))
                 if in_pool:  # claim no more shards until the engine has room
-                    yield None, FLUSH
+                    yield None, Pause(flush=True)
 
     def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
         """Holds back the rows suspected of a crash, and yields them in groups that are tagged with their first key."""
-        sizes, groups = self._suspects.group_sizes, dict[int, list[Item]]()
+        sizes, groups = self._suspects.group_sizes, dict[int, list[Row]]()
         for item in items:
-            if not (size := sizes and item.request and sizes.get(shard_and_row(item.key))):
+            if not (sizes and isinstance(item, Row) and (size := sizes.get(shard_and_row(item.key)))):
                 yield None, item
                 continue
             groups.setdefault(size, []).append(item)
@@ -108,42 +110,39 @@ class TaskReader:
                 self._confirm_unchanged(file, task, row_hash.digest())
             values, unfit = input_columns(batch, first, file, work.columns, work.schema)
             self._repeats.add(values)
-            if not file.is_counted:
+            if file.layout.schema_may_grow:
                 self._warn_of_new_columns(file, batch)
 
             earlier = previous.take(rows.start, rows.stop)
             kept = {row: old.result for row, old in earlier.items() if not work.round.redoes(old)}
-            to_do = [row for row in rows if row not in kept]
-            requests = dict(
-                zip(to_do, requests_in(batch, [row - first for row in to_do], file, work.columns), strict=True)
-            )
-            requests |= {first + index: error for index, error in unfit.items() if first + index in requests}
-            if run.spec.ask:
-                requests = {row: _still_asked(request, earlier.get(row)) for row, request in requests.items()}
-            for row, request in requests.items() if self._seeds else ():
-                if self._seeds and isinstance(request, Request):
-                    requests[row] = replace(request, id=self._seeds.of(values, row - first, file))
-            used_before = {tuple(old.metadata.uses) for old in earlier.values()}
-            settings_in_use = settings_in_use.union(*used_before, *map(settings_used, requests.values()))
-            settings_in_use |= {OVERRIDES} if file.request_options and to_do else set()
-            retried = {row: earlier[row].result for row in to_do if row in earlier}
+            indices = [row - first for row in rows if row not in kept]
+            to_do = list(rows_in(batch, indices, file, work.columns, row_key(shard.number, first)))
+            held_bytes = sum(column.nbytes for column in values.values()) + RESULT_BYTES * len(earlier)
+            settings_in_use.update(*{tuple(old.metadata.uses) for old in earlier.values()}, *map(settings_used, to_do))
+            if file.request_options and to_do:
+                settings_in_use.add(OVERRIDES)
+            retried = {row: old.result for row, old in earlier.items() if row not in kept}
             self._writer.add_batch(
                 RowBatch(
                     opened, rows, values, row_hash.digest(), sorted(settings_in_use), kept, retried, is_last, input_rows
                 )
             )
 
-            held_bytes = sum(column.nbytes for column in values.values()) + RESULT_BYTES * len(earlier)
             if not to_do:
-                yield Item(0, None, held_bytes)
-            for row, request in requests.items():
-                key = row_key(shard.number, row)
-                if error := self._suspects.confirmed.get((shard.number, row)):
-                    self._writer.add_result(key, RowResult(status="error", cause="crash", error=error))
-                else:
-                    if row not in earlier:
-                        self._early_stop.watch(key)
-                    yield Item(key, request, held_bytes // len(to_do))
+                yield Pause(held_bytes)
+            for index, row in zip(indices, to_do, strict=True):
+                row.held_bytes = held_bytes // len(to_do)
+                if self._seeds:
+                    row.id = self._seeds.of(values, index, file)
+                if old := retried.get(first + index):
+                    row.earlier = old.answers(list(work.precedence.defaults))
+                if crash := self._suspects.confirmed.get((shard.number, first + index)):
+                    row.content = Failure("crash", crash)
+                elif not old:
+                    self._early_stop.watch(row.key)
+                if index in unfit and not crash:
+                    row.content = Failure.of(unfit[index])
+                yield row
         if stop != task.stop or not task.rows:  # a tar has ended, or an empty input gets its result file
             if task.to_the_end and shard.number not in run.stats.damaged:
                 self._confirm_unchanged(file, task, row_hash.digest())
@@ -193,16 +192,6 @@ class TaskReader:
                 row_hash.add(batch)
             if row_hash.digest() != digest:
                 raise _changed(file, entry)
-
-
-def _still_asked(request: Request | InvalidRowError, earlier: PreviousResult | None) -> Request | InvalidRowError:
-    """A retry leaves out the answers that are ok."""
-    if not (earlier and isinstance(request, AskedRequest)):
-        return request
-    answers = earlier.result.answers
-    return replace(
-        request, prompts={name: text for name, text in request.prompts.items() if answers[name].status != "ok"}
-    )
 
 
 def _changed(file: InputFile, now: Entry | None) -> JobError:

@@ -6,25 +6,29 @@ from itertools import islice
 
 from shardgen.errors import BadJobError, and_others, two_readings
 from shardgen.inputs.columns import Columns, check_columns
-from shardgen.inputs.discovery import Listing, find_files, input_roots, logged_table_message
+from shardgen.inputs.discovery import Listing, find_files, input_roots
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
 from shardgen.inputs.hub import follow_versions, is_hub_name
-from shardgen.inputs.media_shards import DEFAULT_MEMBERS, MediaShard, media_shard_of, sidecar_names
+from shardgen.inputs.media_shards import MediaShard, media_shard_of, sidecar_names
 from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.sidecars import require_sidecars, with_sidecar
-from shardgen.inputs.sources import FoundFile, locations_of, media_kind, name_sources
+from shardgen.inputs.sources import FoundFile, locations_of, name_sources
 from shardgen.job.checks import check_readings
 from shardgen.job.context import RunContext
-from shardgen.job.request_options import overridden_options
+from shardgen.media.modalities import media_kind
+from shardgen.media.reach import media_roots
+from shardgen.migration import Rules
+from shardgen.outputs.answers import answer_fields
 from shardgen.outputs.fingerprint import OVERRIDES, JobRecord, overrides_of, record_for
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest
-from shardgen.outputs.schema import answer_fields, unify_schema
+from shardgen.outputs.schema import unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.prepare.reach import media_roots
-from shardgen.settings import flag
+from shardgen.programs.precedence import overridden_options
+from shardgen.settings import MEDIA_SHARD_ROWS
 from shardgen.stores.location import Location, map_requests
+from shardgen.types.fields import flag
 
 # Finished inputs that only have a new time are compared up to this much at the start, and the rest after the work.
 COMPARED_AT_START_BYTES = 1 << 30
@@ -54,11 +58,11 @@ def resume(
     run: RunContext, output: OutputFolder, cache: VerificationCache, others_running: bool, may_defer: bool
 ) -> ResumeState:
     existing = OutputState.read(output, cache)
-    is_early = existing.manifest.job is not None and existing.manifest.job.is_early
-    is_early &= existing.has_results_to_keep or others_running or run.has_peers
-    resumed = _resume(run, output, cache, existing, others_running, may_defer, is_early)
-    if is_early and not resumed.record.is_early:  # nothing is left of the earlier release's work
-        return _resume(run, output, cache, OutputState.read(output, cache), others_running, may_defer, False)
+    is_begun = existing.has_results_to_keep or others_running or run.has_peers
+    rules = existing.manifest.job.rules if existing.manifest.job and is_begun else Rules()
+    resumed = _resume(run, output, cache, existing, others_running, may_defer, rules)
+    if rules not in (Rules(), resumed.record.rules):  # nothing is left of the earlier release's work
+        return _resume(run, output, cache, OutputState.read(output, cache), others_running, may_defer, Rules())
     return resumed
 
 
@@ -69,20 +73,13 @@ def _resume(
     existing: OutputState,
     others_running: bool,
     may_defer: bool,
-    is_early: bool,
+    rules: Rules,
 ) -> ResumeState:
-    spec, stored, columns = run.spec, existing.manifest, Columns.of(dict(run.spec), is_early)
+    spec, stored, columns = run.spec, existing.manifest, Columns.of(dict(run.spec), rules)
     options, had = columns.read_options(cache), _result_counts(existing)
     forms = stored.forms if existing.has_results_to_keep else {}
     listing = find_files(spec.input, output.location, columns, options, forms)
     listed = listing.files
-    for folder, kind in listing.logged_tables.items():
-        # A job that an earlier release began on such a table may be finished, with a warning.
-        if not (
-            existing.has_results_to_keep
-            and any(str(file.root) in stored.roots for file in listed if file.location.below(folder))
-        ):
-            raise BadJobError(logged_table_message(folder, kind))
     if (others := existing.orphans + (existing.foreign if stored.job is None else [])) and not spec.overwrite:
         raise BadJobError(
             f"output {output.location} holds {others[0].entry.name}, which is not a result of this job; "
@@ -239,7 +236,7 @@ def _new_media_shards(
 ) -> dict[str, MediaShard]:
     taken = {member for file in manifest.files.values() for member in file.members}
     new, media_shards = ((source, file.entry.size) for source, file in media.items() if source not in taken), {}
-    size = run.spec.shard_rows if "shard_rows" in run.spec.model_fields_set else DEFAULT_MEMBERS
+    size = run.spec.shard_rows if "shard_rows" in run.spec.model_fields_set else MEDIA_SHARD_ROWS
     while members := dict(islice(new, size)):
         source = f"media-{manifest.next_number:06}"
         media_shards[source] = media_shard_of(source, members, media, columns)

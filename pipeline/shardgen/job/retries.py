@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shardgen.outputs.previous import PreviousResult
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.state import ShardState
-from shardgen.records import FAILED
+from shardgen.types.answer import FAILED
 
 
 class Round(NamedTuple):
@@ -19,7 +19,7 @@ class Round(NamedTuple):
         return sum(count for status, count in metadata.counts.items() if self._redoes(status, metadata))
 
     def redoes(self, earlier: PreviousResult) -> bool:
-        has_room = self.has_asks or earlier.result.completion_tokens <= self.limit
+        has_room = self.has_asks or earlier.result.values["completion_tokens"] <= self.limit
         return has_room and self._redoes(earlier.result.status, earlier.metadata)
 
     def _redoes(self, status: str, metadata: FileMetadata) -> bool:

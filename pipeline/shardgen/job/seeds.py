@@ -36,7 +36,9 @@ class Seeds:
         """`values` are the result columns of a batch."""
         id, source, row = (python_values(values[name].slice(index, 1))[0] for name in ("id", "source", "row"))
         # To know a tar's keys, it would have to be read.
-        may_repeat = row in self._rows.get(source, ()) or not (file.is_counted or self._work.columns.is_early)
+        may_repeat = row in self._rows.get(source, ()) or (
+            not file.is_counted and self._work.columns.rules.seeds_by_place
+        )
         return f"{source}:{row}" if id is None else f"{id} {source}:{row}" if may_repeat else str(id)
 
     def _repeats(self, sources: list[str]) -> dict[str, list[int]]:

@@ -18,9 +18,9 @@ from shardgen.kernels.cpu.library import compile_ahead
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.kernels.process import tune_process
 from shardgen.outputs.fingerprint import JobRecord
-from shardgen.records import Emit
 from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
+from shardgen.types.events import Emit
 
 if TYPE_CHECKING:
     from shardgen.llm.llm import LLM
@@ -56,11 +56,11 @@ def _has_delta_layers(spec: JobSpec, stores: Stores) -> bool:
     return needs_delta_kernels(spec.model, spec, stores)
 
 
-def check_token_limit(spec: JobSpec, context: int | None, work: Work) -> None:
+def check_token_limit(context: int | None, work: Work) -> None:
     row_limits = any(
         work.columns.for_file(task.file).present(task.file.schema, "max_new_tokens") for task in work.tasks
     )
-    limit = max(0 if one.choice else one.max_new_tokens for one in spec.asks.values() or [spec])
+    limit = max(0 if params.choice else params.required_tokens for params in work.precedence.defaults.values())
     if context and limit >= context and not row_limits:
         raise BadJobError(
             f"max_new_tokens (--max-new-tokens) must be from 1 to {context - 1}, as the model's context length "
@@ -103,22 +103,17 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
     # Imported here, so that a machine which fails the gate does not wait for transformers.
     from shardgen.llm.config import load
     from shardgen.llm.llm import LLM, RuntimeHooks
+    from shardgen.llm.remarks import warn_of_settings
     from shardgen.models.loading import silence_progress_bars
 
     silence_progress_bars()
-    spec = work.record.applied_to(run.spec)
+    spec = work.settings
     loaded = load(spec.model, spec, run.stores, work.record.adapter_commit, work.record.chat_format)
-    check_token_limit(spec, loaded.context_length, work)
-    hooks = RuntimeHooks(run.stores, run.in_flight, run.cancellation.check, work.round.limit)
-    hooks = replace(
-        hooks,
-        workers_per_machine=run.worker.workers_per_machine,
-        early_answers=True,
-        may_use_processes=run.is_supervised,
-        requests_sample=work.requests_sample,
-        agree_on_kernels=partial(work.output.first_value, "kernels"),
-    )
-    llm = LLM(loaded, spec, run.emit, hooks)
+    check_token_limit(loaded.context_length, work)
+    agree = partial(work.output.first_value, "kernels")
+    hooks = RuntimeHooks(run.stores, run.in_flight, run.worker.workers_per_machine, run.is_supervised, agree)
+    llm = LLM(loaded, spec, work.precedence.defaults.values(), run.emit, hooks)
+    warn_of_settings(spec, llm.preparation.preparer, llm.built.facts["engine"], run.emit, work.rows_sample)
     if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is
         gc.freeze()
 

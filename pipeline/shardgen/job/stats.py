@@ -6,7 +6,9 @@ from typing import Any
 
 from shardgen.causes import CauseCounts
 from shardgen.errors import RowsFailedError, counted
-from shardgen.records import FAILED, SAVINGS, STATUSES, Emit, Result, RowResult
+from shardgen.outputs.answers import RowResult
+from shardgen.types.answer import FAILED, STATUSES
+from shardgen.types.events import SAVINGS, Emit
 
 MANY_TRUNCATED_SHARE = 0.1
 SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", *SAVINGS, "generation_s")
@@ -42,7 +44,7 @@ class JobStats:
         old, self._by_shard[shard] = self._by_shard.get(shard, Counter()), counts.copy()
         self.counts = {status: total + counts[status] - old[status] for status, total in self.counts.items()}
 
-    def add(self, shard: int, result: RowResult, replaced: Result | None) -> None:
+    def add(self, shard: int, result: RowResult, replaced: RowResult | None) -> None:
         self.answered, self.rows_left = self.answered + 1, max(0, self.rows_left - 1)
         for status, change in [(result.status, 1), *([(replaced.status, -1)] if replaced else [])]:
             self._by_shard[shard][status] += change
@@ -50,12 +52,12 @@ class JobStats:
         self.truncated += result.status == "truncated"
         if result.status in FAILED:
             self.failed += 1
-            self.causes.add(result.cause, result.error or result.status)
+            self.causes.add(result.cause, result.values["error"] or result.status)
 
     def note_saved(self, results: Sequence[RowResult]) -> None:
         self._saved["rows_generated"] += len(results)
-        self._saved["prompt_tokens"] += sum(result.tokens_spent[0] for result in results)
-        self._saved["completion_tokens"] += sum(result.tokens_spent[1] for result in results)
+        self._saved["prompt_tokens"] += sum(result.spent[0] for result in results)
+        self._saved["completion_tokens"] += sum(result.spent[1] for result in results)
 
     def totals(self, measured: Mapping[str, float] = NOTHING_MEASURED) -> dict[str, Any]:
         """For `job_end`."""
@@ -72,7 +74,7 @@ class JobStats:
             )
             emit("many_truncated", level="warning", truncated=truncated, rows=rows, message=message)
         if self.damaged:
-            others = f" (like {counted(len(self.damaged) - 1, 'other tar')})" * (len(self.damaged) > 1)
+            others = f" (like {counted(len(self.damaged) - 1, 'other tar')})" if len(self.damaged) > 1 else ""
             raise RowsFailedError(
                 f"{self.damaged[min(self.damaged)]}{others}. All other rows are done; "
                 "mend it, and run again to do the rest"

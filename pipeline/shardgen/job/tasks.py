@@ -9,10 +9,11 @@ from shardgen.errors import BadJobError, counted
 from shardgen.inputs.files import InputFile, inspect_file, parse_schema
 from shardgen.job.checks import check_paths
 from shardgen.job.context import RunContext
-from shardgen.job.request_options import options_without_column, overridden_options
 from shardgen.job.resume import changed_error, resume
 from shardgen.job.retries import choose_round
 from shardgen.job.shares import assign
+from shardgen.media.reach import media_roots
+from shardgen.outputs.answers import NEEDED_COLUMNS
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Shard
@@ -21,7 +22,7 @@ from shardgen.outputs.run_records import CrashRecord, LeaseRecord, read_records
 from shardgen.outputs.schema import check_ids
 from shardgen.outputs.state import ShardState
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.prepare.reach import media_roots
+from shardgen.programs.precedence import Precedence, overridden_options
 
 FIRST_ROWS = 256  # of the job, which decide whether it stops early
 # The media of so many finished rows is compared at the start, and that of the rest after the work.
@@ -67,11 +68,12 @@ class Work:
         self.record, self.manifest = self.resumed.record, self.resumed.manifest
         self.schema = parse_schema(self.record.schema)
         self.overridden_options = overridden_options(run.spec)
-        self.columns = replace(
-            self.resumed.columns,
-            overridden_options=self.overridden_options,
-            options_without_column=options_without_column(self.schema),
-        )
+        # A job's columns are fixed by its first run.
+        unfit = [name for name, column in NEEDED_COLUMNS.items() if column not in self.schema.names]
+        unfit = [name for name in unfit if name not in self.overridden_options]
+        self.columns = replace(self.resumed.columns, options_without_column=unfit)
+        self.settings = self.record.applied_to(run.spec)
+        self.precedence = Precedence(self.settings, self.overridden_options, self.record.retry_limits(run.spec))
         self.crashes = list(read_records(output, "crashes", CrashRecord).values())
 
         self.tasks: list[Task] = []
@@ -88,8 +90,8 @@ class Work:
             check_paths(self.files, self.columns, media_roots(run.spec.media_root, run.stores))
 
     @property
-    def requests_sample(self) -> bool:
-        """Whether some of its requests have a temperature of their own."""
+    def rows_sample(self) -> bool:
+        """Whether some of its rows have a temperature of their own."""
         return any("temperature" in file.request_options for file in self.files) and (
             "temperature" not in self.overridden_options
         )

@@ -1,9 +1,12 @@
-"""Doing a job's tasks in this process: rows go from the reader through the LLM to the writer."""
+"""Doing a job's tasks in this process: rows go from the reader through their programs to the writer."""
 
+from collections import abc
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BrokenDeviceError, JobError, Stopped, one_line
+from shardgen.inputs.rows import Row
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import EarlyStop
 from shardgen.job.lease import Lease
@@ -14,6 +17,8 @@ from shardgen.job.tasks import Work
 from shardgen.job.writer import OutputWriter
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.run_records import write_crash_record
+from shardgen.programs.asks import AskEach
+from shardgen.programs.driver import Finished, Pause, drive
 
 if TYPE_CHECKING:
     from shardgen.llm.llm import LLM
@@ -54,13 +59,19 @@ class Worker:
         self._progress.start_timing(self._llm)
         early_stop = EarlyStop(work, self._run.spec.max_failed)
         writer = OutputWriter(self._run, work, early_stop, self._note_saved)
+        llm, program = self._llm, AskEach(work.precedence, self._llm.takes_media)
+
+        def answered(rows: Iterable[Row | Pause]) -> closing[abc.Generator[Finished, None, None]]:
+            return closing(drive(llm.open(), program, rows, self._run.cancellation.check))
+
         with writer.running(), self._run.cancellation.interruptible():
-            for items in TaskReader(self._run, work, writer, early_stop).streams():
-                with closing(self._llm.generate(items)) as outputs:
-                    for output in outputs:
-                        writer.add_result(output.key, output.result)
+            for rows in TaskReader(self._run, work, writer, early_stop).streams():
+                with answered(rows) as finished_rows:
+                    for finished in finished_rows:
+                        writer.add_result(finished)
                 if early_stop.needs_verdict:
-                    early_stop.decide(self._llm)
+                    with answered(early_stop.first_rows()) as finished_rows:
+                        early_stop.decide(finished_rows)
         if writer.has_open_shards:
             raise Stopped
         self._run.stats.rows_left = 0  # in a retry it was an upper bound

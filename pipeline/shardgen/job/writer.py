@@ -8,11 +8,10 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from shardgen.answers import updated
 from shardgen.errors import BadJobError, JobError, Stopped, StoppedError
 from shardgen.inputs.readers.base import READS
 from shardgen.job.cancellation import POLL_S
@@ -21,6 +20,7 @@ from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import RowFailed, RowsCheckpointed, ShardPublished
 from shardgen.job.tasks import Task, Work
 from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
+from shardgen.outputs.answers import RowResult
 from shardgen.outputs.folder import ListedFile
 from shardgen.outputs.manifest import shard_name
 from shardgen.outputs.results import (
@@ -33,8 +33,10 @@ from shardgen.outputs.results import (
     read_metadata,
 )
 from shardgen.outputs.state import cache_metadata
-from shardgen.records import FAILED, FileRead, RowResult
+from shardgen.programs.driver import Finished
 from shardgen.stores.location import Location
+from shardgen.types.answer import FAILED, Verdict, after_retry, verdict_of
+from shardgen.types.media import FileRead
 
 # While a store is slow, the model waits once this many results have piled up.
 MAX_QUEUED = 8192
@@ -76,8 +78,8 @@ class OutputWriter:
     ) -> None:
         """`on_saved` gets the numbers of the open shards, at the start and after each save."""
         self._run, self._work, self._stats, self._on_saved = run, work, run.stats, on_saved
-        self._early_stop, self._names = early_stop, list(run.spec.ask)
-        self._inbox: queue.SimpleQueue[RowBatch | tuple[int, RowResult] | None] = queue.SimpleQueue()
+        self._early_stop = early_stop
+        self._inbox: queue.SimpleQueue[RowBatch | tuple[Finished, Verdict] | None] = queue.SimpleQueue()
         self._batches_sent = self._batches_taken = 0
         self._open: dict[int, OpenShard] = {}  # by number, oldest first
         self._awaited: dict[tuple[int, int], RowBatch] = {}  # by shard and row
@@ -114,11 +116,11 @@ class OutputWriter:
         self._batches_sent += 1
         self._inbox.put(batch)
 
-    def add_result(self, key: int, result: RowResult) -> None:
-        self._early_stop.add(key, result)
-        self._inbox.put((key, result))
+    def add_result(self, finished: Finished) -> None:
+        self._early_stop.add(finished.key, verdict := verdict_of(finished.answers))
+        self._inbox.put((finished, verdict))
         self._run.in_flight.cells[ANSWERED] += 1
-        self._run.in_flight.cells[SUCCEEDED] += result.status not in FAILED
+        self._run.in_flight.cells[SUCCEEDED] += verdict.status not in FAILED
         self._wait_while(lambda: self._inbox.qsize() > MAX_QUEUED)
 
     def _wait_while(self, is_full: Callable[[], bool]) -> None:
@@ -167,7 +169,7 @@ class OutputWriter:
                 if isinstance(message, RowBatch):
                     self._register(message)
                 else:
-                    self._accept(*shard_and_row(message[0]), message[1])
+                    self._accept(*message)
         return False
 
     def _register(self, batch: RowBatch) -> None:
@@ -181,20 +183,20 @@ class OutputWriter:
         self._awaited |= {(number, row): batch for row in batch.rows if row not in batch.results}
         self._batches_taken += 1
 
-    def _accept(self, number: int, row: int, result: RowResult) -> None:
+    def _accept(self, finished: Finished, verdict: Verdict) -> None:
+        (number, row), answers = shard_and_row(finished.key), finished.answers
         batch = self._awaited.pop((number, row))
-        if not self._run.spec.token_ids:
-            answers = {name: replace(answer, token_ids=None) for name, answer in result.answers.items()}
-            result = replace(result, token_ids=None, answers=answers)
-        if result.status in FAILED:
-            fields = {name: batch.input_values[name][row - batch.rows.start].as_py() for name in ("source", "row")}
-            fields |= {"status": result.status, "cause": result.cause, "error": result.error}
-            self._run.send(RowFailed(result.cause, result.error or ""))
-            self._run.emit("row_failed", "warning", shard=number, **fields)
-        if READS in batch.input_values:
-            sidecars = json.loads(batch.input_values[READS][row - batch.rows.start].as_py())
-            result = replace(result, reads=[*result.reads, *(FileRead(*read) for read in sidecars)])
-        result = updated(self._names, old := batch.retried.get(row), result)
+        values, index = batch.input_values, row - batch.rows.start
+        if verdict.status in FAILED:
+            place = {name: values[name][index].as_py() for name in ("source", "row")}
+            self._run.send(RowFailed(verdict.cause, verdict.error or ""))
+            self._run.emit("row_failed", "warning", shard=number, **place, **verdict._asdict())
+        if old := batch.retried.get(row):
+            answers = {
+                name: after_retry(earlier, answers[name]) for name, earlier in old.answers(list(answers)).items()
+            }
+        sidecars = [FileRead(*read) for read in json.loads(values[READS][index].as_py())] if READS in values else ()
+        result = RowResult.of(answers, finished.spent, sidecars, self._run.spec.token_ids)
         batch.results[row] = batch.shard.unsaved[row] = result
         self._stats.add(number, result, old)
 

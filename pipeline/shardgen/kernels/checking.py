@@ -91,7 +91,7 @@ class OperationCheck:
             self.operation, shape = name, list(_as_tensor(arguments[0]).shape)
             window = next((layer.window for layer in arguments if isinstance(layer, KVLayer)), None)
             self.fault = (
-                f"{name} on a tensor of shape {shape}{f' with a window of {window}' * bool(window)} "
+                f"{name} on a tensor of shape {shape}{f' with a window of {window}' if window else ''} "
                 f"differs from torch's by {error:.2g}, where rounding explains {limit}"
             )
         return output

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardgen.errors import BrokenDeviceError, UnfitMachineError
 from shardgen.kernels.machine import free_host_memory
-from shardgen.records import Normalisation
+from shardgen.types.prepared import Normalisation
 
 # Records a function. Each call of what it returns repeats the work on the same memory, and gives the same tensor.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardgen.records import EmbeddedMedia
+from shardgen.types.prepared import EmbeddedMedia
 
 # Stands in for a token where the logits were NaN or infinite.
 NO_TOKEN = -1
@@ -64,4 +64,3 @@ class Step(NamedTuple):
     chunks: Sequence[Chunk] = ()
     decodes: Decodes | None = None  # beside chunks, they have no drafts
     cache_update: CacheUpdate | None = None
-    pad_to: int = 0  # filler brings the chunks to so many tokens

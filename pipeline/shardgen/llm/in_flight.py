@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from shardgen.records import row_and_answer
 from shardgen.settings import MAX_BATCH_SIZE
 
 ROW_BITS = 40
@@ -72,7 +71,7 @@ class InFlightRows:
     def keys(self) -> RowKeys:
         preparing = [key - 1 for key in self.cells[SLOTS:RUNNING:2] if key]
         running = self.cells[RUNNING : RUNNING + self.cells[RUNNING_COUNT]]
-        return RowKeys(preparing, list(dict.fromkeys(row_and_answer(key)[0] for key in running)))
+        return RowKeys(preparing, list(dict.fromkeys(running)))
 
     def activities(self) -> dict[tuple[str, int], RowKeys]:
         """Returns what the worker is doing, each under a name that changes as soon as it makes progress."""

@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -26,14 +26,18 @@ from torch import Tensor
 from shardgen.errors import JobError, describe
 from shardgen.kernels.process import tune_process
 from shardgen.llm.in_flight import InFlightRows
+from shardgen.llm.prefetch import Prepared
+from shardgen.media.budget import FREE_PIXELS
+from shardgen.media.opening import RowMedia
 from shardgen.monitoring.library_warnings import report_warning, warnings_as_events
-from shardgen.prepare.budget import FREE_PIXELS
-from shardgen.prepare.media import RowMedia
 from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
-from shardgen.records import Emit, Prepared, PreparedAsks, PreparedRequest, Request, RowResult
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
+from shardgen.types.answer import Failure
+from shardgen.types.events import Emit
+from shardgen.types.params import RequestParams
+from shardgen.types.request import GenerationRequest
 
 # Helpers never touch the GPU, and each keeps to one core.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -47,7 +51,7 @@ class HelperConfig(NamedTuple):
 
     model: ModelInputs
     settings: GeneratorSettings
-    retry_limit: int
+    usual: RequestParams  # for its warm-up
     store_retry_seconds: float
 
 
@@ -59,13 +63,21 @@ class SharedTensor(NamedTuple):
     offset: int
 
 
+class Call(NamedTuple):
+    """A helper asks its thread in the worker to do something, and waits for the outcome."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
 class Helper(NamedTuple):
     connection: Connection
     memory: int  # a descriptor
 
 
 class MediaProcesses:
-    """The `LLM`'s pool of helper processes, which end with this process. `outcome` is safe on many threads."""
+    """The `LLM`'s pool of helper processes, which end with this process. `outcomes` is safe on many threads."""
 
     def __init__(self, config: HelperConfig, pins_memory: bool, emit: Emit, in_flight: InFlightRows) -> None:
         """Returns while the server is still starting. Raises if the processor cannot be pickled."""
@@ -92,12 +104,12 @@ class MediaProcesses:
             control.send_bytes(self._config)
             control.recv()
 
-    def outcome(self, key: int, request: Request, row: RowMedia = NOTHING_READY) -> Prepared:
-        """As `Preparer.outcome`. A helper can be killed for another's fault, so a row gets a second one."""
+    def outcomes(self, requests: Sequence[GenerationRequest], row: RowMedia = NOTHING_READY) -> Prepared:
+        """As `Preparer.outcomes`. A helper can be killed for another's fault, so a row gets a second one."""
         for _ in range(2):
             helper = self._take_helper()
             try:
-                answer = self._ask(helper, key, request, row)
+                answer = self._ask(helper, requests, row)
             except (EOFError, ConnectionError):
                 _close(helper)
                 continue
@@ -105,7 +117,7 @@ class MediaProcesses:
             if isinstance(answer, BaseException):
                 raise answer
             return answer
-        return RowResult(status="error", cause="crash", error=DIED)
+        return [Failure("crash", DIED)] * len(requests)
 
     def close(self) -> None:
         self._control.close()
@@ -124,32 +136,26 @@ class MediaProcesses:
                 raise JobError(f"the processes that prepare media have died ({describe(error)})") from error
         return Helper(Connection(ours.detach()), memory)
 
-    def _ask(self, helper: Helper, key: int, request: Request, row: RowMedia) -> Prepared | BaseException:
-        helper.connection.send((key, request, row.downloads, bool(row.clips)))
+    def _ask(self, helper: Helper, requests: Sequence[GenerationRequest], row: RowMedia) -> Prepared | BaseException:
+        helper.connection.send((requests, row.downloads, bool(row.clips)))
         with ExitStack() as waiting:
-            while (message := helper.connection.recv())[0] != "outcome":
-                match message:
-                    case ("waiting", True):
-                        waiting.enter_context(self._in_flight.waiting())
-                    case ("waiting", False):
-                        waiting.close()
-                    case ("reserve", pixels):  # the budget is for all helpers together
-                        row.reserve(pixels)
-                        helper.connection.send("reserved")
-                    case ("clip", url, piece) if row.clips:
-                        try:
-                            answer = row.clips(url, piece)
-                        except (OSError, JobError) as error:
-                            answer = error
-                        helper.connection.send(answer)
-                    case ("warning", library, text):  # each kind once, however many helpers meet it
-                        report_warning(library, text)
-                    case ("event", event, level, fields):
-                        self._emit(event, level, **fields)
-        outcome: Prepared | BaseException = message[1]
-        if isinstance(outcome, BaseException):
-            return outcome
-        return _with_tensors(outcome, cache(partial(self._read, helper.memory)))
+            functions: dict[str, Any] = {
+                "begin_waiting": lambda: waiting.enter_context(self._in_flight.waiting()),
+                "end_waiting": waiting.close,
+                "reserve": row.reserve,  # the budget is for all helpers together
+                "clips": row.clips,
+                "warn": report_warning,  # each kind once, however many helpers meet it
+                "emit": self._emit,
+            }
+            while isinstance(message := helper.connection.recv(), Call):
+                try:
+                    reply = functions[message.name](*message.arguments, **message.keywords)
+                except (OSError, JobError) as error:
+                    reply = error
+                helper.connection.send(reply)
+        if isinstance(message, BaseException):
+            return message
+        return _with_tensors(message, cache(partial(self._read, helper.memory)))
 
     def _read(self, memory: int, shared: Any) -> Tensor:
         tensor = torch.empty(shared.shape, dtype=shared.dtype, pin_memory=self._pins_memory)
@@ -180,7 +186,8 @@ def _serve(control: socket.socket) -> None:
     with Connection(os.dup(control.fileno())) as connection:
         config: HelperConfig = connection.recv()
         tune_process()
-        warmup_requests(config.model, config.settings, Stores())  # what the libraries do at first use is then done once
+        # What the libraries do at first use is then done once.
+        warmup_requests(Preparer(config.model, config.settings, Stores()), config.usual)
         gc.freeze()  # a collection in a helper would copy every page that it shares
         connection.send("ready")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # helpers that have ended are reaped
@@ -196,46 +203,40 @@ def _serve(control: socket.socket) -> None:
 
 
 def _help(config: HelperConfig, helper: Helper) -> None:
-    send = helper.connection.send
-
-    def emit(event: str, level: str = "info", **fields: Any) -> None:
-        send(("event", event, level, fields))
+    def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        helper.connection.send(Call(name, arguments, keywords))
+        if isinstance(reply := helper.connection.recv(), Exception):
+            raise reply
+        return reply
 
     def forward_warning(event: str, level: str = "info", **fields: Any) -> None:
-        send(("warning", fields["library"], fields["message"]))
+        call("warn", fields["library"], fields["message"])
 
     @contextmanager
     def waiting() -> Iterator[None]:
-        send(("waiting", True))
+        call("begin_waiting")
         try:
             yield
         finally:
-            send(("waiting", False))
+            call("end_waiting")
 
     def reserve(pixels: int) -> None:
         if pixels > FREE_PIXELS:
-            send(("reserve", pixels))
-            helper.connection.recv()
+            call("reserve", pixels)
 
-    def clips(url: str, piece: int | None) -> Any:
-        send(("clip", url, piece))
-        if isinstance(answer := helper.connection.recv(), Exception):
-            raise answer
-        return answer
-
-    stores = Stores(config.store_retry_seconds, emit, time.sleep, waiting)
-    preparer = Preparer(config.model, config.settings, stores, config.retry_limit)
+    stores = Stores(config.store_retry_seconds, partial(call, "emit"), time.sleep, waiting)
+    preparer = Preparer(config.model, config.settings, stores)
     with warnings_as_events(forward_warning):
         while True:
-            key, request, downloads, has_clips = helper.connection.recv()
+            requests, downloads, has_clips = helper.connection.recv()
             try:
-                outcome = preparer.outcome(key, request, RowMedia(downloads, reserve, clips if has_clips else None))
-                send(("outcome", _shared(outcome, helper.memory)))
+                row = RowMedia(downloads, reserve, partial(call, "clips") if has_clips else None)
+                helper.connection.send(_shared(preparer.outcomes(requests, row), helper.memory))
             except Exception as error:
-                send(("outcome", error if isinstance(error, JobError) else JobError(describe(error))))
+                helper.connection.send(error if isinstance(error, JobError) else JobError(describe(error)))
 
 
-def _shared(prepared: Prepared, memory: int) -> Prepared:
+def _shared(outcomes: Prepared, memory: int) -> Prepared:
     """With a `SharedTensor` for each tensor. Those of the helper's last answer are overwritten."""
     with os.fdopen(memory, "wb", closefd=False) as file:
         file.seek(0)
@@ -247,19 +248,17 @@ def _shared(prepared: Prepared, memory: int) -> Prepared:
                 file.write(_bytes_of(tensor.contiguous()))
             return written[id(tensor)]
 
-        return _with_tensors(prepared, write)
+        return _with_tensors(outcomes, write)
 
 
-def _with_tensors(prepared: Prepared, change: Callable[[Any], Any]) -> Prepared:
-    if isinstance(prepared, PreparedAsks):
-        outcomes: dict[int, Any] = {key: _with_tensors(one, change) for key, one in prepared.outcomes.items()}
-        return PreparedAsks(outcomes)
-    if not isinstance(prepared, PreparedRequest):
-        return prepared
-    media, per_token = (
-        {name: change(tensor) for name, tensor in tensors.items()} for tensors in (prepared.media, prepared.per_token)
-    )
-    return replace(prepared, media=media, per_token=per_token)
+def _with_tensors(outcomes: Prepared, change: Callable[[Any], Any]) -> Prepared:
+    def changed(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: change(tensor) for name, tensor in tensors.items()}
+
+    return [
+        one if isinstance(one, Failure) else replace(one, media=changed(one.media), per_token=changed(one.per_token))
+        for one in outcomes
+    ]
 
 
 def main() -> None:

@@ -1,35 +1,33 @@
-"""Warnings about settings that change no answer. `run` and `plan` give the same ones."""
+"""Warnings about settings that change no answer. `run`, `plan` and `Generator` give the same ones."""
 
-from collections.abc import Sequence
-
-from shardgen.records import Emit
-from shardgen.settings import SAMPLING_SETTINGS, GeneratorSettings, flag
-
-
-def _without_effect(every: Sequence[GeneratorSettings]) -> dict[str, str]:
-    """The settings that are set, and that none of these answers uses, each with the reason."""
-    generating = [one for one in every if not one.choice]
-    reasons = dict.fromkeys(("top_k", "top_p", "min_p", "seed"), "without a --temperature above 0")
-    reasons = {} if any(one.temperature for one in generating) else reasons
-    reasons |= {} if generating else dict.fromkeys((*SAMPLING_SETTINGS, "max_new_tokens", "drafter"), "with --choice")
-    reasons |= {"draft_tokens": "without a --drafter"} if every[0].drafter == "none" else {}
-    reasons |= {name: f"with the processor option {option}" for name, option in every[0].replaced_limits.items()}
-    defaults = GeneratorSettings.model_fields
-    return {
-        name: reason
-        for name, reason in reasons.items()
-        if any(getattr(one, name) != defaults[name].default for one in every)
-    }
+from shardgen.prepare.preparer import Preparer
+from shardgen.settings import PADDING, GeneratorSettings
+from shardgen.types.events import Emit
+from shardgen.types.fields import flag
+from shardgen.types.params import SAMPLING, GenerationParams
 
 
 def warn_of_settings(
-    settings: GeneratorSettings, has_chat_template: bool, emit: Emit, requests_sample: bool = False
+    settings: GeneratorSettings, preparer: Preparer, engine: str, emit: Emit, rows_sample: bool = False
 ) -> None:
-    """With `requests_sample`, some requests have a temperature of their own."""
-    every = [*settings.asks.values()] or [settings]
-    every += [settings.model_copy(update={"temperature": 1})] * requests_sample
-    unused = _without_effect(every)
-    if message := "; ".join(f"{flag(name)} has no effect {reason}" for name, reason in unused.items()):
+    """With `rows_sample`, some rows have a temperature of their own."""
+    asks = list(settings.params_by_ask.values())
+    generating = [params for params in asks if not params.choice]
+    reasons = {name: f"with the processor option {option}" for name, option in settings.replaced_limits.items()}
+    if not (rows_sample or any(params.temperature for params in generating)):
+        reasons |= dict.fromkeys(settings.tagged("draws"), "without a --temperature above 0")
+    if not generating:
+        reasons |= dict.fromkeys((*settings.in_group(SAMPLING), "max_new_tokens", "drafter"), "with --choice")
+    if settings.drafter == "none":
+        reasons["draft_tokens"] = "without a --drafter"
+    if engine != "padded":
+        reasons |= dict.fromkeys(settings.in_group(PADDING), "without --engine padded")
+
+    def is_set(name: str) -> bool:
+        owners = asks if name in GenerationParams.model_fields else [settings]
+        return any(getattr(owner, name) != GeneratorSettings.model_fields[name].default for owner in owners)
+
+    if message := "; ".join(f"{flag(name)} has no effect {reasons[name]}" for name in filter(is_set, reasons)):
         emit("settings_without_effect", level="warning", message=message)
-    if not has_chat_template and not settings.raw:
+    if not preparer.template and not all(params.raw for params in asks):
         emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")

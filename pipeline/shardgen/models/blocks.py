@@ -29,7 +29,6 @@ class TextModel(ABC):
         self.backbone, self.backend = backbone, backend
         self.kv_layers: list[KVLayer] = []
         self.delta_layers: list[DeltaLayer] = []
-        self.weights: int = sum(weight.numel() for weight in backbone.layers.parameters())
         self._head_layer = head
 
     @cached_property

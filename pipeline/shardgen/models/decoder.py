@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardgen.kernels.step import Step
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
 Digest = Callable[[Sequence[Any]], bytes]  # of tensors
 
@@ -80,9 +80,6 @@ class Decoder(Protocol):
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         """Safe on any thread."""
-
-    def media_work(self, request: PreparedRequest) -> int:
-        """The vision tower's, in tokens of the text model. The request has placeholders."""
 
     def forget_media(self) -> None: ...
 

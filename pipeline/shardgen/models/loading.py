@@ -21,11 +21,10 @@ from shardgen.errors import (
     JobError,
     UnfitMachineError,
     describe,
-    exception_chain,
     http_status,
     is_out_of_memory,
-    is_transient_download_fault,
     one_line,
+    transient_download_fault,
 )
 from shardgen.kernels.device import free_memory
 from shardgen.models.adapter import adapted_processor, merge_adapter
@@ -336,6 +335,8 @@ def _snapshot(model_name: ModelName, weights: Collection[str] = (), config: str 
         if not Path(name, config).is_file():
             raise ValueError(f"the folder has no {config}")
         return Snapshot(Path(name), None)
+    if Path(name).is_file():
+        raise ValueError("it is a file; give the folder that holds config.json and the weights")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ValueError("the folder does not exist")
     return fetch_snapshot(name, revision, config, weights, trust_remote_code, stores or Stores())
@@ -374,9 +375,9 @@ def _explained(model_name: ModelName, noun: str = "model") -> Iterator[None]:
             raise UnfitMachineError(
                 f"{model} does not fit in memory; use more, or --device cuda:all ({describe(error)})"
             ) from error
-        if transient := next(filter(is_transient_download_fault, exception_chain(error)), None):
+        if transient := transient_download_fault(error):
             raise JobError(f"could not fetch {model}: {describe(transient)}") from error
-        if status := next(filter(None, map(http_status, exception_chain(error))), None):
+        if status := http_status(error):
             advice = "check its name, and set HF_TOKEN if it is private or gated"
             raise BadJobError(f"{model} is not a local folder, and the hub answers {status}; {advice}") from error
         if "trust_remote_code=True" in str(error):

@@ -13,7 +13,7 @@ from shardgen.kernels.batch import Batch
 from shardgen.kernels.device import Capture, Download, on_device
 from shardgen.kernels.layers import PAGE_SIZE
 from shardgen.kernels.packer import Packer
-from shardgen.kernels.step import SCRATCH, CacheUpdate, Chunk, Decodes, Step
+from shardgen.kernels.step import SCRATCH, CacheUpdate, Decodes, Step
 from shardgen.models.assistant import LOOKBACK, Assistant
 from shardgen.models.blocks import TextModel
 from shardgen.models.decoder import CacheSize, CacheSpec, Digest, SampledTokens
@@ -21,10 +21,9 @@ from shardgen.models.graphs import DecodeGraphs
 from shardgen.models.mtp import Mtp, MtpHead
 from shardgen.models.quantized import Fp8Experts, has_fp8
 from shardgen.models.vision.base import Vision
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, MediaPlaceholder, PreparedRequest
 
-# Filler goes in chunks of this length, so that its attention costs little.
-FILLER_TOKENS = 256
+MIN_TRIAL_TOKENS = 256
 # A step with drafts is a graph up to this many tokens. A larger one takes the device longer than its launches take.
 MAX_CAPTURED_TOKENS = 2048
 
@@ -83,13 +82,19 @@ class PagedDecoder:
     @property
     def kernel_names(self) -> dict[str, str]:
         """By operation, for those that this model has."""
-        model, used = self.text_model, ["attention", "sampling"]
-        used += ["delta_prefill", "delta_step", "convolution_step"] * bool(model.delta_layers)
-        kinds = {type(module) for name, module in model.backbone.named_modules() if name.endswith("experts")}
-        used += ["experts"] * bool(kinds - {Fp8Experts}) + ["mix_experts_fp8"] * (Fp8Experts in kinds)
-        used += ["router"] * bool(kinds) + ["vision_stream"] * (bool(self.vision) and self.device.type == "cuda")
-        used += ["vision_attention"] * bool(self.vision and self.vision.names)
-        used += ["linear_fp8", "norm_fp8", "gate_fp8", "quantize"] * has_fp8(model.backbone)
+        model = self.text_model
+        experts = {type(module) for name, module in model.backbone.named_modules() if name.endswith("experts")}
+        has = {
+            "attention sampling": True,
+            "delta_prefill delta_step convolution_step": model.delta_layers,
+            "experts": experts - {Fp8Experts},
+            "mix_experts_fp8": Fp8Experts in experts,
+            "router": experts,
+            "vision_stream": self.vision and self.device.type == "cuda",
+            "vision_attention": self.vision and self.vision.names,
+            "linear_fp8 norm_fp8 gate_fp8 quantize": has_fp8(model.backbone),
+        }
+        used = [name for names in has if has[names] for name in names.split()]
         return {name: self.kernels.names[name] for name in used} | {
             "linear": self.kernels.names["linear"] if model.backend.pack else "torch",
             "decode": "graphs" if self._graphs else "eager",
@@ -101,7 +106,7 @@ class PagedDecoder:
         pools = dict(zip(self.spec.windows, size.pages, strict=True))
         context = self.text_model.backbone.config.max_position_embeddings
         # Without pages there is only filler, whose chunks may have any length.
-        longest = max(FILLER_TOKENS, min(context, (pools.get(None) or context) * PAGE_SIZE))
+        longest = max(MIN_TRIAL_TOKENS, min(context, (pools.get(None) or context) * PAGE_SIZE))
         self.size, self.packer = size, Packer(pools, size.rows, slots, longest, self.device, bool(self._mtp))
         self._state_lengths = np.zeros(slots + 1, int)  # by slot: the tokens that are in its recurrent state
         self._graphs: list[DecodeGraphs] = []  # without drafts, and then with them
@@ -148,10 +153,6 @@ class PagedDecoder:
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return self.vision.placeholders(request, digest) if self.vision else []
-
-    def media_work(self, request: PreparedRequest) -> int:
-        assert self.vision
-        return self.vision.patches(request) * self.vision.weights // self.text_model.weights
 
     def forget_media(self) -> None:
         if self.vision:
@@ -214,13 +215,8 @@ class PagedDecoder:
                 if max(lengths) <= graphs.max_per_sequence and sum(lengths) <= graphs.max_tokens:
                     replay, batch = graphs.load(decodes)
                     return replay(), batch
-        missing = step.pad_to - sum(len(chunk.tokens) for chunk in chunks)
-        filler = [
-            Chunk([0] * min(FILLER_TOKENS, missing - done), 0, SCRATCH) for done in range(0, missing, FILLER_TOKENS)
-        ]
-        batch = self.packer.pack([*chunks, *filler], decodes)
-        hidden = self._through_layers(batch)
-        return torch.cat([hidden[: len(chunks)], hidden[len(chunks) + len(filler) :]]) if filler else hidden, batch
+        batch = self.packer.pack(chunks, decodes)
+        return self._through_layers(batch), batch
 
     def _with_buffered(self, step: Step) -> Decodes | None:
         """Follows what the kernels will write to each slot's recurrent state in this step."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardgen.records import EmbeddedMedia, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, PreparedRequest
 
 PositionRule = Callable[[Any, PreparedRequest, EmbeddedMedia], EmbeddedMedia]
 

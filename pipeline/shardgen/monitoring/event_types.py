@@ -1,19 +1,21 @@
-"""Every event, as a type. `make schema` writes events.schema.json from these."""
+"""Every event, as a type. `make docs` writes events.schema.json and docs/reference/events.md from these."""
 
 import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from shardgen.causes import Cause
-from shardgen.records import Status
+from shardgen.types.answer import Status
 
 Counts = dict[Status, int]
 Stage = Literal["vision", "prefill", "decode", "generate"]
 
 
 class Event(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     utc: str
     level: Literal["info", "warning", "error"]
     run_id: str
@@ -33,10 +35,6 @@ class _AboutSource(_Remark):
     source: str
 
 
-class ColumnsLeftOut(_AboutSource):
-    columns: list[str]
-
-
 class _AboutShard(Event):
     shard: int
     source: str
@@ -44,16 +42,20 @@ class _AboutShard(Event):
 
 
 class JobStart(Event):
-    """`shards` and `rows` are this worker's share."""
+    """The run has found its work, and `shards` and `rows` are this worker's share of it."""
 
     settings: dict[str, Any]
     shards: int
     rows: int
     columns_used: list[str]
+    """The input columns that go into requests."""
     columns_carried: list[str]
+    """The input columns that go only into the results."""
 
 
 class KernelCheck(Event):
+    """The machine and its fast kernels have been checked."""
+
     device: str
     device_name: str | None
     threads: int
@@ -64,6 +66,8 @@ class KernelCheck(Event):
 
 
 class ModelLoaded(Event):
+    """The model is loaded and warmed up."""
+
     engine: Literal["continuous", "padded"]
     model: str
     revision: str | None
@@ -71,16 +75,18 @@ class ModelLoaded(Event):
     dtype: str
     context_length: int | None
     batch_size: int
+    """The most rows that can be in flight, if they are short."""
     max_padded_tokens: int
     cache_tokens: int
     draft_tokens: int
     kernels: dict[str, str]
     canary_error: float | None = None
+    """How far the logits were from transformers' own in the start-up test."""
     elapsed_s: float
 
 
 class CacheResized(Event):
-    """Memory was divided anew, for the lengths of the job's rows. `batch_size` of them fit now."""
+    """Memory was divided again to suit the lengths of the job's rows, and `batch_size` of them fit now."""
 
     batch_size: int
     cache_tokens: int
@@ -88,21 +94,23 @@ class CacheResized(Event):
 
 
 class ShardStart(_AboutShard):
+    """Work on a shard has begun, with `rows` left to do."""
+
     first_row: int
 
 
 class ShardSkipped(ShardStart):
-    pass
+    """A shard needs no work in this run."""
 
 
 class Checkpoint(_AboutShard):
-    """The rows that it adds are durable."""
+    """A checkpoint has durably saved `rows` more rows."""
 
     counts: Counts
 
 
 class ShardEnd(ShardStart):
-    """The result file is durable."""
+    """A shard's result file is durably saved."""
 
     partial: bool
     counts: Counts
@@ -111,7 +119,7 @@ class ShardEnd(ShardStart):
 
 
 class GenerationEnd(Event):
-    """A group's last row has ended."""
+    """All the rows of a group that started together have ended."""
 
     batch_size: int
     padded_batch_size: int
@@ -122,15 +130,21 @@ class GenerationEnd(Event):
 
 
 class OomSplit(Event):
+    """A batch ran out of memory, and is tried again in smaller parts."""
+
     batch_size: int
     stage: Stage
 
 
 class ErrorSplit(OomSplit):
+    """A batch raised an exception, and is split to find the row that caused it."""
+
     error: str
 
 
 class RowFailed(Event):
+    """A row ended as `invalid`, `oom` or `error`."""
+
     shard: int
     source: str
     row: int
@@ -145,7 +159,7 @@ class CauseCount(BaseModel):
 
 
 class FloodSummary(Event):
-    """Stands for `count` events of one kind that were left out."""
+    """This stands for `count` events of one kind that the rate limit left out."""
 
     of: str
     count: int
@@ -158,45 +172,56 @@ class _Reuse(Event):
     reused_prompt_tokens: int
     reused_images: int
     reused_answers: int
+    """Repeated requests that got an earlier answer. They are in no `generation_end`."""
 
 
 class Progress(_Reuse):
-    """Speeds and shares are null while the model loads. The `recent_` ones are over the last half minute."""
+    """A worker reports its state every 10 seconds, also during a long step."""
 
     phase: Literal["loading", "generating"]
     rows_done: int
+    """Like `rows_left` and `seconds_left`, this covers the command's share of the job."""
     rows_left: int
     rows_unsaved: int
+    """This worker's finished rows that are in no checkpoint yet."""
     seconds_left: float | None
     rows_per_second: float | None
+    """Like `tokens_per_second` and `input_wait_share`, an average since the model loaded, and null until then."""
     tokens_per_second: float | None
     input_wait_share: float | None
     recent_tokens_per_second: float | None
+    """Like `recent_input_wait_share`, an average over the last 30 seconds."""
     recent_input_wait_share: float | None
     bottleneck: Literal["model", "input"] | None
+    """`input` if the model waited for more than a fifth of those 30 seconds, and otherwise `model`."""
     stalled_s: float
+    """Seconds since the last step, token or row. Waiting for a download does not count."""
     new_rows: int
+    """Like `new_failed` and `new_truncated`, a count since the previous `progress` event."""
     new_failed: int
     new_truncated: int
     slow_fallback: bool
+    """Whether the job has fallen back to a slower engine or kernel."""
     memory_bytes: int
     gpu_memory_bytes: int | None
 
 
 class JobEnd(_Reuse):
-    """Always last."""
+    """The run has ended, and this is always its last event."""
 
     exit_code: int
     error: str | None
     counts: Counts
+    """Rows by status, including earlier runs. The other numbers cover only this run."""
     rows_generated: int
     prompt_tokens: int
     completion_tokens: int
     generation_s: float
+    """Seconds from the model being loaded to the last result being written."""
 
 
 class WorkerEnd(Event):
-    """One of the workers of --workers or --ray has ended."""
+    """One of the workers of `--workers` or `--ray` has ended."""
 
     exit_code: int
     error: str | None
@@ -204,51 +229,115 @@ class WorkerEnd(Event):
 
 
 class WorkerDied(_Remark):
+    """The worker crashed or hung with `rows` in flight, and is started again."""
+
     cause: str
     rows: int
 
 
 class ComparingInputs(Event):
+    """Finished input is being read for comparison, because its size or time has changed."""
+
     source: str
 
 
 class StoreRetry(Event):
+    """A store or a mount failed, and is tried again after a pause."""
+
     location: str
     error: str
     pause_s: float
 
 
 class EngineFallback(_Remark):
+    """The continuous engine cannot run this model here, so the slower padded engine does."""
+
     engine: str
     reason: str
 
 
 class SlowKernels(_Remark):
+    """An operation runs on a slower path than it should."""
+
     kernel: str
 
 
 class KernelRejected(_Remark):
-    """A candidate failed its trial at start-up."""
+    """A candidate kernel failed its trial at start-up, and is not used."""
 
     operation: str
     kernel: str
 
 
 class LibraryWarning(_Remark):
+    """Another library gave a warning, and each kind is reported once."""
+
     library: str
 
 
 class ManyTruncated(_Remark):
+    """More than a tenth of the rows are `truncated`."""
+
     truncated: int
     rows: int
 
 
 class RepeatedIds(_Remark):
+    """Some of the rows that this run read repeat an id."""
+
     rows: int
 
 
 class NewInput(_Remark):
+    """New input files have added shards to a job that several workers share."""
+
     shards: int
+
+
+class ColumnsLeftOut(_AboutSource):
+    """An input file has columns that the job's results lack, so they are not carried."""
+
+    columns: list[str]
+
+
+class NoChatTemplate(_Remark):
+    """The model has no chat template, so it gets the prompts as they are."""
+
+
+class PreparingInThreads(_Remark):
+    """Helper processes could not be used, so media is prepared in threads, which slows the model."""
+
+
+class SettingsWithoutEffect(_Remark):
+    """Some of the given settings have no effect on this job."""
+
+
+class DamagedInput(_AboutSource):
+    """A tar is cut off or damaged, and only the rows before the damage are answered."""
+
+
+class InputRemark(_AboutSource):
+    """Something in an input file was guessed, left out or replaced by a flag."""
+
+
+class ResultsWithoutInput(_AboutFiles):
+    """Result files are kept although their input is not part of this run."""
+
+
+class DamagedFiles(_AboutFiles):
+    """Result files or checkpoints are damaged, so their rows are done again."""
+
+
+class ForeignFiles(_AboutFiles):
+    """The output folder holds files that are not from this job."""
+
+
+class FilesPassedOver(_AboutFiles):
+    """An input folder holds files that the job does not read."""
+
+
+class Overwriting(_AboutFiles):
+    """Outdated results have been deleted."""
 
 
 def _named_types() -> dict[str, type[Event]]:
@@ -260,14 +349,7 @@ def _named_types() -> dict[str, type[Event]]:
     }
 
 
-TYPES: dict[str, type[Event]] = {
-    **_named_types(),
-    **dict.fromkeys(("no_chat_template", "preparing_in_threads", "settings_without_effect"), _Remark),
-    **dict.fromkeys(("damaged_input", "input_remark"), _AboutSource),
-    **dict.fromkeys(
-        ("results_without_input", "damaged_files", "foreign_files", "files_passed_over", "overwriting"), _AboutFiles
-    ),
-}
+TYPES = _named_types()
 
 
 def json_schema() -> dict[str, Any]:

@@ -6,9 +6,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
-
-import structlog
 
 from shardgen.causes import CauseCounts
 
@@ -35,17 +34,7 @@ class EventLog:
     """A run's `emit`. It stamps events, limits their rate, and hands them to each sink. Any thread may call it."""
 
     def __init__(self, sinks: Sequence[Sink], run_id: str, worker: int = 0) -> None:
-        def deliver(_: Any, __: str, event: Any) -> Any:
-            for sink in sinks:
-                sink({"event": event["event"], **event})
-            raise structlog.DropEvent
-
-        stamps: list[Any] = [
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso", utc=True, key="utc"),
-        ]
-        # Built here, so that a calling program's structlog configuration is neither read nor changed.
-        self._logger = structlog.BoundLogger(None, [*stamps, deliver], {"run_id": run_id, "worker": worker})
+        self._sinks, self._run_id = sinks, run_id
         self._worker, self._lock = worker, threading.RLock()
         self._buckets: defaultdict[tuple[str, int], _TokenBucket] = defaultdict(_TokenBucket)
 
@@ -60,14 +49,18 @@ class EventLog:
                 bucket.tokens -= 1
             elif event in ("progress", "job_end"):
                 self._summarise_dropped()
-            getattr(self._logger, level)(event, **fields)
-            return None
+            return self._deliver(event, level, **fields)
+
+    def _deliver(self, event: str, level: str, **fields: Any) -> None:
+        utc = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        for sink in self._sinks:
+            sink({"event": event, "run_id": self._run_id, "worker": self._worker, **fields, "level": level, "utc": utc})
 
     def _summarise_dropped(self) -> None:
         for (kind, worker), bucket in self._buckets.items():
             if bucket.dropped:
                 causes = [{"count": count, "example": text} for text, count in bucket.causes.commonest(SHOWN_CAUSES)]
-                self._logger.warning("flood_summary", worker=worker, of=kind, count=bucket.dropped, causes=causes)
+                self._deliver("flood_summary", "warning", worker=worker, of=kind, count=bucket.dropped, causes=causes)
                 bucket.dropped, bucket.causes = 0, CauseCounts()
 
 

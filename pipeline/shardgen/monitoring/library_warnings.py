@@ -9,7 +9,7 @@ from typing import Any
 
 from shardgen.causes import message_pattern
 from shardgen.errors import JobError, one_line
-from shardgen.records import Emit
+from shardgen.types.events import Emit
 
 # A host program's own loggers are left alone.
 LIBRARIES = {

@@ -1,8 +1,11 @@
 """What a person at a terminal sees in place of the events."""
 
 import shlex
+import textwrap
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from itertools import chain, product
 from typing import TextIO
 
 from rich.console import Console
@@ -11,9 +14,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from shardgen.errors import ExitCode, JobError, counted, escape_unencodable, printable
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.monitoring.events import Event
+from shardgen.outputs.answers import column_of
 from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.manifest import Manifest
 from shardgen.stores.location import Stores
 
+EXPORTS = {
+    "-o results.jsonl": "To get JSONL or CSV",
+    "--format txt": "To put a .txt beside each file",
+    "--format webdataset -o tars/": "To write the tars again with the answers",
+}
 SHOWN_FAILURES = 10
 SHOWN_ANSWERS, ANSWER_CHARACTERS = 3, 200
 
@@ -22,7 +32,7 @@ class TerminalView:
     def __init__(self, stream: TextIO) -> None:
         escape_unencodable(stream)
         # No markup: file names and errors may hold square brackets.
-        self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False)
         spinner = SpinnerColumn("line" if self._console.options.ascii_only else "dots")
         columns = (spinner, BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
@@ -44,8 +54,10 @@ class TerminalView:
                 self._speeds[event["worker"]] = event["rows_per_second"], event["recent_tokens_per_second"]
                 rows, tokens = map(sum, zip(*self._speeds.values(), strict=True))
                 text = f"{rows:.2f} rows/s, {tokens:.0f} tokens/s"
-                text += f" from {len(self._speeds)} workers" * (len(self._speeds) > 1)
-                text += ", waiting for input" * (event["bottleneck"] == "input")
+                if len(self._speeds) > 1:
+                    text += f" from {len(self._speeds)} workers"
+                if event["bottleneck"] == "input":
+                    text += ", waiting for input"
                 text += "" if left is None else f", {timedelta(seconds=round(left))} left"
                 self._bar.update(self._task, completed=event["rows_done"], description=text)
             case "row_failed":
@@ -65,6 +77,8 @@ class TerminalView:
                     )
             case "job_end":
                 self._summarise(event)
+            case "library_warning":  # the log in the output folder has them
+                pass
             case _ if "message" in event:
                 self._say(f"{event['level']}: {event['message']}", "yellow")
 
@@ -80,19 +94,44 @@ class TerminalView:
         elif not event["exit_code"]:
             self._say("Nothing was left to do.")
         if not event["exit_code"]:
-            self._show_answers(self._output)
-            self._say(f"Results are in {self._output}", "green")
-            self._say(f"To look through them: shardgen report {shlex.quote(self._output)}")
-            self._say(f"To get JSONL or CSV:  shardgen export {shlex.quote(self._output)} -o results.jsonl")
+            self._show_results(self._output)
 
-    def _show_answers(self, output: str) -> None:
-        """Events hold no generated text, so this reads the start of the first result file."""
+    def _show_results(self, output: str) -> None:
+        """Events hold no generated text, so this reads the output folder."""
+        folder, export = OutputFolder(Stores(retry_seconds=0).at(output)), "-o results.jsonl"
         with suppress(JobError, OSError, StopIteration, IndexError):
-            first = OutputFolder(Stores(retry_seconds=0).at(output)).results()[0]
-            _, batch = next(read_batches(*first, ["id", "generated_text"]))
-            for row in [row for row in batch.to_pylist() if row.get("generated_text")][:SHOWN_ANSWERS]:
-                text = " ".join(row["generated_text"].split())
-                self._say(f"  {row['id']!s:.60}: {text[:ANSWER_CHARACTERS]}{'...' * (len(text) > ANSWER_CHARACTERS)}")
+            manifest = Manifest.read(folder)
+            export = _suitable_export(manifest)
+            self._show_answers(folder, list(manifest.job.asks) if manifest.job else [""])
+        self._say(f"Results are in {output}", "green", wraps=False)
+        self._say(f"To look through them: shardgen report {shlex.quote(output)}", wraps=False)
+        self._say(f"{EXPORTS[export]}: shardgen export {shlex.quote(output)} {export}", wraps=False)
 
-    def _say(self, text: str, style: str | None = None) -> None:
-        self._console.print(printable(text), style=style)
+    def _show_answers(self, folder: OutputFolder, asks: Sequence[str]) -> None:
+        columns = {ask: (column_of("generated_text", ask), column_of("status", ask)) for ask in asks}
+        _, batch = next(read_batches(*folder.results()[0], ["id", *chain(*columns.values())]))
+        rows = [row for row in batch.to_pylist() if any(row[text] for text, _ in columns.values())]
+        for row, (ask, (text, status)) in product(rows[:SHOWN_ANSWERS], columns.items()):
+            shown = " ".join((row[text] or "").split())
+            if len(shown) > ANSWER_CHARACTERS:
+                shown = f"{shown[:ANSWER_CHARACTERS]}..."
+            if row[status] != "ok":
+                shown += f" [{'cut off' if row[status] == 'truncated' else row[status]}]"
+            label = f"{row['id']!s:.60} {ask}".rstrip()
+            self._say(f"  {label}: {shown.lstrip()}")
+
+    def _say(self, text: str, style: str | None = None, wraps: bool = True) -> None:
+        """A path or a command must not wrap, so that it can be copied."""
+        lines = textwrap.wrap(printable(text), self._console.width, break_long_words=False, break_on_hyphens=False)
+        self._console.print("\n".join(lines) if wraps else printable(text), style=style, soft_wrap=True)
+
+
+def _suitable_export(manifest: Manifest) -> str:
+    """A key of EXPORTS."""
+    if all(file.members for file in manifest.files.values()):
+        return "--format txt"
+    return (
+        "-o results.jsonl"
+        if any(file.is_counted for file in manifest.files.values())
+        else "--format webdataset -o tars/"
+    )

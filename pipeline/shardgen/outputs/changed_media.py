@@ -14,10 +14,10 @@ from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.results import SavedFile, read_reads, read_results
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import FileRead
 from shardgen.stores.base import Entry
 from shardgen.stores.digests import digest_now, digest_of
 from shardgen.stores.location import URL, Location, map_requests
+from shardgen.types.media import FileRead
 
 ROWS_AT_ONCE = 4096
 # In a store, a folder with more of the wanted files is listed, as one request then serves a thousand.

@@ -8,50 +8,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardgen.errors import BadJobError, InvalidRowError, is_transient
+from shardgen.errors import BadJobError, is_transient
 from shardgen.inputs.columns import USUAL
 from shardgen.inputs.files import parse_schema
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS
 from shardgen.inputs.readers.openai import GUIDED
+from shardgen.inputs.rows import Row
+from shardgen.media.modalities import MODALITIES
+from shardgen.migration import BEFORE_SETTINGS, Rules, rules_of
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import REQUEST_OPTIONS, Request
-from shardgen.settings import JobSpec, flag
+from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
+from shardgen.types.answer import Failure
+from shardgen.types.fields import flag
+from shardgen.types.params import REQUEST_OPTIONS, GenerationParams
 
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
-FOR_EVERY_ROW = (
-    "id_column",
-    "prompt_column",
-    "image_column",
-    "video_column",
-    "token_ids",
-    "prompt_template",
-    *("ask", "answer_prefix", "start_column", "end_column", "skip_existing"),
-    "raw",
-    "media_placeholders",
-    "trust_remote_code",
-    *("adapter", "thinking", "stop", "stop_loops", "json_schema", "repetition_penalty"),
-    *SAMPLING,
-    *("choice", "n", "logprobs", "top_logprobs", "template_option", "quantize"),
-    *("segment_column", "encoding", "ignore_column", "ignore_option"),
-)
 # A shard's fingerprint has these only if one of its rows used them, so a change redoes only such shards.
 FOR_SOME_ROWS = ("prompt", "system", "max_new_tokens", "processor_option", "fps", "max_frames")
-# Each of these applies to the same rows as one of those. A job whose record lacks them was begun without them.
+# Each of these applies to the same rows as one of those.
 MEDIA_LIMITS = {"max_image_tokens": "processor_option", "max_video_tokens": "fps"}
-ANSWER_SETTINGS = (*FOR_EVERY_ROW, *FOR_SOME_ROWS, *MEDIA_LIMITS)
-# Beside those, in a job whose OpenAI requests have options: the settings that were given, and so replace them.
+ANSWER_SETTINGS = {*GenerationParams.model_fields, *JobSpec.tagged("answers")}
+FOR_EVERY_ROW = ANSWER_SETTINGS - {*FOR_SOME_ROWS, *MEDIA_LIMITS}
+# Among a job's stored settings: the flags that override the options of OpenAI lines, if it has such lines.
 OVERRIDES = "overrides"
-PRIVATE_SETTINGS = (
-    "choice",
-    "prompt",
-    "prompt_template",
-    "system",
-    "json_schema",
-    "ask",
-    "answer_prefix",
-)  # never shown in events
 # What transformers loads. Notes, scores and a trainer's state may lie beside it.
 MODEL_FILE = re.compile(
     r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
@@ -74,27 +54,30 @@ class JobRecord:
     chat_format: str | None = None  # as `LoadedModel` has it. Not in the fingerprint, as early folders lack it
 
     @property
-    def is_early(self) -> bool:
-        """Whether a release began the job that had no `cause` column yet. Its rows stay as that one made them."""
-        return bool(self.schema) and "cause" not in parse_schema(self.schema).names
+    def rules(self) -> Rules:
+        return rules_of(parse_schema(self.schema)) if self.schema else Rules()
+
+    @property
+    def asks(self) -> dict[str, dict[str, Any]]:
+        """By name. A job without asks has one, named ""."""
+        return json.loads(self.settings.get("ask") or "{}") or {"": {}}
 
     @property
     def media_placeholders(self) -> bool | None:
         return None if (stored := self.settings.get("media_placeholders")) == "auto" else bool(stored)
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
-        """Returns `spec` with the job's commit, dtype and token limit. A retry's higher limit is passed separately."""
-        stored: dict[str, Any] = {"revision": self.commit or spec.revision, "dtype": self.dtype}
-        stored["max_new_tokens"] = limit = self.settings["max_new_tokens"]
-        stored["media_placeholders"] = self.media_placeholders
-        stored |= {name: 0 for name in MEDIA_LIMITS if name not in self.settings}
-        # A retry's new limit raises the answers' own limits too.
-        if spec.retry_failed and "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != limit:
-            stored["ask"] = {
-                name: ask | {"max_new_tokens": max(spec.max_new_tokens, ask.get("max_new_tokens", limit))}
-                for name, ask in spec.ask.items()
-            }
-        return spec.model_copy(update=stored)
+        """Returns `spec` with the job's commit, dtype and token limits. Those of a retry are in `retry_limits`."""
+        stored = {name: value for name, value in BEFORE_SETTINGS.items() if name not in self.settings}
+        stored |= {"max_new_tokens": self.settings["max_new_tokens"]}
+        others = {"revision": self.commit or spec.revision, "dtype": self.dtype, "ask": self.asks if spec.ask else {}}
+        return spec.model_copy(update={**stored, **others, "media_placeholders": self.media_placeholders})
+
+    def retry_limits(self, spec: JobSpec) -> dict[str, int]:
+        """By ask. A job's limit that was only repeated, as by its job file, raises no ask's."""
+        is_new = "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != self.settings["max_new_tokens"]
+        least = spec.max_new_tokens if is_new else 0
+        return {name: max(least, ask.get("max_new_tokens", 0)) for name, ask in spec.asks.items()}
 
     def made(self, metadata: FileMetadata) -> bool:
         return metadata.fingerprint == self.fingerprint(metadata.uses)
@@ -111,18 +94,20 @@ class JobRecord:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def settings_used(request: Request | InvalidRowError) -> set[str]:
-    """Which of FOR_SOME_ROWS the request's answer may depend on."""
-    if isinstance(request, InvalidRowError):
+def settings_used(row: Row) -> set[str]:
+    """Which of FOR_SOME_ROWS the row's answers may depend on."""
+    if isinstance(content := row.content, Failure):
         return set()
-    uses = set() if _is_text(request.system) else {"system"}
-    if not _is_text(request.prompt) and not (isinstance(request.messages, list) and request.messages):
+    uses = set() if content.system.strip() else {"system"}
+    if not (content.prompt.strip() or content.turns or row.prompts):
         uses.add("prompt")
-    if request.max_new_tokens is None or request.max_new_tokens != request.max_new_tokens:
+    if "max_new_tokens" not in row.options:
         uses.add("max_new_tokens")
-    if request.messages or request.video or request.videos:  # messages may hold media
-        uses |= {"processor_option", "fps", "max_frames"}
-    return uses | {"processor_option"} if request.image or request.images else uses
+    for ref in content.media:
+        uses |= (
+            {"processor_option", "fps", "max_frames"} if MODALITIES[ref.modality].has_times else {"processor_option"}
+        )
+    return uses
 
 
 def record_for(
@@ -143,13 +128,13 @@ def record_for(
 
     if spec.retry_failed and ("max_new_tokens" not in spec.model_fields_set or _raises_limit(spec, stored)):
         settings["max_new_tokens"] = stored.settings["max_new_tokens"]
-    if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.settings.get("ask")):
+    if spec.retry_failed and spec.ask and _only_raises_limits(spec.ask, stored.asks):
         settings["ask"] = stored.settings["ask"]
     model_changes = _model_changes(spec, stored, fresh)
     if spec.media_placeholders is None and stored.media_placeholders is False and not model_changes:
         settings["media_placeholders"] = False  # as in a job that was begun when that was the default
     redoes_media = model_changes or settings["processor_option"] != (stored.settings.get("processor_option") or {})
-    for name in () if redoes_media else MEDIA_LIMITS.keys() - stored.settings.keys():
+    for name in () if redoes_media else BEFORE_SETTINGS.keys() - stored.settings.keys():
         if not (name in spec.model_fields_set and settings[name]):
             del settings[name]
     changes = {
@@ -177,8 +162,10 @@ def overrides_of(spec: JobSpec) -> dict[str, Any]:
 
 def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) -> dict[str, Any]:
     """Those that have no effect count as unset."""
-    settings = spec.model_dump(mode="json", include=set(ANSWER_SETTINGS))
-    settings |= {name: None for name in ("top_p", "repetition_penalty", "n") if settings[name] == 1}
+    settings = spec.model_dump(mode="json", include=ANSWER_SETTINGS)
+    for name, field in GenerationParams.model_fields.items():
+        if name not in FOR_SOME_ROWS and field.default and settings[name] == field.default:
+            settings[name] = None
     settings |= dict.fromkeys(spec.replaced_limits)
     settings |= {"media_placeholders": "auto"} if spec.media_placeholders is None else {}
     # To ignore any other name only lets rows run that were refused, so it may be added to a job that has begun.
@@ -187,7 +174,8 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     settings["ignore_column"] = sorted(read.intersection(spec.ignore_column))
     settings["ignore_option"] = sorted(obeyed.intersection(spec.ignore_option))
     settings["logprobs"] = spec.logprobs_top is not None
-    settings |= {} if any(one.temperature for one in (spec, *spec.asks.values())) else dict.fromkeys(SAMPLING)
+    if not any(params.temperature for params in (spec, *spec.params_by_ask.values())):
+        settings |= dict.fromkeys(JobSpec.tagged("draws"))
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
         settings["json_schema"] = json.dumps(spec.json_schema)
     settings["ask"] = json.dumps(settings["ask"]) if spec.ask else None  # their order counts too
@@ -201,8 +189,8 @@ def _raises_limit(spec: JobSpec, stored: JobRecord) -> bool:
     return bool(spec.ask or spec.max_new_tokens > stored.settings["max_new_tokens"])
 
 
-def _only_raises_limits(asks: Mapping[str, dict[str, Any]], stored: str | None) -> bool:
-    old, limit = json.loads(stored or "{}"), "max_new_tokens"
+def _only_raises_limits(asks: Mapping[str, dict[str, Any]], old: Mapping[str, dict[str, Any]]) -> bool:
+    limit = "max_new_tokens"
     return list(asks) == list(old) and all(
         ask | {limit: 0} == old[name] | {limit: 0} and ask.get(limit, 0) >= old[name].get(limit, 0)
         for name, ask in asks.items()
@@ -224,7 +212,9 @@ def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> str | 
 def _changed(name: str, old: Any, new: Any) -> str:
     if name == OVERRIDES:
         return f"the settings that replace the requests' own options were {old or 'none'}, and are {new or 'none'}"
-    return f"{name} ({flag(name)}) " + ("has changed" if name in PRIVATE_SETTINGS else f"was {old!r}, and is {new!r}")
+    return f"{name} ({flag(name)}) " + (
+        "has changed" if name in JobSpec.tagged("private") else f"was {old!r}, and is {new!r}"
+    )
 
 
 def _hash_model(folder: Path, with_code: bool, cache: VerificationCache, stores: Stores) -> dict[str, str]:
@@ -249,7 +239,3 @@ def _hash_model(folder: Path, with_code: bool, cache: VerificationCache, stores:
             raise
         raise BadJobError(f"cannot read model file {error.filename}: {error.strerror}") from error
     return digests
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 from shardgen.errors import BadJobError, JobError, is_transient
-from shardgen.records import METADATA_FOLDER
 from shardgen.stores.base import Entry
-from shardgen.stores.location import Location, map_requests
+from shardgen.stores.location import METADATA_FOLDER, Location, map_requests
 
 Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "exports", "kernels", "tmp"]
 

@@ -17,6 +17,7 @@ from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.formats import form_of
 from shardgen.inputs.media_shards import MediaShard, Members
+from shardgen.migration import job_fields
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.folder import OutputFolder
 from shardgen.stores.location import Location, map_requests
@@ -151,10 +152,7 @@ class Manifest:
 
     def _differences(self, wanted: "Manifest") -> Iterator[tuple[str, Any]]:
         if wanted.job and wanted.job != self.job:
-            job = {key: value for key, value in asdict(wanted.job).items() if value or key != "adapter_commit"}
-            if chat_format := job.pop("chat_format"):  # beside the job, where earlier releases pass over it
-                yield "chat_format", chat_format
-            yield "job", job
+            yield "job", asdict(wanted.job)
         if (wanted.inputs, list(wanted.roots.items())) != (self.inputs, list(self.roots.items())):
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
         if wanted.media_roots != self.media_roots:
@@ -175,7 +173,7 @@ class Manifest:
 
     def _apply(self, entry: dict[str, Any]) -> None:
         self.entries += 1
-        self.job = JobRecord(**entry["job"], chat_format=entry.get("chat_format")) if "job" in entry else self.job
+        self.job = JobRecord(**job_fields(entry)) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.media_roots = entry.get("media_roots", self.media_roots)
         self.location = entry.get("location", self.location)

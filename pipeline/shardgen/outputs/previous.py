@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from shardgen.errors import BadJobError
+from shardgen.outputs.answers import RowResult
 from shardgen.outputs.results import FileMetadata, SavedFile, read_results
 from shardgen.outputs.state import ShardState
-from shardgen.records import RowResult
 
 
 class PreviousResult(NamedTuple):

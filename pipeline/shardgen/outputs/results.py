@@ -8,23 +8,23 @@ import json
 import os
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardgen.answers import answer_columns, names_in
 from shardgen.causes import Cause
 from shardgen.errors import BadJobError, is_transient
 from shardgen.inputs.readers.base import ENDPOINT
 from shardgen.inputs.readers.parquet import opened, read_batches
+from shardgen.outputs.answers import RowResult, result_columns
 from shardgen.outputs.folder import ListedFile, OutputFolder
-from shardgen.outputs.schema import OPTIONAL_COLUMNS, answer_fields_in
-from shardgen.records import FAILED, FileRead, RowResult
+from shardgen.outputs.schema import answer_fields_in
 from shardgen.stores.location import Location
+from shardgen.types.media import FileRead
 
 METADATA_KEY = b"shardgen"
 # The rows that are not ok, by cause. A job that an earlier release began has no column for that.
@@ -122,46 +122,13 @@ def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
     pending = next(reads, None)
     with opened(*saved.file) as file:
         columns = checkpoint_schema(file.schema_arrow).names
-    own_columns = {name: _columns_of_answer(name, columns) for name in names_in(columns)}
     for first, batch in read_batches(*saved.file, columns):
-        for index, fields in enumerate(batch.to_pylist(), first):
-            row = fields.pop("row")  # always 0 in a media shard's result file
-            named = {name: {own[column]: fields.pop(column) for column in own} for name, own in own_columns.items()}
+        for index, values in enumerate(batch.to_pylist(), first):
+            row, its_reads = values.pop("row"), list[FileRead]()  # always 0 in a media shard's result file
             if pending and pending[0] == index:
-                fields["reads"], pending = pending[1], next(reads, None)
-            result = RowResult(**fields | {"cause": causes.get(index)})
-            yield row if saved.is_checkpoint else saved.metadata.start + index, _with_answers(result, named)
-
-
-def _columns_of_answer(name: str, columns: Collection[str]) -> dict[str, str]:
-    """Each with the field of a result that it holds."""
-    optional = {f"{field}_{name}": field for field in OPTIONAL_COLUMNS if f"{field}_{name}" in columns}
-    return dict(zip(answer_columns(name), ("generated_text", "status"), strict=True)) | optional
-
-
-def _with_answers(result: RowResult, named: Mapping[str, Mapping[str, Any]]) -> RowResult:
-    """The usual columns are the first answer's, except that the error is the worst one's."""
-    answers: dict[str, RowResult] = {}
-    for name, own in named.items():
-        status = own["status"]
-        base = RowResult(status=status) if answers else result
-        error = (result.error or "").removeprefix(f"{name}: ") if status == result.status != "ok" else None
-        answers[name] = replace(base, **own, error=error, cause=result.cause if error else None)
-    return replace(result, answers=answers) if answers else result
-
-
-def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
-    columns, values = [field.name for field in fields], {}
-    for name in names_in(columns):
-        for column, field in _columns_of_answer(name, columns).items():
-            values[column] = [getattr(result.answers[name], field) for result in results]
-    values |= {column: [getattr(result, column) for result in results] for column in columns if column not in values}
-    return {field.name: pa.array(values[field.name], field.type) for field in fields}
-
-
-def has_answer(result: RowResult) -> bool:
-    parts = (part for answer in result.answers.values() or [result] for part in answer.samples or [vars(answer)])
-    return any(part["status"] not in FAILED for part in parts)
+                its_reads, pending = pending[1], next(reads, None)
+            result = RowResult(values | {"cause": causes.get(index)}, its_reads)
+            yield row if saved.is_checkpoint else saved.metadata.start + index, result
 
 
 def checkpoint_schema(schema: pa.Schema) -> pa.Schema:
@@ -191,7 +158,7 @@ class ResultFileWriter:
         for index, result in enumerate(results, self.counts.total()):
             if result.cause:
                 self._rows_by_value[CAUSES_KEY][result.cause].append(index)
-            if result.reads and has_answer(result):
+            if result.reads:
                 self._reads.append(self._packer.compress(json.dumps([index, result.reads]).encode() + b"\n"))
         endpoints = input_values[ENDPOINT].to_pylist() if ENDPOINT in input_values else []
         for index, endpoint in enumerate(endpoints, self.counts.total()):

@@ -1,59 +1,23 @@
 """The one schema of a job's result files, and fitting each file's own columns to it."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardgen.answers import answer_columns
 from shardgen.errors import BadJobError, InvalidRowError, one_line
 from shardgen.inputs.columns import CONVERSATIONS, Columns
 from shardgen.inputs.files import InputFile, partitions_in
 from shardgen.inputs.readers.base import ENDPOINT, KEY, READS, SOURCE, is_reserved, python_values
-from shardgen.records import MEDIA_FIELDS, SAMPLE_FIELDS, logprob_lists
-from shardgen.settings import GeneratorSettings
+from shardgen.media.modalities import MEDIA_FIELDS
+from shardgen.migration import garbled
 
 PREFIX = "input_"
-# Each is the Result field of the same name.
-ANSWER_FIELDS = pa.schema(
-    {
-        "generated_text": pa.string(),
-        "reasoning": pa.string(),
-        "status": pa.string(),
-        "finish_reason": pa.string(),
-        "error": pa.string(),
-        "prompt_tokens": pa.int32(),
-        "completion_tokens": pa.int32(),
-        "token_ids": pa.list_(pa.int32()),
-        "cause": pa.string(),
-    }
-)
-TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
-# These are there only if a job asks for them, as is `samples`. A named answer has its own, with `_NAME` after each.
-OPTIONAL_TYPES = {
-    "choice_probs": pa.list_(pa.float64()),
-    "choice_mass": pa.float64(),
-    "logprob": pa.float64(),
-    "tokens": pa.list_(pa.string()),
-    "token_logprobs": pa.list_(pa.float32()),
-    "top_logprobs": pa.list_(pa.list_(TOP_LOGPROB)),
-}
-OPTIONAL_COLUMNS = (*OPTIONAL_TYPES, "samples")
 INLINE_BASE64 = r'(;base64,|"bytes": ?")[A-Za-z0-9+/\\]+=*'
 BARE_BASE64 = r'(^|["\'])[A-Za-z0-9+/_\\\r\n-]{256,}=*'  # longer than any file's name
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
-
-
-def answer_fields(settings: GeneratorSettings, request_options: Collection[str] = ()) -> list[pa.Field]:
-    """`request_options` are the names of those that the input's own requests use."""
-    asks = settings.asks
-    fields = [*ANSWER_FIELDS, *_optional_fields(next(iter(asks.values()), settings), request_options)]
-    for name, own in asks.items():
-        fields += [pa.field(column, pa.string()) for column in answer_columns(name)]
-        fields += [field.with_name(f"{field.name}_{name}") for field in _optional_fields(own, ())]
-    return fields
 
 
 def answer_fields_in(schema: pa.Schema) -> list[pa.Field]:
@@ -62,25 +26,11 @@ def answer_fields_in(schema: pa.Schema) -> list[pa.Field]:
     ]
 
 
-def _optional_fields(settings: GeneratorSettings, options: Collection[str]) -> list[pa.Field]:
-    top = settings.top_logprobs or int("top_logprobs" in options)
-    lists = logprob_lists(top if top or settings.logprobs or "logprobs" in options else None)
-    names = ["choice_probs", "choice_mass"] * bool(settings.choice) + ["logprob"] * bool(lists) + lists
-    types = dict(zip(ANSWER_FIELDS.names, ANSWER_FIELDS.types, strict=True)) | OPTIONAL_TYPES
-    fields = [pa.field(name, types[name]) for name in names]
-    if settings.n > 1 or "n" in options:
-        members = SAMPLE_FIELDS | {name: name for name in (*settings.sample_extras, *lists)}
-        fields.append(pa.field("samples", pa.list_(pa.struct({key: types[name] for key, name in members.items()}))))
-    return fields
-
-
-def unify_schema(
-    files: Sequence[InputFile], columns: Columns, answers: Sequence[pa.Field] = ANSWER_FIELDS
-) -> pa.Schema:
+def unify_schema(files: Sequence[InputFile], columns: Columns, answers: Sequence[pa.Field] = ()) -> pa.Schema:
     ids: list[pa.DataType] = []
     carried: dict[str, list[pa.DataType]] = {}
     filled = [file for file in files if file.rows] or files
-    for file in {(file.schema, file.is_counted): file for file in filled}.values():
+    for file in {(file.schema, file.layout.is_table): file for file in filled}.values():
         schema, own = file.schema, columns.for_file(file)
         ids.append(_plain(schema.field(own.id).type) if own.id in schema.names else pa.string())
         for name, column in _carried(_no_rows(schema), own).items():
@@ -130,9 +80,10 @@ def input_columns(
         input_values |= {"source": batch[SOURCE], "row": pa.repeat(0, batch.num_rows)}
     input_values |= {name: batch[name] for name in (ENDPOINT, READS) if name in batch.schema.names}  # no columns
     carried, unfit = _carried(batch, columns), dict[int, InvalidRowError]()
-    if columns.is_early and (code_page := file.layout.dialect.get("encoding", "").rpartition(":")[0]):
-        # That release read every code page as Windows-1252, also in the columns' names.
-        carried |= {name.encode(code_page, "replace").decode("cp1252", "replace"): carried[name] for name in carried}
+    if not columns.rules.detects_code_pages and (
+        code_page := file.layout.dialect.get("encoding", "").rpartition(":")[0]
+    ):
+        carried |= {garbled(name, code_page): carried[name] for name in carried}
     sources = batch[SOURCE].to_pylist() if SOURCE in batch.schema.names else [file.source] * batch.num_rows
     partitions = {source: partitions_in(source) for source in set(sources) if "=" in source}
     for name in {name for found in partitions.values() for name in found} - carried.keys():

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
@@ -14,8 +14,8 @@ from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest, Shard, shard_name
 from shardgen.outputs.results import UNCOUNTED, FileMetadata, SavedFile, read_metadata, read_results
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import FAILED
 from shardgen.stores.location import Location, map_requests
+from shardgen.types.answer import FAILED
 
 
 @dataclass
@@ -146,9 +146,9 @@ def outdated_metadata(file: InputFile, states: Sequence[ShardState], cache: Veri
     outdated = _differing(file, states, cache)
     # Earlier releases read every text file that was not UTF-8 in one of these, and took the digest of that.
     is_code_page = ":" in file.layout.dialect.get("encoding", "")
-    for encoding in ("cp1252", "utf-8") if is_code_page and not file.read_options.encoding else ():
+    for encoding in ("cp1252", "utf-8") if is_code_page and not file.read_options.scan.encoding else ():
         if outdated:
-            options = file.read_options._replace(encoding=encoding)
+            options = file.read_options._replace(scan=replace(file.read_options.scan, encoding=encoding))
             outdated = _differing(inspect_file(file.location, file.entry, file.source, options), states, cache)
     return outdated
 

@@ -1,12 +1,16 @@
 """Rendering a conversation with the model's chat template, which gets each role's content in a form that it takes."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.conversation import MEDIA_TYPES, TRIAL_TEXT, Conversation, Turn
+from shardgen.media.modalities import MODALITIES
+from shardgen.types.conversation import NOTES, Conversation, Turn
 
+TRIAL_TEXT = "Trial7391"
 # For each role, a shortest conversation that has it. The user's form must be known first.
 TRIALS = {
     "user": ["user"],
@@ -30,13 +34,13 @@ class ChatTemplate:
     def render(self, conversation: Conversation, options: Mapping[str, Any]) -> str:
         def rendered(with_placeholders: bool) -> str:
             messages = [self._message(turn, with_placeholders) for turn in conversation.turns]
-            end = {"continue_final_message": True} if conversation.goes_on else {"add_generation_prompt": True}
+            end = {"continue_final_message": True} if conversation.continues else {"add_generation_prompt": True}
             return str(self._owner.apply_chat_template(messages, tokenize=False, **end, **options))
 
         if all(self._has_parts(turn) or turn.parts == turn.texts for turn in conversation.turns):
             return rendered(False)
         # JoyCaption's template writes the picture's token itself.
-        counts = {self._token(kind): n for kind in MEDIA_TYPES if (n := len(conversation.media(kind)))}
+        counts = {self._token(kind): n for kind in MODALITIES if (n := len(conversation.media(kind)))}
         for text in map(rendered, (False, True)):
             if all(token and text.count(token) == count for token, count in counts.items()):
                 return text
@@ -60,9 +64,35 @@ class ChatTemplate:
     def _message(self, turn: Turn, with_placeholders: bool) -> dict[str, Any]:
         content: Any
         if self._has_parts(turn):
-            content = [{"type": "text", "text": x} if isinstance(x, str) else {"type": x.kind} for x in turn.parts]
+            content = [{"type": "text", "text": x} if isinstance(x, str) else {"type": x.modality} for x in turn.parts]
         else:
             start, end = self._token("vision_start"), self._token("vision_end")
             parts = turn.parts if with_placeholders else turn.texts
-            content = "".join(x if isinstance(x, str) else f"{start}{self._token(x.kind)}{end}\n" for x in parts)
+            content = "".join(x if isinstance(x, str) else f"{start}{self._token(x.modality)}{end}\n" for x in parts)
         return {**turn.extras, "role": turn.role, "content": content}
+
+
+def require_rendered(
+    conversation: Conversation, text: str, render: Callable[[Conversation], str], template: str
+) -> None:
+    """Raises if the template has dropped a part from the text. To rewrite one, as by quoting, is its right."""
+    for index, turn in enumerate(conversation.turns):
+        for subject, changed in _suspects(turn, text, template):
+            turns = [*conversation.turns[:index], changed or turn, *conversation.turns[index + 1 :]]
+            if changed is None or TRIAL_TEXT.lower() not in render(replace(conversation, turns=turns)).lower():
+                raise InvalidRowError("bad_messages", f"the model's chat template leaves out {subject}")
+
+
+def _suspects(turn: Turn, rendered: str, template: str) -> Iterator[tuple[str, Turn | None]]:
+    """What is not in the prompt as it was written, each with the turn that has a trial text in its place."""
+    if any(text.strip() not in rendered for text in turn.texts):
+        parts = [TRIAL_TEXT if isinstance(part, str) else part for part in turn.parts]
+        yield f"the text of a {turn.role:.40} message", replace(turn, parts=parts)
+    for key, value in turn.extras.items():
+        subject = f"the {key!s:.40} of a {turn.role:.40} message; --ignore-option {key!s:.40} allows that"
+        if key in NOTES or (key, turn.role) == ("name", "tool"):
+            continue
+        if isinstance(value, str):
+            yield subject, replace(turn, extras=turn.extras | {key: TRIAL_TEXT})
+        elif not re.search(rf"""[.'"]{re.escape(str(key))}\b""", template):
+            yield subject, None

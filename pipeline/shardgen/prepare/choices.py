@@ -18,10 +18,6 @@ class ChoiceTokens(NamedTuple):
     closers: list[list[int]]  # by choice: the tokens that end it, beside the end tokens
     prompt: list[int]  # of a trial request
 
-    @property
-    def longest(self) -> int:
-        return max(len(tokens) for own in self.spellings for tokens in own)
-
 
 def choice_tokens(
     encode: Callable[[str], list[int]], shield: Callable[[str], str], prompt: str, gap: str, names: Sequence[str]

@@ -7,10 +7,12 @@ drops the marks after it has looked for its control tokens, and so spells what w
 import copy
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenizers import AddedToken, normalizers
+
+from shardgen.types.conversation import Conversation, Turn
 
 MARK = "\ufdd0"  # a code point that Unicode keeps free for programs' own use
 # For a tokenizer that cannot drop the marks, or that would then arrive at the token by spelling it. This one stays.
@@ -42,6 +44,23 @@ class ControlTokens:
         mark = self._spelling()[1]
         # A look-ahead, as one token may begin inside another.
         return [re.sub(f"(?={pattern.pattern})(?s:.)", rf"\g<0>{mark}", text) for text in texts]
+
+    def shielded(self, conversation: Conversation) -> Conversation:
+        """With every text in it passed through `shield`."""
+        turns = []
+        for turn in conversation.turns:
+            # Templates look for the thinking in an earlier answer, to leave it out.
+            texts = iter(self.shield(turn.texts, turn.role == "assistant"))
+            parts = [next(texts) if isinstance(part, str) else part for part in turn.parts]
+            turns.append(Turn(self._shielded_value(turn.role), parts, self._shielded_value(turn.extras)))
+        return Conversation(turns, conversation.continues)
+
+    def _shielded_value(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._shielded_value(key): self._shielded_value(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._shielded_value, value))
+        return self.shield([value])[0] if isinstance(value, str) else value
 
     def processor_for(self, text: str) -> Any:
         """The model's own, unless the text has been shielded."""

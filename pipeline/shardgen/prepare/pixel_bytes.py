@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardgen.records import Normalisation
+from shardgen.types.prepared import Normalisation
 
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
 TENSORS = {"image": "pixel_values", "video": "pixel_values_videos"}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch.nn.functional as F
 
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 
 def spliced(

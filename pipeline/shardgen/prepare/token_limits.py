@@ -16,8 +16,9 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from shardgen.errors import InvalidRowError
-from shardgen.prepare.images import FITTED, Fit, Size, fitted_size
-from shardgen.prepare.video import Clip
+from shardgen.media.image import FITTED, fitted_size
+from shardgen.media.modality import Fit, Size
+from shardgen.media.video import Clip
 
 Media = Image.Image | Clip
 # How many tokens the processor gives a picture or a clip alone.

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 import xxhash
 
-from shardgen.records import FileRead
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
+from shardgen.types.media import FileRead
 
 BLOCK_BYTES = 256 << 10
 BLOCKS_AT_ONCE = 16

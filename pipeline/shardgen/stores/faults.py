@@ -3,10 +3,9 @@
 import errno
 import ftplib
 import re
-from collections.abc import Mapping
 from urllib.parse import unquote
 
-from shardgen.errors import BadJobError, describe, exception_chain, one_line
+from shardgen.errors import BadJobError, describe, exception_chain, http_status, is_transient_status, one_line
 from shardgen.stores.base import TransientError
 
 WRONG_CREDENTIALS = re.compile("PartialCredentials|InvalidAccessKeyId|SignatureDoesNotMatch")
@@ -17,7 +16,7 @@ PASSING = re.compile(
     "Throttl|SlowDown|TooManyRequests|LimitExceeded|ThroughputExceeded|PriorRequestNotComplete|RequestTime"
     "|IncompleteBody|(?i:rate ?limit)"
 )
-PASSING_STATUSES = (408, 409, 429)
+CONFLICT = 409  # of two writes at once
 LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 MISUSE = (ValueError, TypeError, NotImplementedError, ftplib.error_perm)
 
@@ -31,7 +30,8 @@ def sorted_error(error: Exception, url: str) -> Exception:
     if isinstance(error, ImportError):
         return BadJobError(f"a store's package is missing: {error} (S3 is in shardgen's extra `s3`)")
     chain = list(exception_chain(error))
-    status = next(filter(None, map(status_of, chain)), 0)
+    is_forbidden = any(type(one) is OSError and str(one).startswith("Forbidden") for one in chain)  # as gcsfs says it
+    status = http_status(error) or (403 if is_forbidden else 0)
     # fsspec's HTTP store reports a lost connection as a missing file.
     unreachable = any(isinstance(cause, ConnectionError | TimeoutError) for cause in chain)
     if isinstance(error, FileNotFoundError) and status in (0, 404) and not unreachable:
@@ -41,22 +41,11 @@ def sorted_error(error: Exception, url: str) -> Exception:
         return BadJobError(f"the store does not accept this job's credentials: {describe(error)}")
     if STALE_CREDENTIALS.search(reasons):
         return CredentialsError(describe(error))
-    lasting = 400 <= status < 500 and status not in PASSING_STATUSES if status else _is_lasting(error)
+    lasting = status >= 400 and status != CONFLICT and not is_transient_status(status) if status else _is_lasting(error)
     if unreachable or not lasting or PASSING.search(reasons):
         return TransientError(describe(error))
     number = errno.EEXIST if isinstance(error, FileExistsError) else errno.EACCES if status == 403 else errno.EINVAL
     return OSError(number, one_line(str(error) or type(error).__name__))
-
-
-def status_of(error: BaseException) -> int:
-    """Of the HTTP response behind an error, whichever library raised it."""
-    response = getattr(error, "response", None)
-    if isinstance(response, Mapping):
-        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    if type(error) is OSError and str(error).startswith("Forbidden"):  # all that gcsfs says of a 403
-        return 403
-    found = (getattr(owner, name, None) for owner in (error, response) for name in ("status_code", "status", "code"))
-    return next((status for status in found if isinstance(status, int) and 100 <= status < 600), 0)
 
 
 def _reason(error: BaseException, url: str) -> str:

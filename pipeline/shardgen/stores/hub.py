@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import huggingface_hub
 from huggingface_hub import errors
 
-from shardgen.errors import JobError, describe, exception_chain, http_status, is_transient
+from shardgen.errors import JobError, describe, exception_chain, http_status, is_transient, is_transient_status
 from shardgen.stores.base import TransientError
 from shardgen.stores.location import Stores
 
@@ -70,12 +70,11 @@ def retry_hub(stores: Stores, subject: str, operation: Callable[[], T]) -> T:
             chain = list(exception_chain(error))
             if any(map(is_transient, chain)):  # a full disk, which waiting does not empty
                 raise JobError(f"{subject}'s files cannot be stored: {describe(error)}") from error
-            status = next(filter(None, map(http_status, chain)), 0)
-            is_refused = 400 <= status < 500 and status not in (408, 429)
+            is_refused = (status := http_status(error)) >= 400 and not is_transient_status(status)
             is_local = isinstance(error, errors.HFValidationError | JobError) or getattr(error, "filename", None)
             if is_refused or is_local or huggingface_hub.is_offline_mode():
                 raise
-            raise TransientError(describe(next(filter(http_status, chain), error))) from error
+            raise TransientError(describe([error, *filter(http_status, chain)][-1])) from error
 
     return stores.retry(subject, huggingface_hub.constants.ENDPOINT, attempt)
 

@@ -27,7 +27,8 @@ class LocalStore:
                     try:
                         entries.append(_entry(item.name, item.stat()))
                     except FileNotFoundError:  # deleted just now, or a broken link, which must not go unnoticed
-                        entries += [Entry(item.name, is_folder=False)] * item.is_symlink()
+                        if item.is_symlink():
+                            entries.append(Entry(item.name, is_folder=False))
         return entries
 
     def read(self, url: str, start: int | None, stop: int | None) -> bytes:

@@ -16,13 +16,14 @@ from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from shardgen.errors import BadJobError, JobError, describe, is_mount_fault, without_secrets
-from shardgen.records import Emit
 from shardgen.stores.base import Entry, Store, TransientError, Wanted
 from shardgen.stores.local import LocalStore
+from shardgen.types.events import Emit
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 REQUESTS_AT_ONCE = 16
+METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a result
 URL = re.compile(r"(?P<origin>(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/]*))(?P<path>.*)", re.DOTALL)
 DEFAULT_RETRY_SECONDS = 120
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10

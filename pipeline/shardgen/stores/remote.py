@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import fsspec
 
-from shardgen.errors import BadJobError, exception_chain
+from shardgen.errors import BadJobError, exception_chain, http_status
 from shardgen.stores.base import Entry, TransientError, Wanted
-from shardgen.stores.faults import CredentialsError, sorted_error, status_of
+from shardgen.stores.faults import CredentialsError, sorted_error
 
 # What stores call a file's version, the surest first.
 VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "modify", "created")
@@ -96,7 +96,7 @@ class RemoteStore:
                     else:
                         self._files.pipe_file(path, whole.read(), mode=mode)
             except OSError as error:
-                if any(status_of(cause) == 412 for cause in exception_chain(error)):
+                if any(http_status(cause) == 412 for cause in exception_chain(error)):
                     raise FileExistsError(errno.EEXIST, "another worker wrote it first") from error
                 raise
 

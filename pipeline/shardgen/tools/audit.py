@@ -18,7 +18,8 @@ from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.search import FileSearch
 from shardgen.inputs.sidecars import with_sidecar
-from shardgen.inputs.sources import FoundFile, locations_of, media_kind
+from shardgen.inputs.sources import FoundFile, locations_of
+from shardgen.media.modalities import media_kind
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.results import SavedFile, read_causes
@@ -108,7 +109,7 @@ def audit_inputs(
     """Each source's state, and the number of rows in input files that no run has seen."""
     manifest, stores = output_state.manifest, output.location.stores
     assert manifest.job
-    columns = Columns.of(manifest.job.settings, manifest.job.is_early)
+    columns = Columns.of(manifest.job.settings, manifest.job.rules)
     read_options = columns.read_options(cache)
     found: dict[Location, FoundFile] = {}
     listed = 0

@@ -11,9 +11,9 @@ from shardgen.outputs.manifest import FORMAT_VERSION, shard_name
 from shardgen.outputs.run_records import LeaseRecord, latest_speed, read_records
 from shardgen.outputs.state import OutputState, ShardState
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.records import STATUSES
 from shardgen.stores.location import Stores
 from shardgen.tools.audit import Audit, InputState, audit_folder, audit_inputs, audit_results
+from shardgen.types.answer import STATUSES
 
 State = Literal["done", "under_way", "waiting", "removed"]
 PATIENCE_S = 15
@@ -78,7 +78,7 @@ def read_status(output_name: str) -> JobStatus:
     if unfinished := [shard for shard in shards if shard.state in ("under_way", "waiting")]:
         missing = sum(shard.rows - output_state.states[shard.shard].published_rows for shard in unfinished)
         audit.fail(
-            f"no published result for {'about ' * is_estimate}{counted(missing, 'row')} "
+            f"no published result for {'about ' if is_estimate else ''}{counted(missing, 'row')} "
             f"in {counted(len(unfinished), 'shard')}, "
             f"from shard {unfinished[0].shard} ({unfinished[0].source})"
         )

@@ -1,7 +1,7 @@
 """Arrow IPC files and streams, in which `datasets` saves and caches its rows."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from shardgen.inputs.readers.base import (
     Batches,
     Cursor,
     Layout,
+    ScanOptions,
     buffer_bytes,
     read_as,
     signature_of_ends,
@@ -20,7 +21,7 @@ from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
+def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
     # Mapped, so that counting the rows does not read their values.
     with _opened(location, entry, mapped=not location.origin) as (schema, batches):
         return Layout(sum(batch.num_rows for batch in batches), schema, signature_of_ends(location, entry))

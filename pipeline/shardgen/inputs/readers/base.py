@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from shardgen.errors import BadJobError, is_transient, one_line
 from shardgen.inputs.readers.compression import DAMAGE
+from shardgen.migration import Rules
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -22,10 +24,11 @@ SIGNED_BYTES = 64 << 10
 
 # Columns that a reader may add to a batch. They are in no digest or result.
 PROBLEM = "shardgen:problem"  # why the row cannot be a request
+CAUSE = "shardgen:cause"  # of that problem, unless it is bad_line
 READS = "shardgen:reads"  # the `FileRead`s of the row's sidecars, as JSON
 SOURCE, FOLDER = "shardgen:source", "shardgen:folder"  # where each row is a file of its own
 ENDPOINT = "shardgen:endpoint"  # of an OpenAI request
-OPTIONS = "shardgen:options"  # of an OpenAI request: those of a `Request`, as a JSON object
+OPTIONS = "shardgen:options"  # of an OpenAI request: its DIGESTED_OPTIONS, as a JSON object
 BODY = "shardgen:body"  # of an OpenAI request: what else it asks for, as a JSON object
 FRAMES = "shardgen:frames"  # of a tar's sample: one clip's pictures
 KEY, IMAGES, VIDEOS = "shardgen:key", "shardgen:images", "shardgen:videos"  # where a layout fixes the id and the media
@@ -41,18 +44,37 @@ Cursor = Callable[[], int]
 
 @dataclass(frozen=True)
 class Layout:
-    rows: int  # of a tar, an estimate
+    rows: int
     schema: pa.Schema
     signature: str  # cheap, and different for nearly any two files
     dialect: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the reader's own findings, as JSON
     remarks: Sequence[str] = field(default=(), compare=False)  # what it guessed or left out
+    is_counted: bool = True  # whether `rows` is exact. Otherwise the file is one shard, which is read to its end
+    schema_may_grow: bool = False  # whether `schema` was learnt from the first rows alone
+    is_table: bool = True  # otherwise its rows are media, whose metadata is no part of a request
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    """What a job's settings tell the readers."""
+
+    names: Sequence[str] = ()  # the columns that it looks for, by which a text file's header is found
+    encoding: str | None = None  # of text, if the user has named it
+    named: Sequence[str] = ()  # the columns that its settings name
+    optional: Sequence[str] = ()  # those of them that a row may lack
+    members: Mapping[str, str] = field(default_factory=dict)  # by modality: what --image-column and the like name
+    id: str = ""
+    skip_existing: str | None = None
+    rules: Rules = Rules()
+    # What a reader has learnt from one file for all the others, and the lock for that.
+    shared: dict[str, Any] = field(default_factory=dict, compare=False)
+    lock: Any = field(default_factory=threading.Lock, compare=False)
 
 
 class Reader(Protocol):
     """What each module in this package provides. `READERS` in `files.py` lists them by suffix."""
 
-    def scan(self, location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
-        """`names` are the columns that the job looks for. `encoding` is a text file's, if the user has named it."""
+    def scan(self, location: Location, entry: Entry, options: ScanOptions) -> Layout: ...
 
     def read(
         self, location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None
@@ -74,7 +96,7 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
 
 
 def is_reserved(name: str) -> bool:
-    reserved = PROBLEM, READS, SOURCE, FOLDER, ENDPOINT, OPTIONS, BODY, KEY, IMAGES, VIDEOS, FRAMES, CONTENT
+    reserved = PROBLEM, CAUSE, READS, SOURCE, FOLDER, ENDPOINT, OPTIONS, BODY, KEY, IMAGES, VIDEOS, FRAMES, CONTENT
     return name in reserved or name.startswith(DIGESTED)
 
 

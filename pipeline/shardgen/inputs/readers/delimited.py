@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shardgen.errors import shown
-from shardgen.inputs.readers.base import Batches, Cursor, Layout, folded, read_as, signature_of_ends
+from shardgen.inputs.readers.base import Batches, Cursor, Layout, ScanOptions, folded, read_as, signature_of_ends
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.text import (
     MAX_LINE_CHARACTERS,
@@ -21,7 +21,7 @@ from shardgen.inputs.readers.text import (
     lines_of,
     scan_text,
 )
-from shardgen.inputs.sources import media_kind
+from shardgen.media.modalities import media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -41,7 +41,9 @@ class QuotingError(ValueError):
     pass
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
+def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
+    names = options.names
+
     def in_encoding(encoding: str) -> Layout:
         with lines_of(location, entry, encoding) as lines:
             header = _find_header(list(islice(lines, HEADER_WITHIN_LINES)), names, suffix_of(location.name))
@@ -67,15 +69,16 @@ def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str |
             for line, cells in _rows(lines, dialect):
                 rows += 1
                 unused -= {index for index in unused if index < len(cells) and cells[index].strip()}
-                joined += [line] * (not joined and _holds_other_rows(cells, header))
+                if not joined and _holds_other_rows(cells, header):
+                    joined.append(line)
         if joined:
             raise QuotingError("a quoted cell holds whole rows")
-        remarks = [f"has its header on line {header.line}, and what is above is not read"] * (header.line > 1)
+        remarks = [f"has its header on line {header.line}, and what is above is not read"] if header.line > 1 else []
         schema = pa.schema({name: pa.string() for index, name in enumerate(dialect["names"]) if index not in unused})
         return Layout(rows, schema, signature_of_ends(location, entry), dialect, remarks)
 
     with read_as("CSV", location, entry):
-        return scan_text(location, entry, encoding, in_encoding)
+        return scan_text(location, entry, options.encoding, in_encoding)
 
 
 def is_table(lines: list[str], names: Sequence[str]) -> bool:

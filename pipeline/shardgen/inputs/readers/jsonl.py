@@ -18,6 +18,7 @@ from shardgen.inputs.readers.base import (
     Batches,
     Cursor,
     Layout,
+    ScanOptions,
     folded,
     read_as,
     signature_of_ends,
@@ -32,9 +33,9 @@ from shardgen.inputs.readers.text import (
     scan_text,
     text_of,
 )
-from shardgen.records import is_missing
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
+from shardgen.types.cells import is_missing
 
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 200
@@ -57,7 +58,9 @@ class SeveralArraysError(Exception):
     pass
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
+def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
+    names = options.names
+
     def in_encoding(encoding: str) -> Layout:
         with text_of(location, entry, encoding) as text, suppress(SeveralArraysError):
             if re.match(r"\s*\[\s*[{\]]", text.read(4096)):
@@ -84,7 +87,7 @@ def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str |
         return Layout(rows, schema, signature_of_ends(location, entry), dialect)
 
     with read_as("JSONL", location, entry):
-        return scan_text(location, entry, encoding, in_encoding)
+        return scan_text(location, entry, options.encoding, in_encoding)
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:

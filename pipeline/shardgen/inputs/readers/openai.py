@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardgen.errors import InvalidRowError
-from shardgen.records import REQUEST_OPTIONS, RawPrompt, is_missing
+from shardgen.migration import DIGESTED_OPTIONS, NEUTRAL
+from shardgen.types.cells import is_missing
+from shardgen.types.params import REQUEST_OPTIONS
 
 LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 ENDPOINTS = ("/completions", "/responses")
 # With these values, an option asks for nothing that a job does not do anyway.
-NEUTRAL = {"n": 1, "top_logprobs": 0, "frequency_penalty": 0, "presence_penalty": 0, "stream": False, "echo": False}
-# The same, for the rest of a body.
 USUAL: dict[str, list[Any]] = {
     **{name: [False] for name in ("ignore_eos", "use_beam_search", "include_stop_str_in_output", "background")},
     **{name: [[], {}, ""] for name in ("tools", "functions", "logit_bias", "stop_token_ids", "bad_words", "suffix")},
@@ -36,7 +36,6 @@ BOOKKEEPING = (
 )
 # vLLM's earlier names for the keys of `structured_outputs`.
 GUIDED = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
-TEMPERATURE = 1  # of a request that sets none
 
 
 def is_batch_request(line: dict[str, Any]) -> bool:
@@ -59,7 +58,7 @@ def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, 
             problem = "several prompts" if isinstance(messages[0], str) else "token ids"
             raise InvalidRowError("bad_value", f"the request's prompt is {problem}; give one text a line")
         prompt = messages[0] if messages else cells.get("prompt")
-        return cells | {"prompt": RawPrompt(prompt) if isinstance(prompt, str) else prompt, "messages": None}
+        return cells | {"prompt": prompt, "messages": None, "is_completion": True}
     first = messages[0] if messages and isinstance(messages[0], dict) else {}
     if endpoint == "responses" and cells.get("system") and first.get("role") in ("system", "developer"):
         # Most chat templates take only one such turn.
@@ -69,12 +68,12 @@ def as_the_endpoint_takes_it(cells: dict[str, Any], endpoint: str) -> dict[str, 
     return cells
 
 
-def options_asked(options: dict[str, Any], others: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
-    """Fields of a `Request`, from the two parts of a body. Raises for an option that is not built."""
-    options, others = ({key: one[key] for key in one if key not in ignored} for one in (options, others))
-    others = {key: value for key, value in others.items() if value not in USUAL.get(key, ())}
+def options_asked(body: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """Returns fields of a `Request`. Raises for an option that is not built."""
+    others = {key: value for key, value in body.items() if key not in ignored and value not in USUAL.get(key, ())}
     outputs = others.pop("structured_outputs", {})
     guided = {key: others.pop(name) for name, key in GUIDED.items() if name in others}
+    options = {name: others.pop(name) for name in REQUEST_OPTIONS if name in others}
     if outputs and guided:
         raise InvalidRowError("bad_value", "the request has both structured_outputs and a guided option; give one")
     if outputs or guided:
@@ -92,7 +91,7 @@ def options_asked(options: dict[str, Any], others: dict[str, Any], ignored: Coll
 def option_names(options: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
     """Those of REQUEST_OPTIONS that a request may come to have."""
     is_guided = others.keys() & {"structured_outputs", *GUIDED}
-    return ["temperature", *options, *(["structured_outputs"] if is_guided else [])]
+    return ["temperature", *options, *(others.keys() & REQUEST_OPTIONS), *(["structured_outputs"] if is_guided else [])]
 
 
 def row_of_batch_request(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str | None]:
@@ -113,10 +112,7 @@ def row_of_batch_request(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str
 
 
 def _take_options(body: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later.
-
-    Output folders store a digest of these, so an option that is added later stays in the body.
-    """
+    """Removes them from the body, and returns them as a `Request` takes them. Their values are checked later."""
     if type(top := body.get("logprobs")) is int:  # as /v1/completions has it
         body |= {"logprobs": True, "top_logprobs": top}
     if isinstance(body.get("text"), dict):  # as /v1/responses has it
@@ -130,4 +126,4 @@ def _take_options(body: dict[str, Any]) -> dict[str, Any]:
         del body[name]
     if body.get("logprobs") is False:
         del body["logprobs"]
-    return {name: body.pop(name) for name in REQUEST_OPTIONS if name in body and name != "structured_outputs"}
+    return {name: body.pop(name) for name in DIGESTED_OPTIONS if name in body}

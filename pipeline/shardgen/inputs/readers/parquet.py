@@ -1,17 +1,26 @@
 """Parquet: known by its footer, and read as a stream."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow.parquet as pq
 
-from shardgen.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batches, Cursor, Layout, buffer_bytes, read_as
+from shardgen.inputs.readers.base import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Batches,
+    Cursor,
+    Layout,
+    ScanOptions,
+    buffer_bytes,
+    read_as,
+)
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 
-def scan(location: Location, entry: Entry, names: Sequence[str], encoding: str | None) -> Layout:
+def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
     with opened(location, entry) as file:
         footer = location.read(max(0, entry.size - file.metadata.serialized_size - 8), entry.size)
         return Layout(

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardgen.errors import escaped
-from shardgen.inputs.readers.tar import Member, Sample
-from shardgen.inputs.sources import media_kind
+from shardgen.inputs.readers.tar import Member, TarSample
+from shardgen.media.modalities import media_kind
 
 # What comes between the key and the suffix, in a name that a program has made: seg, left, image_2, frames.10 or 7.
 PART = re.compile(r"(?P<words>(?:[a-z][a-z_-]*\.)*[a-z_-]*)(?P<number>\d*)")
@@ -18,7 +18,7 @@ class SampleMedia(NamedTuple):
     frames: Sequence[Member] = ()  # of one clip
 
 
-def media_of(sample: Sample, named: Mapping[str, str]) -> SampleMedia:
+def media_of(sample: TarSample, named: Mapping[str, str]) -> SampleMedia:
     """`named` has, by kind, what a flag has picked. Without one, a field such as `seg.png` beside `jpg` is a label."""
     if named:
         images, videos = (_picked(sample, named.get(kind, "").lower()) for kind in ("image", "video"))
@@ -32,7 +32,7 @@ def media_of(sample: Sample, named: Mapping[str, str]) -> SampleMedia:
     return SampleMedia(images, videos)
 
 
-def merged_names(sample: Sample) -> str | None:
+def merged_names(sample: TarSample) -> str | None:
     """A key ends at a name's first dot, so files whose own names have dots may fall into one sample. Says which."""
     media = _all_media(sample)
     if len(media) < 2 or not (dotted := [member for member in media if "." in member.field]):
@@ -50,7 +50,7 @@ def merged_names(sample: Sample) -> str | None:
     return f"{first:.100} and {second:.100} fall into one sample, as a key ends at a name's first dot; rename them"
 
 
-def _picked(sample: Sample, name: str) -> list[Member]:
+def _picked(sample: TarSample, name: str) -> list[Member]:
     """By the whole field, such as `seg.png`, or by what numbered ones start with, such as `frames`."""
     numbered = re.compile(rf"{re.escape(name)}[._-]?\d+")
     found = (one for one in sample.members if one.field == name or (_kind(one) and numbered.fullmatch(_stem(one))))
@@ -64,7 +64,7 @@ def _in_order(members: list[Member]) -> list[Member]:
     return sorted(members, key=lambda member: re.sub(r"\d+", lambda number: number[0].zfill(20), member.field))
 
 
-def _all_media(sample: Sample) -> list[Member]:
+def _all_media(sample: TarSample) -> list[Member]:
     return [member for member in sample.members if _kind(member)]
 
 

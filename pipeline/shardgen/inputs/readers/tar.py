@@ -11,6 +11,7 @@ import xxhash
 from shardgen.errors import BadJobError, escaped, is_transient, one_line
 from shardgen.inputs.readers.base import STORE_BUFFER_BYTES
 from shardgen.inputs.readers.compression import DAMAGE, codec_of, decompressed, suffix_of
+from shardgen.migration import Rules
 from shardgen.stores.location import Location
 
 # A key runs up to the first dot of the file's name.
@@ -36,7 +37,7 @@ class Member(NamedTuple):
     data: bytes | None  # None if it was not kept, is a link, or its sample is too large
 
 
-class Sample(NamedTuple):
+class TarSample(NamedTuple):
     key: str
     members: list[Member]
     digest: Any  # of its members' names and bytes. Output folders store what comes of it, so it must stay as it is
@@ -55,14 +56,11 @@ def read_samples(
     size: int,
     is_read: Callable[[str], bool] = bool,
     is_kept: Callable[[str, int], bool] = lambda field, size: True,
-    is_early: bool = False,
+    rules: Rules = Rules(),
     piece_bytes: int = STORE_BUFFER_BYTES,
-) -> Generator[Sample, None, None]:
-    """By its field, a member is passed over, read only for the digest, or kept. A sample is yielded once it is whole.
-
-    With `is_early`, links are skipped and members may be in any order, as they were when the job began.
-    """
-    sample, held, fields_of = Sample("", [], None), 0, dict[int, frozenset[str]]()  # by each earlier key's hash
+) -> Generator[TarSample, None, None]:
+    """By its field, a member is passed over, read only for the digest, or kept. Only whole samples are yielded."""
+    sample, held, fields_of = TarSample("", [], None), 0, dict[int, frozenset[str]]()  # by each earlier key's hash
     field_sets: dict[frozenset[str], frozenset[str]] = {}  # so that equal ones are one object
     with (
         _damage_named(location),
@@ -70,7 +68,7 @@ def read_samples(
     ):
         stream = _Forward(file, codec_of(location.name))
         for header, pieces in _members(stream):
-            name, is_link = MEMBER_NAME.fullmatch(header.name), (header.islnk() or header.issym()) and not is_early
+            name, is_link = MEMBER_NAME.fullmatch(header.name), (header.islnk() or header.issym()) and rules.checks_tars
             if not (header.isreg() or is_link) or not name or re.match("__.*__(/|$)", header.name):
                 continue
             field = name["field"].lower()
@@ -80,12 +78,12 @@ def read_samples(
                     fields = frozenset(member.field for member in sample.members)
                     fields_of[hash(sample.key)] = field_sets.setdefault(fields, fields)
                 # A whole sample may come again. A member that its sample lacked has been parted from it.
-                if not is_early and field not in fields_of.get(hash(name["key"]), [field]):
+                if rules.checks_tars and field not in fields_of.get(hash(name["key"]), [field]):
                     raise UnsortedTarError(
                         f"{location} is not sorted: {escaped(header.name):.100} is apart from the rest of its sample; "
                         "pack it with tar --sort=name"
                     )
-                sample, held = Sample(name["key"], [], xxhash.xxh3_128()), 0
+                sample, held = TarSample(name["key"], [], xxhash.xxh3_128()), 0
             sample.digest.update(f"{header.name} {header.size}\n".encode(errors="surrogateescape"))
             held, data = held + header.size, None
             if held <= MAX_SAMPLE_BYTES and not is_link and is_read(field):
@@ -96,7 +94,8 @@ def read_samples(
                 data = b"".join(kept) if keeps else None
             sample.members.append(Member(field, header, data))
         _require_end(stream)
-    yield from [sample] * bool(sample.members)
+    if sample.members:
+        yield sample
 
 
 def _members(stream: "_Forward") -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:

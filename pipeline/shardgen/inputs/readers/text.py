@@ -24,6 +24,7 @@ from shardgen.inputs.readers.base import (
     buffer_bytes,
 )
 from shardgen.inputs.readers.compression import codec_of, decompressed
+from shardgen.media.signatures import other_format
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -37,13 +38,6 @@ CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949))
 CODE_PAGES += ["iso8859-2", "koi8-r", "mac_roman"]
 RARE = ("MacRoman", "ISO-8859-2", "KOI8-R", "EUC-JP")  # these lose a tie, as few programs still write them
 TIED = 0.98  # of the likeliest code page's score
-NOT_TEXT = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive; save it as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV UTF-8",
-    b"\x1f\x8b": "compressed; end its name with .gz",
-    b"%PDF": "a PDF",
-    b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
-}
 
 
 class Parsed(NamedTuple):
@@ -57,7 +51,7 @@ def scan_text(location: Location, entry: Entry, named: str | None, scan: Callabl
     """`scan` reads the whole file in the encoding that it is given. `named` is that of --encoding."""
     with _bytes(location, entry) as stream:
         head = stream.read(HEAD_BYTES)
-    if form := next((form for magic, form in NOT_TEXT.items() if head.startswith(magic)), None):
+    if form := other_format(head):
         raise ValueError(f"it is {form}")
     encoding: str = json.detect_encoding(head)  # by a byte-order mark or by zeros, which leave no doubt
     encoding = named if named and encoding == "utf-8" else encoding

@@ -1,7 +1,6 @@
 """WebDataset samples as rows. A tar has no index, so its rows are not counted until it has been read to its end."""
 
-import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -20,14 +19,15 @@ from shardgen.inputs.readers.base import (
     Batches,
     Cursor,
     Layout,
+    ScanOptions,
     is_reserved,
 )
 from shardgen.inputs.readers.compression import codec_of
 from shardgen.inputs.readers.jsonl import array_of
 from shardgen.inputs.readers.samples import media_of, merged_names
-from shardgen.inputs.readers.tar import MAX_SAMPLE_BYTES, DamagedTarError, Sample, UnsortedTarError, read_samples
+from shardgen.inputs.readers.tar import MAX_SAMPLE_BYTES, DamagedTarError, TarSample, UnsortedTarError, read_samples
 from shardgen.inputs.sidecars import MAX_SIDECAR_BYTES, TEXT_EXTENSIONS, sidecar_columns, too_large
-from shardgen.inputs.sources import media_kind
+from shardgen.media.modalities import media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -38,16 +38,6 @@ MEDIA_COLUMNS = (IMAGES, VIDEOS, FRAMES)  # in the order of `SampleMedia`
 MEDIA_TYPE = pa.list_(pa.large_binary())
 
 
-class TarOptions(NamedTuple):
-    named: Sequence[str] = ()  # the columns that the job's settings name
-    optional: Sequence[str] = ()  # those of them that a row may lack
-    members: Mapping[str, str] = {}  # by kind: the field that --image-column or --video-column names
-    skip_existing: str | None = None
-    encoding: str | None = None
-    is_early: bool = False  # as `read_samples` takes it
-    id: str = ""  # the column that --id-column names
-
-
 class Head(NamedTuple):
     schema: pa.Schema
     bytes_a_row: float
@@ -55,34 +45,32 @@ class Head(NamedTuple):
     unused_fields: list[str]
 
 
-class TarLayouts:
+def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
     """Gives every tar the layout of the first one with samples, so that the others need not be opened."""
-
-    def __init__(self, options: TarOptions) -> None:
-        self._options, self._lock = options, threading.Lock()
-        self._head: Head | None = None
-
-    def scan(self, location: Location, entry: Entry) -> Layout:
-        with self._lock:
-            is_first = self._head is None
-            head = self._head = self._head or _read_head(location, entry, self._options)
-        media, unused = (head.media_fields, head.unused_fields) if head else ([], [])
-        dialect = {"tar": self._options, "media": media, "unused": unused}
-        if not head:
-            return Layout(1, pa.schema({KEY: pa.string()}), f"tar:{entry.size}", dialect)
-        remarks = [f"has members that are neither used nor carried: {', '.join(head.unused_fields)}"]
-        rows = max(1, round(entry.size / head.bytes_a_row))
-        return Layout(
-            rows, head.schema, f"tar:{entry.size}", dialect, remarks if is_first and head.unused_fields else ()
-        )
+    with options.lock:
+        is_first = not options.shared.get("tar")
+        head: Head | None = options.shared.get("tar") or _read_head(location, entry, options)
+        options.shared["tar"] = head
+    head = head or Head(pa.schema({KEY: pa.string()}), max(1, entry.size), [], [])
+    remark = f"has members that are neither used nor carried: {', '.join(head.unused_fields)}"
+    return Layout(
+        max(1, round(entry.size / head.bytes_a_row)),
+        head.schema,
+        f"tar:{entry.size}",
+        {"scan": options, "media": head.media_fields, "unused": head.unused_fields},
+        [remark] if is_first and head.unused_fields else [],
+        is_counted=False,
+        schema_may_grow=True,
+        is_table=False,
+    )
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:
     """Raises DamagedTarError after the rows that come before the damage."""
-    options: TarOptions = layout.dialect["tar"]
-    number, nbytes, held, skipped = 0, 0, list[Sample](), (options.skip_existing or "").lower()
+    options: ScanOptions = layout.dialect["scan"]
+    number, nbytes, held, skipped = 0, 0, list[TarSample](), (options.skip_existing or "").lower()
 
-    is_sorted = options.is_early  # or taken to be
+    is_sorted = not options.rules.checks_tars  # or taken to be
 
     def is_read(field: str) -> bool:
         return field == skipped or (columns != [] and number >= cursor())
@@ -116,17 +104,17 @@ def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, colum
 
 
 def _samples(
-    location: Location, entry: Entry, options: TarOptions, is_read: Callable[[str], bool], **more: int
-) -> Generator[Sample, None, None]:
+    location: Location, entry: Entry, options: ScanOptions, is_read: Callable[[str], bool], **more: int
+) -> Generator[TarSample, None, None]:
     def is_kept(field: str, size: int) -> bool:
         if _is_text(field, options) or field == (options.skip_existing or "").lower():
             return size <= MAX_SIDECAR_BYTES
         return bool(media_kind(f"a.{field}")) or field in map(str.lower, options.members.values())
 
-    return read_samples(location, entry.size, is_read, is_kept, options.is_early, **more)
+    return read_samples(location, entry.size, is_read, is_kept, options.rules, **more)
 
 
-def _require_sorted(location: Location, entry: Entry, options: TarOptions) -> None:
+def _require_sorted(location: Location, entry: Entry, options: ScanOptions) -> None:
     with _other_damage_suppressed():
         for _ in _samples(location, entry, options, lambda field: False):
             pass
@@ -141,8 +129,8 @@ def _other_damage_suppressed() -> Iterator[None]:
             raise
 
 
-def _read_head(location: Location, entry: Entry, options: TarOptions) -> Head | None:
-    samples, end, is_whole = list[Sample](), 0, False
+def _read_head(location: Location, entry: Entry, options: ScanOptions) -> Head | None:
+    samples, end, is_whole = list[TarSample](), 0, False
     stream = _samples(location, entry, options, bool, piece_bytes=HEAD_PIECE_BYTES)
     with _other_damage_suppressed(), closing(stream):
         for sample in stream:
@@ -179,7 +167,7 @@ def _for_later_samples(values: pa.Array, is_id: bool) -> pa.DataType:
     return pa.float64() if is_exact and not is_id else values.type
 
 
-def _batch(samples: Sequence[Sample], options: TarOptions, columns: list[str] | None) -> pa.RecordBatch:
+def _batch(samples: Sequence[TarSample], options: ScanOptions, columns: list[str] | None) -> pa.RecordBatch:
     arrays = {KEY: pa.array([escaped(sample.key) for sample in samples], pa.string())}
     if columns == []:
         return pa.record_batch(arrays)
@@ -193,7 +181,7 @@ def _batch(samples: Sequence[Sample], options: TarOptions, columns: list[str] | 
     return pa.record_batch(arrays | {PROBLEM: pa.array(problems, pa.string())})
 
 
-def _values(sample: Sample, options: TarOptions) -> tuple[dict[str, Any], str | None]:
+def _values(sample: TarSample, options: ScanOptions) -> tuple[dict[str, Any], str | None]:
     """The sample's columns, and why it cannot be a request, if so."""
     texts = {member.field: member.data or b"" for member in sample.members if _is_text(member.field, options)}
     values, problem = sidecar_columns(texts, options.named, options.encoding)
@@ -212,6 +200,6 @@ def _values(sample: Sample, options: TarOptions) -> tuple[dict[str, Any], str | 
     return values, problem
 
 
-def _is_text(field: str, options: TarOptions) -> bool:
+def _is_text(field: str, options: ScanOptions) -> bool:
     is_named = field in options.named and field not in options.members.values()
     return is_named or field.rpartition(".")[2] in (*TEXT_EXTENSIONS, "json")

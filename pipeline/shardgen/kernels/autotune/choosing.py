@@ -59,8 +59,10 @@ class Tuning(NamedTuple):
             own = {trial.tokens: named for trial, named in timings.items() if trial.operation == operation}
             if winners := {tokens: name for tokens, named in own.items() if (name := winner(named))}:
                 self.kernels.use(operation, winners)
-            elif not any(timing.may_pass for named in own.values() for timing in named.values()):
-                broken += [operation] * self.kernels.fall_back(operation)
+                continue
+            has_failed = not any(timing.may_pass for named in own.values() for timing in named.values())
+            if has_failed and self.kernels.fall_back(operation):
+                broken.append(operation)
         return broken
 
     def _on_this_machine(self, key: str, anew: bool = False) -> Any:

@@ -16,7 +16,7 @@ from shardgen.kernels.device import normalised, upload
 from shardgen.models.backend import Backend
 from shardgen.models.decoder import Digest
 from shardgen.models.positions import PositionRule
-from shardgen.records import EmbeddedMedia, MediaPlaceholder, Normalisation, PreparedRequest
+from shardgen.types.prepared import EmbeddedMedia, MediaPlaceholder, Normalisation, PreparedRequest
 
 # Patches in one pass of a tower; a larger input goes alone. A CPU gains nothing from more, and loses its caches.
 PATCHES_AT_ONCE = {"cpu": 1024, "cuda": 65536}
@@ -49,7 +49,6 @@ class Vision(ABC):
         self.encoded: Cache[Tensor] = Cache(ENCODED_BYTES.get(model.device.type, 0))  # by a placeholder's digest
         self._in_use: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
         self.tower = model.get_encoder("image")
-        self.weights: int = sum(weight.numel() for weight in self.tower.parameters())
 
     @abstractmethod
     def split(self, request: PreparedRequest) -> list[VisionInput]: ...
@@ -102,7 +101,7 @@ class Vision(ABC):
                     return []
                 start, stop = runs[0][0], runs[0][0] + item.tokens if item.tokens else runs[0][1]
                 placeholders.append(MediaPlaceholder(start, stop, digest((item.pixels, item.layout))))
-                runs[:1] = [[stop, runs[0][1]]] * (stop < runs[0][1])
+                runs[:1] = [[stop, runs[0][1]]] if stop < runs[0][1] else []
             if runs:
                 return []
         return placeholders

@@ -13,7 +13,7 @@ from shardgen.models.backend import Backend
 from shardgen.models.blocks import ACTIVATIONS, norm_of, require
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 
 class Layer:

@@ -13,7 +13,7 @@ from shardgen.models.backend import Backend
 from shardgen.models.decoder import Digest, UnsupportedModelError
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput, runs_of
-from shardgen.records import MediaPlaceholder, PreparedRequest
+from shardgen.types.prepared import MediaPlaceholder, PreparedRequest
 
 USUAL_PATCH_SIZE = 14
 
@@ -81,7 +81,7 @@ class GeneralVision(Vision):
 
     def _only_embeddings(self, named: dict[str, Any], inputs: dict[str, Tensor]) -> Tensor:
         # transformers hands on the processor's tensors that a model does not take, and the text model ignores them.
-        known = {"inputs_embeds", "cache_position", *inputs, *["position_ids"] * bool(self._position_rule)}
+        known = {"inputs_embeds", "cache_position", *inputs, *(["position_ids"] if self._position_rule else [])}
         others = {name for name, value in named.items() if isinstance(value, Tensor | list | dict)} - known
         if not isinstance(mask := named.get("attention_mask"), Tensor | None) or (mask is not None and mask.ndim > 2):
             others.add("attention_mask")

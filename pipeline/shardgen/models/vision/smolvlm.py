@@ -12,7 +12,7 @@ from shardgen.models.blocks import ACTIVATIONS, norm_of, require
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
 from shardgen.models.vision.vit import VisionLayer, VisionTransformer, plain_mlp
-from shardgen.records import PreparedRequest
+from shardgen.types.prepared import PreparedRequest
 
 
 class SmolVLMVision(Vision):

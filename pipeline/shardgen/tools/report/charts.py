@@ -23,7 +23,8 @@ def throughput_chart(events: Iterable[Event]) -> str:
         if event["event"] == "oom_split":
             splits.append(time)
         elif event["event"] == "model_loaded":
-            restarts += [time] * bool(lines[worker])
+            if lines[worker]:
+                restarts.append(time)
             lines[worker].append([(time, 0)])
         elif lines[worker] and (speed := event.get("recent_tokens_per_second")) is not None:
             lines[worker][-1].append((time, float(speed)))
@@ -49,7 +50,7 @@ def throughput_chart(events: Iterable[Event]) -> str:
             means = [(part[-1][0], sum(speed for _, speed in part) / len(part)) for part in merged.values()]
             # A speed is that of the time before it.
             drawn = [(line[0][0], means[0][1]), *means] if means else []
-            path += "M" * bool(drawn) + " ".join(f"{x(time)},{_y(speed, top)}" for time, speed in drawn)
+            path += ("M" if drawn else "") + " ".join(f"{x(time)},{_y(speed, top)}" for time, speed in drawn)
         shapes.append(f'<path class="line" stroke="{colour}" d="{path}"><title>worker {worker}</title></path>')
         legend.append(
             f'<span><svg viewBox="0 0 9 9"><rect width="9" height="9" fill="{colour}"/></svg> worker {worker}</span>'

@@ -7,23 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from PIL import Image
-
 from shardgen.errors import InvalidRowError, JobError
 from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.media_shards import media_shard_of
-from shardgen.inputs.requests import requests_in
+from shardgen.inputs.rows import Row, rows_in
 from shardgen.inputs.sources import FoundFile, locations_of
+from shardgen.media.modalities import MODALITIES
+from shardgen.media.opening import MediaPolicy
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.prepare.conversation import build_conversation
-from shardgen.prepare.images import load_image
-from shardgen.prepare.media import MediaPolicy
-from shardgen.prepare.video import Sampling, load_frames, load_video
-from shardgen.records import FAILED, AskedRequest, Request
-from shardgen.tools.export import PublishedResults
-from shardgen.tools.report.sample import Card, clipped
+from shardgen.programs.conversation import build_conversation
+from shardgen.programs.precedence import resolve
+from shardgen.tools.published import PublishedResults
+from shardgen.tools.report.overview import Card, clipped
+from shardgen.types.answer import FAILED, Failure
+from shardgen.types.params import GenerationParams
 
 THUMBNAIL_SIZE = (200, 200)
 MAX_THUMBNAILS = 3
@@ -47,7 +46,7 @@ def add_inputs(published: PublishedResults, cards: Sequence[Card]) -> int:
                 is_changed = changed_media.among([(card.source, card.reads)])[0]
                 if file and not is_changed and time.monotonic() < give_up:
                     for _, batch in reader.read(file, card.position, card.position + 1):
-                        _fill(card, next(requests_in(batch, [0], file, columns)), published)
+                        _fill(card, next(rows_in(batch, [0], file, columns)), published)
                         missed -= 1
     return missed
 
@@ -72,15 +71,15 @@ def _opened(
     return next((file for file in opened if file.signature == sharded_file.signature), None)
 
 
-def _fill(card: Card, request: Request | InvalidRowError, published: PublishedResults) -> None:
-    if isinstance(request, InvalidRowError):
+def _fill(card: Card, row: Row, published: PublishedResults) -> None:
+    if isinstance(row.content, Failure):
         return
-    if isinstance(request, AskedRequest):
-        card.prompts = {name: clipped(prompt) for name, prompt in request.prompts.items() if isinstance(prompt, str)}
-        request = request.single("any")
+    job, prompts = published.job, {name: text for name, text in row.prompts.items() if isinstance(text, str)}
+    card.prompts = {name: clipped(prompt) for name, prompt in prompts.items() if name}
     try:
-        settings = published.job.settings
-        conversation = build_conversation(request, settings["prompt"], None, published.job.media_placeholders)
+        shown = GenerationParams(prompt=job.settings["prompt"], media_placeholders=job.media_placeholders)
+        params = resolve(shown, options={"continue_final_message": row.options.get("continue_final_message")})
+        conversation = build_conversation(row.content, params, prompts.get("", "any") if row.prompts else None)
     except InvalidRowError:
         return
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
@@ -89,15 +88,9 @@ def _fill(card: Card, request: Request | InvalidRowError, published: PublishedRe
     has_answer = any(answer["status"] not in FAILED for answer in card.values["answers"])
     if card.values["status"] in FAILED and not has_answer and card.values["cause"] != "context_length":
         return
-    policy = MediaPolicy(published.reach(request.folder))
-    for part in conversation.media()[:MAX_THUMBNAILS]:
+    for ref in conversation.media()[:MAX_THUMBNAILS]:
         with suppress(InvalidRowError):
-            if part.kind == "image":
-                image = load_image(part.value, policy)
-            else:
-                middle = Sampling(1, 1, None, part.options.video_start, part.options.video_end)
-                clip = (load_frames if part.is_frames else load_video)(part.value, policy, middle)
-                image = Image.fromarray(clip.frames[0])
+            image = MODALITIES[ref.modality].preview(ref, MediaPolicy(published.reach(ref.folder)))
             image.thumbnail(THUMBNAIL_SIZE)
             image.save(buffer := io.BytesIO(), "WEBP", quality=65)
             card.thumbnails.append(f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}")

@@ -9,10 +9,10 @@ from markupsafe import Markup
 
 from shardgen.monitoring.archive import read_archive
 from shardgen.outputs.folder import OutputFolder
-from shardgen.tools.export import PublishedResults
+from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.charts import EVENTS, length_chart, throughput_chart
 from shardgen.tools.report.inputs import add_inputs
-from shardgen.tools.report.sample import ORDER, take_sample
+from shardgen.tools.report.overview import ORDER, read_overview
 
 MAX_BYTES = 18_000_000
 SHOWN_CAUSES = 8
@@ -20,8 +20,8 @@ SHOWN_CAUSES = 8
 
 def make_report(output: OutputFolder) -> bytes:
     published = PublishedResults(output)
-    sample = take_sample(published)
-    missed = add_inputs(published, sample.cards)
+    overview = read_overview(published)
+    missed = add_inputs(published, overview.cards)
     page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
@@ -34,16 +34,16 @@ def make_report(output: OutputFolder) -> bytes:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "published": published,
-        "counts": {status: sample.counts[status] for status in ORDER if sample.counts[status]},
-        "tokens": {name: sum(length * n for length, n in counts.items()) for name, counts in sample.lengths.items()},
-        "causes": sample.causes.commonest(SHOWN_CAUSES),
+        "counts": {status: overview.counts[status] for status in ORDER if overview.counts[status]},
+        "tokens": {name: sum(length * n for length, n in counts.items()) for name, counts in overview.lengths.items()},
+        "causes": overview.causes.commonest(SHOWN_CAUSES),
         "throughput": Markup(throughput_chart(read_archive(output, EVENTS))),
         "lengths": {
-            name: Markup(length_chart(counts, name.replace("_", " "))) for name, counts in sample.lengths.items()
+            name: Markup(length_chart(counts, name.replace("_", " "))) for name, counts in overview.lengths.items()
         },
         "missed": missed,
     }
-    template, cards = environment.from_string(page), sample.cards
+    template, cards = environment.from_string(page), overview.cards
     while len(content := template.render(values, cards=cards).encode(errors="replace")) > MAX_BYTES and len(cards) > 1:
         cards = [card for number, card in enumerate(cards) if number % 5 != 1]
     return content

@@ -1,0 +1,1 @@
+"""Finding, opening and decoding pictures and clips. `modalities.py` lists the kinds."""

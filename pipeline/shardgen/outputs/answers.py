@@ -1,0 +1,149 @@
+"""A row's answers as the columns of its result, and back."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import pyarrow as pa
+
+from shardgen.causes import Cause
+from shardgen.migration import ask_values
+from shardgen.settings import TableSettings
+from shardgen.types.answer import FAILED, WORST_FIRST, Answer, Answers, Sample, Status, verdict_of
+from shardgen.types.media import FileRead
+from shardgen.types.params import GenerationParams
+
+TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
+# Every job has these. With asks they are the first ask's, but the status, cause and error are the worst one's.
+USUAL_TYPES = {
+    "generated_text": pa.string(),
+    "reasoning": pa.string(),
+    "status": pa.string(),
+    "finish_reason": pa.string(),
+    "error": pa.string(),
+    "prompt_tokens": pa.int32(),
+    "completion_tokens": pa.int32(),
+    "token_ids": pa.list_(pa.int32()),
+    "cause": pa.string(),
+}
+# A job has these only if it asks for them, as with `samples`.
+OPTIONAL_TYPES = {
+    "choice_probs": pa.list_(pa.float64()),
+    "choice_mass": pa.float64(),
+    "logprob": pa.float64(),
+    "tokens": pa.list_(pa.string()),
+    "token_logprobs": pa.list_(pa.float32()),
+    "top_logprobs": pa.list_(pa.list_(TOP_LOGPROB)),
+}
+COLUMN_TYPES = USUAL_TYPES | OPTIONAL_TYPES
+ANSWER_COLUMNS = (*COLUMN_TYPES, "samples")
+FOR_EACH_ASK = ("generated_text", "status", "finish_reason", "error", "cause", "prompt_tokens", "completion_tokens")
+FOR_EACH_SAMPLE = ("text", "status", "finish_reason", "completion_tokens", "logprob")
+# By the option of an OpenAI line: the column that its result needs.
+NEEDED_COLUMNS = {"n": "samples", "logprobs": "logprob", "top_logprobs": "top_logprobs"}
+
+
+class RowResult(NamedTuple):
+    """A row's answers as they are stored. A finished row is copied in this form, and so stays exactly as it is."""
+
+    values: Mapping[str, Any]  # by column
+    reads: Sequence[FileRead] = ()  # the files that it was made from, if any of it was answered
+    spent: tuple[int, int] = (0, 0)  # the prompt and completion tokens that this run gave it
+
+    @classmethod
+    def of(
+        cls,
+        answers: Answers,
+        spent: tuple[int, int] = (0, 0),
+        sidecars: Sequence[FileRead] = (),
+        token_ids: bool = True,
+    ) -> "RowResult":
+        """A shard's results may wait in memory for its slowest row, so unwanted token ids are dropped here."""
+        values: dict[str, Any] = {}
+        for name, answer in answers.items():
+            columns = answer_values(answer, token_ids)
+            values = values or columns
+            if name:
+                values = values | {column_of(column, name): value for column, value in columns.items()}
+        if "" not in answers:
+            values |= verdict_of(answers)._asdict()
+        reads = {read[:2] + read[3:4]: read for answer in answers.values() for read in (*answer.reads, *sidecars)}
+        is_answered = any(one.status not in FAILED for answer in answers.values() for one in answer.samples)
+        return cls(values, list(reads.values()) if is_answered else (), spent)
+
+    @property
+    def status(self) -> Status:
+        return cast(Status, self.values["status"])
+
+    @property
+    def cause(self) -> Cause | None:
+        return cast(Cause | None, self.values["cause"])
+
+    def answers(self, names: Sequence[str]) -> Answers:
+        """`names` are those of the job's asks."""
+        answers = {}
+        for name in names:
+            columns = {column: column_of(column, name) for column in ANSWER_COLUMNS}
+            values = {} if columns["error"] in self.values else ask_values(self.values, name, name == names[0])
+            values |= {column: self.values[stored] for column, stored in columns.items() if stored in self.values}
+            answers[name] = _answer_from(values)._replace(reads=self.reads)
+        return answers
+
+
+def column_of(column: str, ask: str) -> str:
+    """The name that a column has for one ask."""
+    return f"{column.removesuffix('_text')}_{ask}" if ask else column
+
+
+def answer_values(answer: Answer, token_ids: bool = True) -> dict[str, Any]:
+    """Those of a sample are the first sample's, but the status, cause and error are the worst one's."""
+    samples = [(sample if token_ids else sample._replace(token_ids=None))._asdict() for sample in answer.samples]
+    values = samples[0] | answer.verdict._asdict()
+    values["generated_text"], values["samples"] = values.pop("text"), samples if len(samples) > 1 else None
+    values.update(prompt_tokens=answer.prompt_tokens, choice_probs=answer.choice_probs, choice_mass=answer.choice_mass)
+    return values
+
+
+def answer_fields(settings: TableSettings, line_options: Collection[str] = ()) -> list[pa.Field]:
+    """`line_options` are the names of those that the input's OpenAI lines use."""
+    by_ask = settings.params_by_ask
+    fields = list(pa.schema(USUAL_TYPES)) + _optional_fields(next(iter(by_ask.values())), settings, line_options)
+    for name in filter(None, by_ask):
+        usual = [pa.field(column, USUAL_TYPES[column]) for column in (*FOR_EACH_ASK, *_extras(by_ask[name], settings))]
+        fields += [one.with_name(column_of(one.name, name)) for one in usual + _optional_fields(by_ask[name], settings)]
+    return fields
+
+
+def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
+    return {field.name: pa.array([result.values.get(field.name) for result in results], field.type) for field in fields}
+
+
+def _answer_from(values: Mapping[str, Any]) -> Answer:
+    stored = values.get("samples") or [{**values, "text": values["generated_text"]}]
+    samples = [Sample(**{name: one[name] for name in Sample._fields if one.get(name) is not None}) for one in stored]
+    if len(samples) > 1:  # only the worst one's error is stored
+        number = min(range(len(samples)), key=lambda number: WORST_FIRST.index(samples[number].status))
+        error = values["error"] and values["error"].removeprefix(f"sample {number}: ")
+        samples[number] = samples[number]._replace(cause=values["cause"], error=error)
+    return Answer(samples, values.get("prompt_tokens", 0), values.get("choice_probs"), values.get("choice_mass"))
+
+
+def _extras(params: GenerationParams, settings: TableSettings) -> list[str]:
+    """The usual columns that each ask and each sample gets only if they would hold something."""
+    return [name for name, is_used in (("reasoning", params.thinking), ("token_ids", settings.token_ids)) if is_used]
+
+
+def _optional_fields(
+    params: GenerationParams, settings: TableSettings, options: Collection[str] = ()
+) -> list[pa.Field]:
+    lists = []
+    if params.top_logprobs or "top_logprobs" in options:
+        lists = ["tokens", "token_logprobs", "top_logprobs"]
+    elif params.logprobs or "logprobs" in options:
+        lists = ["tokens", "token_logprobs"]
+    names = (["choice_probs", "choice_mass"] if params.choice else []) + (["logprob", *lists] if lists else [])
+    fields = [pa.field(name, COLUMN_TYPES[name]) for name in names]
+    if params.n > 1 or "n" in options:
+        types = COLUMN_TYPES | {"text": pa.string()}
+        members = {name: types[name] for name in (*FOR_EACH_SAMPLE, *_extras(params, settings), *lists)}
+        fields.append(pa.field("samples", pa.list_(pa.struct(members))))
+    return fields

@@ -1,0 +1,1 @@
+"""`shardgen export`. Each format is one function, and one line in `formats.py`."""

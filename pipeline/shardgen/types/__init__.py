@@ -1,0 +1,1 @@
+"""The data that packages pass to each other."""
