@@ -68,10 +68,11 @@ def test_caption_a_folder(follow, tmp_path):
         picture(number).save(tmp_path / f"photos/{number}.jpg")
     follow("Caption a folder")
     rows = read_folder(tmp_path / "captions").to_pylist()
-    captions = {f"photos/{row['id'][0]}.txt": row["generated_text"] for row in rows if row["status"] == "ok"}
+    # Compared word by word, because a sidecar has spaces for the answer's line breaks.
+    captions = {f"photos/{row['id'][0]}.txt": row["generated_text"].split() for row in rows if row["status"] == "ok"}
     assert len(rows) == 3 and "2.jpg" in (tmp_path / "report.html").read_text()
     assert captions == {
-        str(path.relative_to(tmp_path)): path.read_bytes().decode() for path in tmp_path.glob("photos/*.txt")
+        str(path.relative_to(tmp_path)): path.read_text().split() for path in tmp_path.glob("photos/*.txt")
     }
 
 
