@@ -1,13 +1,13 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import transformers
 from click.testing import CliRunner
 
 from shardgen.cli.main import main
-from shardgen.engine.choices import Path
 from support import tiny
 from support.jobs import prompts, write_shard
 from support.media import encoded, picture
