@@ -72,7 +72,7 @@ class OutputProcessor:
                 was_thinking, thinking = thinking, markers.thinks_after(token, thinking)
                 if token not in markers[:2]:
                     (thoughts if was_thinking else words).append(token)
-        text, reasoning = map(self._tokenizer.decode, (words, thoughts))
+        text, reasoning = self._tokenizer.decode(words), self._tokenizer.decode(thoughts) if thoughts else ""
         # Decoded alone, the first word may lose the space before it.
         if params.prefix or not params.strips:
             lead = self._encoded(params.prefix or "a")

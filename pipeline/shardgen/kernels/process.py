@@ -1,6 +1,7 @@
 """Settings of the whole process that the engines run faster with."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -14,6 +15,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # as in glibc
 
 def tune_process() -> None:
     """For the commands and the endpoint handler. A `Generator` leaves its caller's process as it is."""
+    # A window's rows are thousands of small objects without cycles. By default, each 700 of them start a collection.
+    gc.set_threshold(20_000)
     # torch counts the host's cores, not the container's share.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())

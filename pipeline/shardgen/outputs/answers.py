@@ -76,7 +76,7 @@ class RowResult(NamedTuple):
 
     @property
     def cause(self) -> Cause | None:
-        return cast(Cause | None, self.values["cause"])
+        return cast("Cause | None", self.values["cause"])
 
     def answers(self, names: Sequence[str]) -> Answers:
         """`names` are those of the job's asks."""

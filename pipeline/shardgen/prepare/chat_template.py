@@ -25,7 +25,8 @@ class ChatTemplate:
 
     def __init__(self, processor: Any, owner: Any) -> None:
         """`owner` is the processor or its tokenizer, whichever has the template."""
-        self._processor, self._owner = processor, owner
+        self._owner, names = owner, (*MODALITIES, "vision_start", "vision_end")
+        self._tokens = {name: str(getattr(processor, f"{name}_token", None) or "") for name in names}
         self._takes_parts: dict[str, bool] = {}
         for role in TRIALS:
             usual = self._takes_parts.get("user", hasattr(processor, "tokenizer"))
@@ -40,7 +41,7 @@ class ChatTemplate:
         if all(self._has_parts(turn) or turn.parts == turn.texts for turn in conversation.turns):
             return rendered(False)
         # JoyCaption's template writes the picture's token itself.
-        counts = {self._token(kind): n for kind in MODALITIES if (n := len(conversation.media(kind)))}
+        counts = {self._tokens[kind]: n for kind in MODALITIES if (n := len(conversation.media(kind)))}
         for text in map(rendered, (False, True)):
             if all(token and text.count(token) == count for token, count in counts.items()):
                 return text
@@ -58,17 +59,14 @@ class ChatTemplate:
     def _has_parts(self, turn: Turn) -> bool:
         return self._takes_parts.get(turn.role, self._takes_parts["user"])
 
-    def _token(self, kind: str) -> str:
-        return str(getattr(self._processor, f"{kind}_token", None) or "")
-
     def _message(self, turn: Turn, with_placeholders: bool) -> dict[str, Any]:
         content: Any
         if self._has_parts(turn):
             content = [{"type": "text", "text": x} if isinstance(x, str) else {"type": x.modality} for x in turn.parts]
         else:
-            start, end = self._token("vision_start"), self._token("vision_end")
+            start, end = self._tokens["vision_start"], self._tokens["vision_end"]
             parts = turn.parts if with_placeholders else turn.texts
-            content = "".join(x if isinstance(x, str) else f"{start}{self._token(x.modality)}{end}\n" for x in parts)
+            content = "".join(x if isinstance(x, str) else f"{start}{self._tokens[x.modality]}{end}\n" for x in parts)
         return {**turn.extras, "role": turn.role, "content": content}
 
 

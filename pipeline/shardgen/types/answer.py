@@ -77,7 +77,9 @@ class Answer(NamedTuple):
 
     @property
     def verdict(self) -> Verdict:
-        labels = [f"sample {number}" for number in range(len(self.samples))] if len(self.samples) > 1 else [""]
+        if len(self.samples) == 1:
+            return Verdict(*self.samples[0][:3])
+        labels = [f"sample {number}" for number in range(len(self.samples))]
         return _worst(labels, [Verdict(*sample[:3]) for sample in self.samples])
 
     @property
@@ -91,8 +93,8 @@ Answers = Mapping[str, Answer]  # a row's, by the name of its ask. A job without
 def verdict_of(answers: Answers) -> Verdict:
     """A row's. If it failed as a whole, its error names no ask."""
     first, *others = answers.values()
-    is_one_failure = others and all(other is first for other in others)
-    return first.verdict if is_one_failure else _worst(list(answers), [answer.verdict for answer in answers.values()])
+    is_one = all(other is first for other in others) if others else "" in answers
+    return first.verdict if is_one else _worst(list(answers), [answer.verdict for answer in answers.values()])
 
 
 def after_retry(old: Answer, new: Answer) -> Answer:
