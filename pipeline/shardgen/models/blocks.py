@@ -30,6 +30,7 @@ class TextModel(ABC):
         self.kv_layers: list[KVLayer] = []
         self.delta_layers: list[DeltaLayer] = []
         self._head_layer = head
+        self._rotations: dict[tuple[str, ...], Rotation] = {}  # by layer type, for each position from 0
 
     @cached_property
     def head(self) -> Linear:
@@ -50,6 +51,17 @@ class TextModel(ABC):
         return x, deeper
 
     def rotation(self, x: Tensor, positions: Tensor, *layer_type: str) -> Rotation:
+        if not x.is_cpu or positions.ndim > 2:
+            return self._computed_rotation(x, positions, *layer_type)
+        # On a CPU, cosines cost a small model a fifth of its step, so they are looked up.
+        table, needed = self._rotations.get(layer_type), int(positions.max()) + 1
+        if table is None or len(table.cos) < needed:
+            table = self._rotations[layer_type] = self._computed_rotation(
+                x, torch.arange(2 * needed)[None], *layer_type
+            )
+        return Rotation(table.cos.index_select(0, positions[0]), table.sin.index_select(0, positions[0]))
+
+    def _computed_rotation(self, x: Tensor, positions: Tensor, *layer_type: str) -> Rotation:
         cos, sin = self.backbone.rotary_emb(x, positions, *layer_type)
         return Rotation(cos[0], sin[0])
 
