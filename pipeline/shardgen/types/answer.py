@@ -9,11 +9,12 @@ from shardgen.causes import Cause
 from shardgen.errors import InvalidRowError, one_line
 from shardgen.types.media import FileRead
 
-Status = Literal["ok", "truncated", "empty", "invalid", "oom", "error"]
+Status = Literal["ok", "truncated", "empty", "invalid", "oom", "error", "rejected", "skipped"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILED: tuple[Status, ...] = ("invalid", "oom", "error")
+DONE: tuple[Status, ...] = ("ok", "skipped")  # a retry leaves these alone
 # A row with several answers or samples has the status of the worst.
-WORST_FIRST: tuple[Status, ...] = (*FAILED, "truncated", "empty", "ok")
+WORST_FIRST: tuple[Status, ...] = (*FAILED, "rejected", "truncated", "empty", "ok", "skipped")
 # The status of a failure with this cause. Any other is `invalid`.
 FAULTS: dict[Cause, Status] = {
     "out_of_memory": "oom",
