@@ -56,14 +56,14 @@ def prepare_images():
     from shardgen.inputs.rows import row_of
     from shardgen.llm import prefetch
     from shardgen.llm.preparation import Preparation
-    from shardgen.programs.asks import AskEach
+    from shardgen.programs.steps import StepProgram
     from shardgen.programs.driver import drive
     from shardgen.programs.precedence import Precedence
     from shardgen.settings import GeneratorSettings
     from shardgen.tools.plan.dry_run import DryRun
 
     preparation = Preparation(qwen_outline(), settings := GeneratorSettings(prompt="Describe it."), Stores())
-    program = AskEach(Precedence(settings), takes_media=True)
+    program = StepProgram(StepGraph(dict(settings)), Precedence(settings), takes_media=True)
     files = []
     for photo in photos():
         photo.save(buffer := io.BytesIO(), "JPEG", quality=90)

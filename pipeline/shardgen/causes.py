@@ -30,6 +30,12 @@ Cause = Literal[
     "unclosed_thinking",
     "empty_answer",
     "no_choice",
+    "expression",
+    "require",
+    "reject",
+    "where",
+    "when",
+    "needs_answer",
 ]
 MAX_GROUPS = 100
 

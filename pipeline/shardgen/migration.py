@@ -16,9 +16,10 @@ class Rules(NamedTuple):
     records_reads: bool = True  # whether each answer lists the files that it was made from
     finds_more_media: bool = True  # in `conversations` under a template, and in img2dataset's under --prompt-column
     detects_code_pages: bool = True  # otherwise the results' columns are named as if all were Windows-1252
+    has_steps: bool = True  # otherwise a name in a template is a column's, even if an ask's answer has it too
 
 
-BEFORE_CAUSES = Rules(None, False, False, False, False, False, False)
+BEFORE_CAUSES = Rules(None, False, False, False, False, False, False, False)
 # A file's digest covers an OpenAI line in two parts: these options, and the rest of its body. A line with one of the
 # neutral values counts as one without it. Both lists must stay as they are.
 DIGESTED_OPTIONS = (

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from shardgen.errors import BadJobError, suggestion
 from shardgen.types.fields import MAIN, Settings, explain, setting, validate
 from shardgen.types.media import MAX_FRAMES
-from shardgen.types.params import FORM, MAX_TOKENS, PROMPT, SAMPLING, GenerationParams
+from shardgen.types.params import CHECKS, FORM, MAX_TOKENS, PROMPT, SAMPLING, GenerationParams
 from shardgen.values import (
     Asks,
     Device,
@@ -16,6 +16,7 @@ from shardgen.values import (
     Extension,
     HeaderValue,
     Host,
+    Lines,
     NotEmpty,
     Options,
     PathText,
@@ -41,6 +42,7 @@ GROUPS = (
     PROMPT,
     SAMPLING,
     FORM,
+    CHECKS,
     MODEL,
     MEDIA,
     SPEED,
@@ -178,6 +180,11 @@ class GeneratorSettings(DeviceSettings, GenerationParams):
         return {name: GenerationParams(**self.merged(ask)) for name, ask in self.asks.items()}
 
     @property
+    def draws(self) -> bool:
+        """Whether any answer may be sampled, apart from those of rows with a temperature of their own."""
+        return any(params.temperature or params.may_redraw for params in (self, *self.params_by_ask.values()))
+
+    @property
     def replaced_limits(self) -> dict[str, str]:
         """The token limits for media that a processor option replaces, each with that option."""
         return {limit: one for limit, names in SIZE_OPTIONS.items() for one in self.processor_option if one in names}
@@ -209,6 +216,17 @@ class TableSettings(GeneratorSettings):
     prompt_column: Text | None = setting(None, COLUMNS, "Column with each row's prompt. Default: prompt.", "answers")
     prompt_template: Text | None = setting(
         None, PROMPT, "Each row's prompt, with every {column} filled in.", "answers", "private"
+    )
+    prompt_pool: Lines = setting(
+        None,
+        PROMPT,
+        "File with a prompt template on each line. The seed and a row's id choose its one.",
+        "answers",
+        "private",
+        metavar="FILE",
+    )
+    where: Text | None = setting(
+        None, INPUT, "Skip the rows for which this expression is false.", "answers", metavar="EXPR"
     )
     ask: Asks = setting(
         {},
@@ -252,14 +270,14 @@ class TableSettings(GeneratorSettings):
     @classmethod
     def _check_each_ask(cls, asks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Also reads the schemas' files, whose content belongs to the job."""
-        checked, known = {}, ("prompt_template", *GenerationParams.model_fields)
+        checked, known = {}, ("prompt_template", *STEP_KEYS, *GenerationParams.model_fields)
         for name, ask in asks.items():
             if key := min(ask.keys() - set(known), default=None):
                 raise ValueError(f"{name} has the unknown key {key}{suggestion(key, known)}")
             if ("prompt" in ask) == ("prompt_template" in ask):
                 raise ValueError(f"{name} needs either a prompt or a prompt_template")
             try:  # the job may give it the temperature that its `n` needs
-                checked[name] = validate(TableSettings, {"temperature": 1} | ask).model_dump(
+                checked[name] = validate(AskSettings, {"temperature": 1} | ask).model_dump(
                     mode="json", include=set(ask)
                 )
             except BadJobError as error:
@@ -268,7 +286,9 @@ class TableSettings(GeneratorSettings):
 
     @model_validator(mode="after")
     def _check_prompts(self) -> Self:
-        given = [name for name in ("ask", "prompt_template", "prompt", "prompt_column") if getattr(self, name)]
+        given = [
+            name for name in ("ask", "prompt_pool", "prompt_template", "prompt", "prompt_column") if getattr(self, name)
+        ]
         if len(given) > 1 and given[0] != "prompt":
             raise ValueError(f"{given[0]} makes every row's prompt, so {given[1]} would have no effect; choose one")
         if self.segment_column and (self.start_column or self.end_column):
@@ -281,6 +301,18 @@ class TableSettings(GeneratorSettings):
         except ValidationError as error:
             raise ValueError("in an ask, " + "; ".join(map(explain, error.errors()))) from None
         return self
+
+
+class AskSettings(TableSettings):
+    """The keys of an `[ask.NAME]` table that are no setting of a job."""
+
+    when: Text | None = None
+    media: bool = True
+    follows: Text | None = None
+    redo: Text | None = None
+
+
+STEP_KEYS = [name for name in AskSettings.model_fields if name not in TableSettings.model_fields]
 
 
 class SingleSettings(GeneratorSettings):

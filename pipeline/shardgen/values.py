@@ -178,15 +178,37 @@ def _choices(texts: tuple[str, ...]) -> tuple[str, ...]:
     return texts
 
 
-def _read_schema(value: Any) -> Any:
+def _file_text(name: str | os.PathLike[str]) -> str:
+    try:
+        data = Path(name).read_bytes()
+        return data.decode(json.detect_encoding(data))  # Windows writes byte-order marks, and UTF-16
+    except OSError as error:
+        raise ValueError(f"names a file that cannot be read, {name}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"names a file that is not UTF-8 text, {name}; save it as UTF-8") from None
+
+
+def read_json_file(value: Any) -> Any:
+    """Any value but a file's name is returned as it is."""
     if not isinstance(value, str | os.PathLike):
         return value
     try:
-        return json.loads(Path(value).read_bytes())
-    except OSError as error:
-        raise ValueError(f"names a file that cannot be read, {value}: {error.strerror}") from None
-    except ValueError as error:
+        return json.loads(_file_text(value))
+    except json.JSONDecodeError as error:
         raise ValueError(f"names a file that is not JSON, {value}: {error}") from None
+
+
+def _read_schema(value: Any) -> Any:
+    """It may also be a pydantic class."""
+    return value.model_json_schema() if hasattr(value, "model_json_schema") else read_json_file(value)
+
+
+def _read_lines(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        value = [line.strip() for line in re.split("[\r\n]", _file_text(value).rstrip("\x1a")) if line.strip()]
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("has no templates; write one on each line")
+    return value
 
 
 Encodable = Annotated[str, AfterValidator(_encodable)]
@@ -202,6 +224,7 @@ HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 Host = Annotated[str, AfterValidator(_host)]
 Options = Annotated[dict[str, Any], BeforeValidator(parse_options)]
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(_read_schema)]
+Lines = Annotated[tuple[Text, ...] | None, BeforeValidator(_read_lines)]
 StopString = Annotated[Encodable, AfterValidator(_short_text)]
 ChoiceTexts = Annotated[tuple[Annotated[Text, AfterValidator(_short_text)], ...], AfterValidator(_choices)]
 WorkerCount = Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)]

@@ -15,15 +15,16 @@ from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readings import check_file
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.rows import rows_in
+from shardgen.inputs.steps import StepGraph
 from shardgen.inputs.template import Template
 from shardgen.llm.preparation import Preparation
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.fingerprint import settings_used
 from shardgen.outputs.schema import input_columns, unify_schema
-from shardgen.programs.asks import AskEach
 from shardgen.programs.driver import drive
 from shardgen.programs.ordering import by_media
 from shardgen.programs.precedence import Precedence
+from shardgen.programs.steps import StepProgram
 from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
 from shardgen.tools.plan.dry_run import DryRun
@@ -71,7 +72,10 @@ def read_all(tmp_path_factory):
     """Takes a file through all that a job does to a row before the model. Returns the number of rows."""
     folder, stores, loaded = tmp_path_factory.mktemp("fuzz"), Stores(), LoadedModel(*tiny.qwen3_5())
     spec = JobSpec(input="in", output="out", model="any", media_placeholders=True)
-    preparation, program = Preparation(loaded, spec, stores), AskEach(Precedence(spec), takes_media=True)
+    preparation, program = (
+        Preparation(loaded, spec, stores),
+        StepProgram(StepGraph(dict(spec)), Precedence(spec), takes_media=True),
+    )
 
     def read(name, content, template=None):
         (folder / name).write_bytes(content)

@@ -2,11 +2,12 @@
 
 from shardgen.errors import InvalidRowError
 from shardgen.inputs.rows import row_of
+from shardgen.inputs.steps import StepGraph
 from shardgen.media import image, video
 from shardgen.media.parsing import parse_media
 from shardgen.prepare.preparer import Preparer
-from shardgen.programs.asks import AskEach
 from shardgen.programs.precedence import Precedence
+from shardgen.programs.steps import StepProgram
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 
@@ -14,7 +15,9 @@ from shardgen.stores.location import Stores
 def generation_request(request, takes_media=True, **settings):
     """As the plain program makes it. A failure is raised."""
     valid = GeneratorSettings(**settings)
-    steps = AskEach(Precedence(valid), takes_media)(row_of(0, vars(request), valid.ignore_option))
+    steps = StepProgram(StepGraph(dict(valid)), Precedence(valid), takes_media)(
+        row_of(0, vars(request), valid.ignore_option)
+    )
     if made := next(steps):
         return made[0]
     try:

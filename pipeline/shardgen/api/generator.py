@@ -21,6 +21,7 @@ from shardgen.inputs.columns import Columns, check_table_columns
 from shardgen.inputs.content import Content
 from shardgen.inputs.readings import SAMPLED_ROWS, check_reading
 from shardgen.inputs.rows import Row, RowMaker, row_of
+from shardgen.inputs.steps import StepGraph
 from shardgen.kernels import gate
 from shardgen.kernels.process import tune_process
 from shardgen.llm.config import check_drafter, load, needs_delta_kernels
@@ -35,15 +36,16 @@ from shardgen.outputs.answers import (
     answer_values,
     result_columns,
 )
-from shardgen.programs.asks import AskEach
 from shardgen.programs.driver import Finished, Pause, Program, drive
 from shardgen.programs.ordering import by_media
 from shardgen.programs.precedence import Precedence
+from shardgen.programs.steps import StepProgram
 from shardgen.settings import GeneratorSettings, TableSettings
 from shardgen.stores.location import Stores
 from shardgen.types.answer import Answer, Result, Sample
 from shardgen.types.fields import as_keyword, validate
 from shardgen.types.params import GenerationParams
+from shardgen.types.parsed import parsed_answer
 from shardgen.types.request import Request
 
 S = TypeVar("S", bound=GeneratorSettings)
@@ -78,7 +80,7 @@ class Generator:
             loaded = LoadedModel(model.eval(), processor)
             check_drafter(valid, loaded, stores)
         self._settings = valid
-        self._llm = LLM(loaded, valid, Precedence(valid).defaults.values(), _log, RuntimeHooks(stores))
+        self._llm = LLM(loaded, valid, Precedence(valid).expected, _log, RuntimeHooks(stores))
         warn_of_settings(valid, self._llm.preparation.preparer, self.engine, _log)
         self._lock = threading.Lock()
 
@@ -96,9 +98,14 @@ class Generator:
             raise TypeError("generate takes a list of requests; give a table to generate_table")
         listed = list(map(_as_request, [requests] if isinstance(requests, str | Mapping) else requests))
         call = self._for_one_call(GeneratorSettings, settings)
+        if unknown := list(StepGraph(dict(call)).named):
+            raise BadJobError(f"require names {unknown[0]}, and requests have no columns; use generate_table")
         rows = (row_of(key, vars(request), call.ignore_option) for key, request in enumerate(listed))
         answers = {finished.key: finished.answers[""] for finished in self._answer(rows, call)}
-        return [as_result(answers[key], request.id) for key, request in enumerate(listed)]
+        return [
+            as_result(answers[key], one.id, call.json_schema is not None or bool(one.response_format))
+            for key, one in enumerate(listed)
+        ]
 
     def generate_table(
         self, table: Any, *, folder: str | os.PathLike[str] = ".", progress: bool = True, **settings: Any
@@ -130,7 +137,7 @@ class Generator:
         for_the_model = GeneratorSettings.model_fields.keys() - GenerationParams.model_fields.keys()
         if fixed := sorted(changes.keys() & for_the_model):
             raise BadJobError(f"{', '.join(fixed)} cannot be set for one call; give it to Generator")
-        if changes.keys() & {"prompt_template", "ask"}:
+        if changes.keys() & {"prompt_template", "prompt_pool", "ask"}:
             changes = {"prompt": None, **changes}
         return validate(kind, dict(self._settings) | self._settings.merged(changes))
 
@@ -146,7 +153,7 @@ class Generator:
         precedence = Precedence(call)
         for params in precedence.defaults.values():
             self._llm.preparation.sampling(params)
-        return AskEach(precedence, self._llm.takes_media)
+        return StepProgram(StepGraph(dict(call)), precedence, self._llm.takes_media)
 
 
 class StreamingGenerator(Generator):
@@ -197,20 +204,22 @@ def _with_distinct_ids(rows: Iterable[Row | Pause]) -> Iterator[Row | Pause]:
     for row in rows:
         if isinstance(row, Row) and isinstance(content := row.content, Content) and row.id is not None:
             options = {name: value for name, value in row.options.items() if name != "max_new_tokens"}
-            asked = content.prompt, [turn.texts for turn in content.turns], row.prompts, options
+            asked = content.prompt, [turn.texts for turn in content.turns], row.values, options
             if (key := hash(repr((str(row.id), asked)))) in seen:
                 row.id = f"{row.id} {row.key}"
             seen.add(key)
         yield row
 
 
-def as_result(answer: Answer, id: Any) -> Result:
+def as_result(answer: Answer, id: Any, is_json: bool = False) -> Result:
     """In plain Python values, none of which it shares with the result of a duplicate."""
 
     def plain(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value.as_py() if isinstance(value, pa.Scalar) else copy(value) for name, value in values.items()}
 
     values = plain(answer_values(answer))
+    del values["prompt_index"]
+    values["parsed"] = parsed_answer(values["generated_text"]) if is_json and values["status"] == "ok" else None
     if samples := values["samples"]:
         extras = [name for name in ("reasoning", *OPTIONAL_TYPES) if any(sample.get(name) for sample in samples)]
         values["samples"] = [plain({name: sample[name] for name in (*FOR_EACH_SAMPLE, *extras)}) for sample in samples]

@@ -26,10 +26,12 @@ from shardgen.errors import (
 from shardgen.settings import JobSpec, SingleSettings
 from shardgen.types.answer import STATUSES
 from shardgen.types.fields import flag, validate
+from shardgen.types.params import CHECKS
 from shardgen.types.request import Request
 
 SAMPLE_ROWS = 1024
-ONLY_FOR_MANY = ("prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size")
+ONLY_FOR_MANY = ["prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size"]
+ONLY_FOR_MANY += SingleSettings.in_group(CHECKS)  # what has been streamed cannot be taken back
 FOR_CHECK = ("model", "revision", "trust_remote_code", "device", "dtype", "quantize", "batch_size", "max_padded_tokens")
 RUN_EXAMPLE = """\b
 Example:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from shardgen.causes import message_pattern
 from shardgen.errors import counted
+from shardgen.tools.plan.first_request import FirstRequest
 from shardgen.tools.plan.plan import Plan
 
 BAR_WIDTH = 30
@@ -25,12 +26,15 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield f"Columns:  used: {', '.join(plan.columns_used) or 'none'}{carried}"
         read = f"a sample of {counted(plan.rows_read, 'row')}; --all reads every one" if plan.sampled else "every row"
         yield f"Read:     {read}"
+        if plan.skipped_rows:
+            yield f"Skipped:  {plan.skipped_rows:,} ({plan.skipped_rows / plan.rows_read:.1%})"
         yield from _bad_rows(plan)
     for text in plan.warnings[:SHOWN_WARNINGS]:
         yield from _wrapped("Warning:", text)
     if len(plan.warnings) > SHOWN_WARNINGS:
         yield f"          and {len(plan.warnings) - SHOWN_WARNINGS} more; --json lists them"
-    yield from _first_request(plan)
+    for first in plan.first_requests:
+        yield from _first_request(first)
     yield from _lengths(plan)
     yield from _memory(plan)
     yield from _cost(plan)
@@ -91,13 +95,9 @@ def _bad_rows(plan: Plan) -> Iterator[str]:
             yield f"{'':10}or {other['source']} row {other['row']}: {other['error']}"
 
 
-def _first_request(plan: Plan) -> Iterator[str]:
-    if not (first := plan.first_request):
-        return
-    yield from (
-        "",
-        f"Request:  {first.source} row {first.row} as the model gets it, in {counted(first.tokens, 'token')}",
-    )
+def _first_request(first: FirstRequest) -> Iterator[str]:
+    subject = f"{first.ask} for {first.source}" if first.ask else first.source
+    yield from ("", f"Request:  {subject} row {first.row} as the model gets it, in {counted(first.tokens, 'token')}")
     text, half = first.text, SHOWN_CHARACTERS // 2
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; --json has all]\n{text[-half:]}"

@@ -29,8 +29,11 @@ class Engine(Protocol):
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         """Returns where a request's media is, with digests, so that requests can share it. Safe on any thread."""
 
-    def add(self, window: Sequence[PreparedRequest]) -> None:
+    def add(self, window: Sequence[PreparedRequest], goes_first: bool = False) -> None:
         """A request with several branches is there once for each, and so comes back once for each."""
+
+    def forget(self, row: int) -> None:
+        """Frees what was kept for the later requests of a `PreparedRequest.row`."""
 
     def step(self) -> list[Completion]:
         """Runs the model once, and returns the requests that have ended."""

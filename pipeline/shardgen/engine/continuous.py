@@ -89,18 +89,24 @@ class ContinuousEngine:
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return self.decoder.placeholders(request, digest)
 
-    def add(self, window: abc.Sequence[PreparedRequest]) -> None:
+    def add(self, window: abc.Sequence[PreparedRequest], goes_first: bool = False) -> None:
         starts = [index for index, request in enumerate(window) if not request.branch.number]
-        firsts = {
-            Sequence.of(window[start], prefix): window[start : start + window[start].branch.total]
-            for start, prefix in zip(starts, find_prefixes([window[start] for start in starts]), strict=True)
-        }
+        firsts = {}
+        for start, shared in zip(starts, find_prefixes([window[start] for start in starts]), strict=True):
+            prefix = self.scheduler.prefix_cache.continued(window[start], shared) if goes_first else shared
+            firsts[Sequence.of(window[start], prefix)] = window[start : start + window[start].branch.total]
         sequences = [one for first in in_queue_order(list(firsts)) for one in first.with_branches(firsts[first])]
         self._wants_logprobs |= any(
             one.output.params.logprobs_top is not None or one.output.branch.scored for one in firsts
         )
-        self.scheduler.waiting.extend(sequences)
-        self._sizer.add(sequences, self.scheduler.waiting)
+        if goes_first:
+            self.scheduler.waiting.extendleft(reversed(sequences))
+        else:
+            self.scheduler.waiting.extend(sequences)
+            self._sizer.add(sequences, self.scheduler.waiting)
+
+    def forget(self, row: int) -> None:
+        self.scheduler.prefix_cache.forget(row)
 
     def step(self) -> list[Completion]:
         """Launches a step, and returns the requests that ended in the previous one. On a CPU, also in this one."""

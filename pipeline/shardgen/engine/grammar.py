@@ -12,9 +12,9 @@ import llguidance.hf
 import referencing
 from llguidance import LLMatcher
 
-from shardgen.engine.json_schemas import closed, unwrapped
 from shardgen.errors import one_line
 from shardgen.models.loading import LoadedModel
+from shardgen.types.json_schemas import closed, unwrapped
 
 # One fixed layout: free white space lets a model pad its answer for ever.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -36,6 +36,7 @@ class PaddedEngine:
         self._loaded, self._limits, self._emit = loaded, limits, emit
         self._splitter = BatchSplitter("generate", limits.batch_size, emit, lambda _: recover(loaded.model.device))
         self._waiting: deque[PreparedRequest] = deque()
+        self._first: list[PreparedRequest] = []  # gathered while a group runs, so that they form groups too
         self._kernels = Kernels()  # plain torch, as this engine has to work where the fast kernels do not
         self._coroutine: Any = None  # true while a group is running
         self._running: dict[int, SequenceOutput] = {}  # by index in the group
@@ -44,15 +45,23 @@ class PaddedEngine:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._waiting or self._coroutine)  # no request can join a running group, so none is needed yet
+        return bool(
+            self._waiting or self._first or self._coroutine
+        )  # no request can join a running group, so none is needed yet
 
     busy = has_waiting
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
         return [MediaPlaceholder(0, request.length, digest([*request.media.values(), *request.per_token.values()]))]
 
-    def add(self, window: Sequence[PreparedRequest]) -> None:
-        self._waiting.extend(in_plan_order(window))
+    def add(self, window: Sequence[PreparedRequest], goes_first: bool = False) -> None:
+        if goes_first:
+            self._first += window
+        else:
+            self._waiting.extend(in_plan_order(window))
+
+    def forget(self, row: int) -> None:
+        """It keeps nothing between groups."""
 
     def step(self) -> list[Completion]:
         """`model.generate` has a loop of its own. It runs as a coroutine, which is suspended after each token."""
@@ -72,9 +81,11 @@ class PaddedEngine:
         if self._coroutine:
             self._coroutine.throw()
         self._waiting.clear()
-        self._running, self._returned = {}, set()
+        self._first, self._running, self._returned = [], {}, set()
 
     def _run_group(self) -> list[Completion]:
+        self._waiting.extendleft(reversed(in_plan_order(self._first)))
+        self._first = []
         group = next_group(self._waiting, self._limits, self._splitter.limit.rows)
         for _ in group:
             self._waiting.popleft()

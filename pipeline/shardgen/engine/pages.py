@@ -146,6 +146,17 @@ class Allocator:
         if table.slot != SCRATCH:
             (self.free_slots if table.slot < self.rows else self.free_prefix_slots).append(table.slot)
 
+    def park(self, table: BlockTable) -> BlockTable:
+        """Releases a sequence's table, and returns one without a slot that has its pages. Not with recurrent state."""
+        parked = BlockTable(SCRATCH, table.pages, [0] * len(self.pools), table.first_held)
+        table.pages = [[] for _ in self.pools]
+        self.release(table)
+        return parked
+
+    def still_holds(self, table: BlockTable, tokens: int) -> bool:
+        """Whether a sliding window has left it the pages to go on from its first `tokens`."""
+        return all(held <= pool.first_page(tokens + 1) for held, pool in zip(table.first_held, self.pools, strict=True))
+
     def take_update(self) -> CacheUpdate:
         update, self._update = self._update, CacheUpdate()
         for (table, pool), first in self._changed.items():

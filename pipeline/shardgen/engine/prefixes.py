@@ -76,6 +76,14 @@ def fork_prefix(request: PreparedRequest, parent: Prefix | None) -> Prefix | Non
     return Prefix(_key(identity(request)[:length]), length, request.branch.total, request.length, parent)
 
 
+def prefix_in_common(request: PreparedRequest, tokens: NDArray[Any]) -> Prefix:
+    """Its longest prefix that an earlier sequence has computed. `tokens` are that one's, as `identity` gives them."""
+    own = identity(request)[: _shareable(request)]
+    length = _common_length(own, tokens)
+    length = min([length, *(start for start, stop, _ in request.placeholders if start < length < stop)])
+    return Prefix(_key(own[:length]), length, 1, request.length)
+
+
 def _key(tokens: NDArray[Any]) -> bytes:
     return hashlib.blake2b(tokens.tobytes(), digest_size=16).digest()
 

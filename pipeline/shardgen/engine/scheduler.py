@@ -148,7 +148,7 @@ class Scheduler:
             self._starts[decodes.slots] += 1
             # The 2 are this step's input token and the token that it samples.
             for index in np.flatnonzero(decodes.starts + 2 >= self._max_lengths[decodes.slots]).tolist():
-                self.release(step.decodes[index])
+                self.release(step.decodes[index], has_ended=True)
         for sequence, chunk in step.prefills.items():
             sequence.prefilled = chunk.start + len(chunk.tokens)
             self.prefix_cache.keep(sequence, self.running[sequence])
@@ -176,10 +176,14 @@ class Scheduler:
         # Retries go first, so that a second failure spoils as little as can be.
         self.waiting = deque(sorted(self.waiting, key=lambda sequence: sequence not in self.retries))
 
-    def release(self, sequence: Sequence) -> None:
-        """Frees a sequence's pages and slot, if it has any."""
+    def release(self, sequence: Sequence, has_ended: bool = False) -> None:
+        """Frees a sequence's pages and slot, if it has any. Its row's later requests may keep the pages."""
         if table := self.running.pop(sequence, None):
-            self.allocator.release(table)
+            if has_ended and sequence.row:
+                computed = int(self._starts[table.slot]) if sequence in self.decoding else sequence.prefilled
+                self.prefix_cache.keep_ended(sequence, table, computed)
+            else:
+                self.allocator.release(table)
             self.prefix_cache.drop_claim(sequence)
             self.prefilling.pop(sequence, None)
             self.decoding.pop(sequence, None)
@@ -187,7 +191,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         self.retries.pop(sequence, None)
         if sequence in self.running:
-            self.release(sequence)
+            self.release(sequence, has_ended=sequence.output.has_ended)
         elif not sequence.prefilled and sequence in self.waiting:  # preempted while its last token was on the device
             self.waiting.remove(sequence)
 
@@ -267,7 +271,7 @@ class Scheduler:
 
     def _start_decoding(self, sequence: Sequence) -> None:
         if sequence.max_new_tokens == 1:
-            return self.release(sequence)
+            return self.release(sequence, has_ended=True)
         del self.prefilling[sequence]
         slot = self.decoding[sequence] = self.running[sequence].slot
         self._starts[slot], self._max_lengths[slot] = sequence.prefilled, len(sequence.prompt) + sequence.output_limit

@@ -3,9 +3,10 @@
 from array import array
 from collections import abc
 from dataclasses import dataclass
+from typing import Any
 
 from shardgen.engine.output import SequenceOutput
-from shardgen.engine.prefixes import Prefix, fork_prefix
+from shardgen.engine.prefixes import Prefix, fork_prefix, identity
 from shardgen.types.prepared import EmbeddedMedia, PreparedRequest
 
 
@@ -26,6 +27,7 @@ class Sequence:
     shared_length: int = 0  # of those, how many lie in the pages of a cached prefix
     reused_tokens: int = 0  # of those, how many another sequence computed
     max_chunk: int | None = None  # set when a longer chunk has run out of memory alone
+    row: tuple[int, Any] | None = None  # if its cache is to be kept: `PreparedRequest.row`, and its prompt's `identity`
 
     @classmethod
     def of(cls, request: PreparedRequest, prefix: Prefix | None = None) -> "Sequence":
@@ -33,7 +35,10 @@ class Sequence:
         prompt, limit = request.token_array, request.max_new_tokens
         if request.branch.scored:
             prompt, limit = prompt + array("i", request.branch.tokens), 1
-        return cls(request.key, request.kind, prompt, limit, output, unembedded, prefix.chain() if prefix else [])
+        sequence = cls(request.key, request.kind, prompt, limit, output, unembedded, prefix.chain() if prefix else [])
+        if request.row is not None and not request.branch.number and (request.placeholders or not request.media):
+            sequence.row = request.row, identity(request)
+        return sequence
 
     def with_branches(self, requests: abc.Sequence[PreparedRequest]) -> list["Sequence"]:
         """Returns a sequence for each of a request's branches, of which this is the first."""

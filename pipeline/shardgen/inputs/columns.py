@@ -7,11 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardgen.errors import BadJobError, one_line, suggestion
+from shardgen.errors import BadJobError, one_line, suggestion, two_readings
 from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
 from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, ScanOptions, is_reserved
-from shardgen.inputs.template import BRACES_HINT, Template
+from shardgen.inputs.steps import StepGraph
+from shardgen.inputs.template import BRACES_HINT
 from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES
 from shardgen.migration import Rules
 from shardgen.types.fields import flag
@@ -35,7 +36,7 @@ class Columns:
     id: str
     fields: dict[str, str]  # a Request's field -> the column that fills it
     named: dict[str, str]  # a column that the user asked for -> the setting that did
-    templates: dict[str, Template]  # by the ask's name. That of --prompt-template is ""
+    graph: StepGraph
     has_default_prompt: bool
     renamed: dict[str, str]  # those of `fields` that a flag has set
     skip_existing: str | None = None
@@ -56,42 +57,41 @@ class Columns:
         `settings` are a job's, or those that an output folder has stored.
         """
         renamed = {field: name for field, setting in RENAMING.items() if (name := settings.get(setting))}
+        graph = StepGraph(settings, rules.has_steps)
         given = json.loads(stored) if isinstance(stored := settings.get("ask"), str) else stored or {}
-        templates = {
-            name: Template.literal(ask["prompt"])
-            if "prompt" in ask
-            else Template(ask["prompt_template"], f"ask {name}")
-            for name, ask in given.items()
-        }
-        if text := settings.get("prompt_template"):
-            templates[""] = Template(text)
         others = dict(modality.columns for modality in MODALITIES.values()) | {"prompt": "messages"}
         ignored = settings.get("ignore_column") or ()
-        taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if templates else [])}
+        taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if graph.has_templates else [])}
         taken |= {"video_start", "video_end"} if "segment" in renamed else set()
-        named = {name: "ask" if ask else "prompt_template" for ask, one in templates.items() for name in one.columns}
+        named = dict(graph.named)
         named |= {settings[setting]: setting for setting in ("id_column", *RENAMING.values()) if settings.get(setting)}
         fields = {field: field for field in USUAL if field not in taken} | renamed
         id, has_prompt = settings["id_column"] or "id", bool(settings["prompt"])
         return cls(
-            *(id, fields, named, templates, has_prompt, renamed),
+            *(id, fields, named, graph, has_prompt, renamed),
             skip_existing=settings.get("skip_existing"),
             encoding=settings.get("encoding"),
             ignored=ignored,
             has_default_system=bool(settings.get("system")),
-            samples=any(one.get("temperature") for one in (settings, *given.values())),
+            samples=bool(settings.get("prompt_pool"))
+            or any(one.get("temperature") for one in (settings, *given.values())),
             rules=rules,
             ignored_options=settings.get("ignore_option") or (),
         )
 
     @property
     def in_templates(self) -> list[str]:
-        return list(dict.fromkeys(name for template in self.templates.values() for name in template.columns))
+        return list(self.graph.in_templates)
+
+    @property
+    def has_templates(self) -> bool:
+        """Whether templates make every prompt."""
+        return self.graph.has_templates
 
     @property
     def optional(self) -> list[str]:
-        """The templates' columns that a row may lack."""
-        return [name for name in self.in_templates if not any(name in one.required for one in self.templates.values())]
+        """The columns of templates and expressions that a row may lack."""
+        return [name for name in self.graph.named if not self.graph.in_templates.get(name)]
 
     @property
     def media_members(self) -> dict[str, str]:
@@ -111,12 +111,12 @@ class Columns:
             self.rules,
         )
         finds_media = not self.media_members and set(self.ignored).isdisjoint(IMG2DATASET_FORMATS)
-        return ReadOptions(scan, self.in_templates, cache, finds_media)
+        return ReadOptions(scan, list(self.graph.named), cache, finds_media)
 
     def for_schema(self, schema: pa.Schema) -> "Columns":
         """Where a table has nothing else to ask, its conversations are its messages. Templates keep their media."""
         wants_media = (
-            self.templates and self.rules.finds_more_media and not self.present(schema, "messages", *MEDIA_FIELDS)
+            self.has_templates and self.rules.finds_more_media and not self.present(schema, "messages", *MEDIA_FIELDS)
         )
         if (has_prompts(self, schema) and not wants_media) or "messages" not in self.fields:
             return self
@@ -147,8 +147,8 @@ class Columns:
         return [name for name in names if name != "videos" or not pa.types.is_primitive(schema.field(name).type)]
 
     def used(self, schema: pa.Schema) -> list[str]:
-        """The columns that go into a request."""
-        in_templates = [name for name in self.in_templates if name in schema.names]
+        """The columns that go into a request, or decide about it."""
+        in_templates = [name for name in self.graph.named if name in schema.names]
         return list(dict.fromkeys([*self.present(schema, *self.fields), *in_templates]))
 
 
@@ -178,14 +178,25 @@ def check_table_columns(columns: Columns, schema: pa.Schema) -> None:
 
 
 def _require_named(columns: Columns, existing: Collection[str]) -> None:
+    for name in columns.graph.answer_names.intersection(existing).difference(columns.ignored):
+        raise two_readings(
+            f"{name} is both a column of the input and an answer of this job",
+            ("To use the answer", f"add --ignore-column {name}"),
+            ("To use the column", "give the ask another name"),
+        )
     for name, setting in columns.named.items():
         if name not in existing:
-            hint = suggestion(name, existing) or (f"; {BRACES_HINT}" if name in columns.in_templates else "")
+            answers = [f"generated_{ask}" for ask in columns.graph.steps if ask]
+            if name in answers:
+                raise BadJobError(f"an ask uses its own answer, {name}, which is a cycle")
+            hint = suggestion(name, [*existing, *answers]) or (
+                f"; {BRACES_HINT}" if name in columns.in_templates else ""
+            )
             raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
 
 
 def has_prompts(columns: Columns, schema: pa.Schema) -> bool:
-    return bool(columns.has_default_prompt or columns.templates or columns.present(schema, "prompt", "messages"))
+    return bool(columns.has_default_prompt or columns.has_templates or columns.present(schema, "prompt", "messages"))
 
 
 def _no_prompts(subject: str, columns: Columns, schema: pa.Schema) -> BadJobError:

@@ -123,7 +123,7 @@ class FormatChoice:
     def _can_apply(self, form: str, files: list[FoundFile]) -> bool:
         columns = self._columns
         if form in (MEDIA, TARS):
-            has_prompt = columns.has_default_prompt or bool(columns.templates) or "prompt" in columns.renamed
+            has_prompt = columns.has_default_prompt or bool(columns.has_templates) or "prompt" in columns.renamed
             needs_columns = columns.named.keys() - {*columns.optional, columns.id}
             return has_prompt and (form == TARS or self._search.has_sidecars or not needs_columns)
         opened = self._some(files)

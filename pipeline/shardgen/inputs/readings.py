@@ -182,7 +182,7 @@ class _Table:
 
     def check_prompts(self) -> None:
         columns, say = self.columns, self.say
-        if columns.templates:
+        if columns.has_templates:
             return
         asked = [name for name in columns.present(self.schema, "prompt", "messages") if _cells(self.rows, name)]
         for name in asked if columns.has_default_prompt and "prompt" not in columns.renamed else ():
@@ -255,7 +255,9 @@ class _Table:
     def check_names(self) -> None:
         # A template or a prompt column says what the text of a request is.
         known = (
-            REQUEST_NAMES if self.columns.templates or "prompt" in self.columns.renamed else REQUEST_NAMES | TEXT_NAMES
+            REQUEST_NAMES
+            if self.columns.has_templates or "prompt" in self.columns.renamed
+            else REQUEST_NAMES | TEXT_NAMES
         )
         for name in self._unused():
             if (ours := known.get(folded(name))) is not None and _cells(self.rows, name):
@@ -284,7 +286,7 @@ class _Table:
         """`with_text` adds the id and the templates' columns, which the model gets only as text, if at all."""
         columns = self.columns
         used = [*columns.present(self.schema, *columns.fields), *columns.ignored]
-        used += [] if with_text else [columns.id, *columns.in_templates]
+        used += [] if with_text else [columns.id, *columns.graph.named]
         return [name for name in self.schema.names if name not in used and not is_reserved(name)]
 
     def _is_left_out(self, name: str, row: Cells, media: Media) -> bool:
@@ -292,7 +294,7 @@ class _Table:
         columns, media_columns = self.columns, self.columns.present(self.schema, *MEDIA_FIELDS)
         shown = [one for column in columns.present(self.schema, "messages") if (one := media_in(row.get(column)))]
         shown += [media_in(row[column]) or Media("") for column in media_columns if has_value(row.get(column))]
-        is_text = name == columns.id or name in columns.in_templates
+        is_text = name == columns.id or name in columns.graph.named
         if not shown:
             is_asked = not media_columns or any(map(row.get, columns.present(self.schema, "prompt", "messages")))
             return is_asked and (not is_text or (bool(media.kind) and self._is_here(media)))

@@ -13,13 +13,12 @@ import pyarrow as pa
 
 from shardgen.errors import InvalidRowError, row_guard
 from shardgen.inputs.columns import Columns
-from shardgen.inputs.content import Content, as_text, parse_content
+from shardgen.inputs.content import Content, parse_content
 from shardgen.inputs.conversations import as_question
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.readers.base import BODY, CAUSE, ENDPOINT, FOLDER, OPTIONS, PROBLEM, is_reserved
 from shardgen.inputs.readers.openai import as_the_endpoint_takes_it, options_asked
 from shardgen.inputs.segments import segment_times
-from shardgen.inputs.template import Template
 from shardgen.media.modalities import MEDIA_FIELDS
 from shardgen.types.answer import Answers, Failure
 from shardgen.types.cells import has_value, is_missing
@@ -27,6 +26,7 @@ from shardgen.types.media import InputFolder, MediaRef
 from shardgen.types.params import MAX_TOKENS, REQUEST_OPTIONS
 
 OPTION_FIELDS = {*REQUEST_OPTIONS, "continue_final_message", "is_completion"}
+NO_COLUMNS = pa.schema([])
 
 
 @dataclass(slots=True)
@@ -34,7 +34,8 @@ class Row:
     key: int  # comes back with its answers
     content: Content | Failure
     options: Mapping[str, Any] = field(default_factory=dict)  # its own generation settings, as `resolve` takes them
-    prompts: Mapping[str, str | Failure] = field(default_factory=dict)  # the filled templates, by their asks' names
+    values: Mapping[str, Any] = field(default_factory=dict)  # the cells that templates and expressions name
+    schema: pa.Schema = NO_COLUMNS  # of those
     id: Any = None  # fixes its random draws
     earlier: Answers = field(default_factory=dict)  # in a retry
     held_bytes: int = 0  # what the caller keeps until the row has its answers
@@ -44,9 +45,7 @@ class Row:
         return self.content.media if isinstance(self.content, Content) else []
 
 
-def row_of(
-    key: int, cells: Mapping[str, Any], ignored: Collection[str] = (), prompts: Mapping[str, str | Failure] = {}
-) -> Row:
+def row_of(key: int, cells: Mapping[str, Any], ignored: Collection[str] = (), only_media: bool = False) -> Row:
     """`cells` are by the field names of a `Request`. `ignored` is --ignore-option."""
     try:
         with row_guard("bad_value", "the row cannot be read as a request"):
@@ -56,7 +55,7 @@ def row_of(
                 options.pop("continue_final_message", None)
             if not is_missing(limit := cells.get("max_new_tokens")):
                 options["max_new_tokens"] = _token_limit(limit)
-            return Row(key, parse_content(cells, ignored, only_media=bool(prompts)), options, prompts, cells.get("id"))
+            return Row(key, parse_content(cells, ignored, only_media), options, id=cells.get("id"))
     except InvalidRowError as error:
         return Row(key, Failure.of(error))
 
@@ -70,13 +69,17 @@ class RowMaker:
         self._media_columns = columns.present(schema, *MEDIA_FIELDS)
 
     def __call__(self, key: int, read_values: Callable[[], Mapping[str, Any]]) -> Row:
+        columns, named = self._columns, dict[str, Any]()
         try:
             with row_guard("bad_value", "the row cannot be read"):
-                cells = self._cells(values := read_values())
-                prompts = {name: self._prompt(template, values) for name, template in self._columns.templates.items()}
+                values = read_values()
+                if not values.get(PROBLEM):  # --where may skip a row that could not be asked
+                    named = {name: values.get(name) for name in columns.graph.named}
+                row = row_of(key, self._cells(values), columns.ignored_options, columns.has_templates)
         except InvalidRowError as error:
-            return Row(key, Failure.of(error))
-        return row_of(key, cells, self._columns.ignored_options, prompts)
+            row = Row(key, Failure.of(error))
+        row.values, row.schema = named, self._schema
+        return row
 
     def _cells(self, values: Mapping[str, Any]) -> dict[str, Any]:
         columns = self._columns
@@ -101,7 +104,7 @@ class RowMaker:
             raise InvalidRowError("missing_value", problem)
         if values.get(OPTIONS):
             cells |= self._line_options(values)
-        if columns.templates:  # they replace the text that these would go on from
+        if columns.has_templates:  # they replace the text that these would go on from
             cells |= {"continue_final_message": None, "is_completion": None}
         folder = values.get(FOLDER) or self._folder
         cells["folder"] = folder if columns.roots is None else InputFolder(folder, columns.roots)
@@ -120,14 +123,6 @@ class RowMaker:
                 )
             del options[name]
         return options
-
-    def _prompt(self, template: Template, values: Mapping[str, Any]) -> str | Failure:
-        try:
-            return as_text(template.fill(values, self._schema), "prompt")
-        except UnicodeError:
-            return Failure("bad_value", "a value for the template is not valid UTF-8")
-        except InvalidRowError as error:
-            return Failure.of(error)
 
 
 def rows_in(

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.inputs.expressions import Label
 from shardgen.inputs.readers.base import LABELS
-from shardgen.types.conversation import FilledTemplate
+from shardgen.types.conversation import AnswerText, FilledTemplate
 
 BRACES_HINT = "write {{ and }} for braces that are text"
 
@@ -38,7 +39,7 @@ class Template:
         pieces = self._texts[:1]
         for slot, text in zip(self._slots, self._texts[1:], strict=True):
             name = slot.removesuffix("?")
-            value = _as_text(_as_meant(row[name], schema.field(name))) if name in row else ""
+            value = as_slot(as_meant(row.get(name), schema, name))
             if name == slot and not value.strip():
                 raise InvalidRowError(
                     "missing_value", f"the row has no {name} for the template; write {{{name}?}} to allow that"
@@ -49,21 +50,30 @@ class Template:
         return filled
 
 
-def _as_meant(value: Any, field: pa.Field) -> Any:
-    if isinstance(value, int) and field.metadata and LABELS in field.metadata:
-        names = _labels(field.metadata[LABELS])
-        return names[value] if 0 <= value < len(names) else None
-    if isinstance(value, float) and value == value:  # pandas turns whole numbers with a gap into floats
-        return str(np.float32(value) if field.type == pa.float32() else value).removesuffix(".0")
-    return value
+def as_meant(value: Any, schema: pa.Schema, name: str) -> Any:
+    """A cell as its writer meant it: a class by its name, and a float32 with the digits that it was given."""
+    if not isinstance(value, int | float) or (index := schema.get_field_index(name)) < 0:
+        return value
+    field = schema.field(index)
+    if isinstance(value, float):
+        return None if value != value else float(str(np.float32(value))) if field.type == pa.float32() else value
+    if not (field.metadata and LABELS in field.metadata):
+        return value
+    if not 0 <= value < len(names := _labels(field.metadata[LABELS])):
+        return None
+    label = Label(names[value])
+    label.number = value
+    return label
 
 
 _labels = lru_cache(maxsize=8)(json.loads)
 
 
-def _as_text(value: Any) -> str:
+def as_slot(value: Any) -> str:
     if value is None or value != value:  # pandas writes a missing number as NaN
         return ""
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=_as_text)
-    return value.decode() if isinstance(value, bytes) else str(value)
+        return json.dumps(value, ensure_ascii=False, default=as_slot)
+    if isinstance(value, float):  # pandas turns whole numbers with a gap into floats
+        return str(value).removesuffix(".0")
+    return value if isinstance(value, AnswerText) else value.decode() if isinstance(value, bytes) else str(value)

@@ -44,7 +44,7 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
-        self._seeds = Seeds(work) if work.rows_sample or work.columns.samples else None
+        self._seeds = Seeds(work) if work.rows_sample or work.columns.samples or work.columns.graph.may_redraw else None
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -137,7 +137,7 @@ class TaskReader:
                 if old := retried.get(first + index):
                     row.earlier = old.answers(list(work.precedence.defaults))
                 if crash := self._suspects.confirmed.get((shard.number, first + index)):
-                    row.content = Failure("crash", crash)
+                    row.content, row.values = Failure("crash", crash), {}
                 elif not old:
                     self._early_stop.watch(row.key)
                 if index in unfit and not crash:

@@ -28,6 +28,7 @@ from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.precedence import overridden_options
 from shardgen.settings import MEDIA_SHARD_ROWS
 from shardgen.stores.location import Location, map_requests
+from shardgen.types.answer import DONE
 from shardgen.types.fields import flag
 
 # Finished inputs that only have a new time are compared up to this much at the start, and the rest after the work.
@@ -255,7 +256,7 @@ def _is_finished(
         and is_verified(
             metadata := state.published.metadata, file.entry.stamp, existing.manifest.files[source].exact_rows, cache
         )
-        and not (run.spec.retry_failed and metadata.counts.get("ok", 0) < metadata.rows)
+        and not (run.spec.retry_failed and sum(metadata.counts.get(status, 0) for status in DONE) < metadata.rows)
         for state in states
     )
 

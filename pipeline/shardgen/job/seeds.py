@@ -55,7 +55,7 @@ class Seeds:
         if columns.id not in file.schema.names or not file.rows:
             return
         in_templates = [name for name in columns.in_templates if name in file.schema.names]
-        texts = in_templates if columns.templates else columns.present(file.schema, "prompt", "messages")
+        texts = in_templates if columns.has_templates else columns.present(file.schema, "prompt", "messages")
         names = list(dict.fromkeys([columns.id, *texts]))
         for first, batch in file.batches([name for name in names if name not in file.partition]):
             for row, (id, *asked) in enumerate(

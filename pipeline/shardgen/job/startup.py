@@ -112,7 +112,7 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
     check_token_limit(loaded.context_length, work)
     agree = partial(work.output.first_value, "kernels")
     hooks = RuntimeHooks(run.stores, run.in_flight, run.worker.workers_per_machine, run.is_supervised, agree)
-    llm = LLM(loaded, spec, work.precedence.defaults.values(), run.emit, hooks)
+    llm = LLM(loaded, spec, work.precedence.expected, run.emit, hooks)
     warn_of_settings(spec, llm.preparation.preparer, llm.built.facts["engine"], run.emit, work.rows_sample)
     if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is
         gc.freeze()

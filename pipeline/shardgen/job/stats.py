@@ -7,7 +7,7 @@ from typing import Any
 from shardgen.causes import CauseCounts
 from shardgen.errors import RowsFailedError, counted
 from shardgen.outputs.answers import RowResult
-from shardgen.types.answer import FAILED, STATUSES
+from shardgen.types.answer import DONE, FAILED, STATUSES
 from shardgen.types.events import SAVINGS, Emit
 
 MANY_TRUNCATED_SHARE = 0.1
@@ -66,7 +66,7 @@ class JobStats:
     def check_results(self, emit: Emit) -> None:
         """At the end of a job: warns of many truncated rows, and raises if too many failed."""
         counts = self.counts
-        rows, truncated = sum(counts.values()), counts["truncated"]
+        rows, truncated = sum(counts.values()) - counts["skipped"], counts["truncated"]
         if truncated > MANY_TRUNCATED_SHARE * rows:
             message = (
                 f"{truncated} of {rows} rows were cut off at their token limit. To redo them, run again with "
@@ -84,7 +84,7 @@ class JobStats:
             problem = f"{failed} of {rows} rows failed, more than --max-failed {self._max_failed} allows."
             raise RowsFailedError(problem + commonest_cause(self.causes))
         if self._strict and counts["ok"] < rows:
-            listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count and status != "ok")
+            listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count and status not in DONE)
             raise RowsFailedError(f"--strict wants every row ok, and of {rows} there are {listed}")
 
 

@@ -133,7 +133,8 @@ class Work:
         given_limit = spec.max_new_tokens if "max_new_tokens" in spec.model_fields_set else 0
         retry_limit = max(given_limit, self.record.settings["max_new_tokens"]) if retry else 0
         crashed = {number for crash in self.crashes for number in crash.rounds}
-        self.round = choose_round([state for state, _ in wanted], retry_limit, crashed, bool(spec.ask))
+        has_steps = bool(spec.ask) or self.columns.graph.may_redraw
+        self.round = choose_round([state for state, _ in wanted], retry_limit, crashed, has_steps)
         if spec.worker_count > 1:
             owners = assign(self.manifest.shards, self.manifest.borders, spec.worker_count)
             wanted = [(state, rows) for state, rows in wanted if owners[state.shard.number] == spec.worker_index]

@@ -17,8 +17,8 @@ from shardgen.job.tasks import Work
 from shardgen.job.writer import OutputWriter
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.run_records import write_crash_record
-from shardgen.programs.asks import AskEach
 from shardgen.programs.driver import Finished, Pause, drive
+from shardgen.programs.steps import StepProgram
 
 if TYPE_CHECKING:
     from shardgen.llm.llm import LLM
@@ -59,7 +59,7 @@ class Worker:
         self._progress.start_timing(self._llm)
         early_stop = EarlyStop(work, self._run.spec.max_failed)
         writer = OutputWriter(self._run, work, early_stop, self._note_saved)
-        llm, program = self._llm, AskEach(work.precedence, self._llm.takes_media)
+        llm, program = self._llm, StepProgram(work.columns.graph, work.precedence, self._llm.takes_media)
 
         def answered(rows: Iterable[Row | Pause]) -> closing[abc.Generator[Finished, None, None]]:
             return closing(drive(llm.open(), program, rows, self._run.cancellation.check))

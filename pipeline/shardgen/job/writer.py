@@ -34,8 +34,9 @@ from shardgen.outputs.results import (
 )
 from shardgen.outputs.state import cache_metadata
 from shardgen.programs.driver import Finished
+from shardgen.programs.steps import after_retrying
 from shardgen.stores.location import Location
-from shardgen.types.answer import FAILED, Verdict, after_retry, verdict_of
+from shardgen.types.answer import FAILED, Verdict, verdict_of
 from shardgen.types.media import FileRead
 
 # While a store is slow, the model waits once this many results have piled up.
@@ -192,9 +193,7 @@ class OutputWriter:
             self._run.send(RowFailed(verdict.cause, verdict.error or ""))
             self._run.emit("row_failed", "warning", shard=number, **place, **verdict._asdict())
         if old := batch.retried.get(row):
-            answers = {
-                name: after_retry(earlier, answers[name]) for name, earlier in old.answers(list(answers)).items()
-            }
+            answers = after_retrying(self._work.columns.graph, old.answers(list(answers)), answers)
         sidecars = [FileRead(*read) for read in json.loads(values[READS][index].as_py())] if READS in values else ()
         result = RowResult.of(answers, finished.spent, sidecars, self._run.spec.token_ids)
         batch.results[row] = batch.shard.unsaved[row] = result

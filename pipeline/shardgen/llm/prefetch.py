@@ -208,7 +208,7 @@ class Prefetcher:
 
 
 def has_media(submission: Submission) -> bool:
-    return any(request.tensors is not None or request.conversation.media() for request in submission.requests)
+    return any(request.tensors is not None or request.media for request in submission.requests)
 
 
 def _use_one_core() -> None:

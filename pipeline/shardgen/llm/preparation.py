@@ -14,7 +14,7 @@ from shardgen.caches import Cache
 from shardgen.engine.choices import Choices
 from shardgen.engine.output import PROMPT_TAIL
 from shardgen.engine.output_processor import thinking_markers
-from shardgen.errors import BadJobError, InvalidRowError, unfit_options
+from shardgen.errors import BadJobError, InvalidRowError, row_guard, unfit_options
 from shardgen.fetch.links import Link
 from shardgen.media.opening import RowMedia
 from shardgen.models.loading import LoadedModel
@@ -24,7 +24,7 @@ from shardgen.prepare.template_options import check_template_options
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.answer import Failure
-from shardgen.types.params import GenerationParams, RequestParams
+from shardgen.types.params import CHECKS, GenerationParams, RequestParams
 from shardgen.types.prepared import PreparedRequest, SamplingParams
 from shardgen.types.request import GenerationRequest
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 CACHED_PARAMS, CACHED_SAMPLINGS = 4096, 256
 SAMPLER_FIELDS = [field.name for field in fields(SamplingParams) if field.name in GenerationParams.model_fields]
 # These act only on the prompt or the limit. Requests that differ in nothing else are sampled as one group.
-NOT_FOR_SAMPLER = {"prompt", "max_new_tokens", "required_tokens"}
+NOT_FOR_SAMPLER = {"prompt", "examples", "max_new_tokens", "required_tokens", *GenerationParams.in_group(CHECKS)}
 
 Tokenize = Callable[[Sequence[GenerationRequest], RowMedia], list[PreparedRequest | Failure]]
 
@@ -57,11 +57,11 @@ class Preparation:
     def links(self, requests: Sequence[GenerationRequest]) -> list[Link]:
         """What has to be downloaded for them. Nothing for a request that is going to be refused."""
         links = []
-        for conversation in (request.conversation for request in requests):
-            folders = (os.fspath(ref.folder) for ref in conversation.media())
+        for request in requests:
+            folders = (os.fspath(ref.folder) for ref in request.media)
             if self.settings.allow_host or any(folder.startswith("http") for folder in folders):
                 with suppress(InvalidRowError):
-                    links += self.preparer.visuals.links(conversation)
+                    links += self.preparer.visuals.links(request)
         return list(dict.fromkeys(links))
 
     def prepare(
@@ -70,10 +70,19 @@ class Preparation:
         """Each gets a key that no other has. `tokenize` stands in for `Preparer.outcomes`."""
         outcomes: dict[int, PreparedRequest | Failure] = {}
         fit: dict[int, tuple[GenerationRequest, SamplingParams]] = {}
+        measured = None  # a row's conditions are all about the same media
         for index, request in enumerate(requests):
             try:
+                if condition := request.condition:
+                    with row_guard("media_undecodable", "its media cannot be measured"):
+                        measured = measured or self.preparer.visuals.measure(condition.media, row)
+                    if failure := condition.decide(*measured):
+                        outcomes[index] = failure
+                        continue
                 params, sampling = self._compiled(request.params)
-                fit[index] = request._replace(params=params), sampling
+                fit[index] = request._replace(params=params, condition=None), sampling
+            except InvalidRowError as error:
+                outcomes[index] = Failure.of(error)
             except BadJobError as error:
                 outcomes[index] = Failure.of(unfit_options(error))
         tokenized = (tokenize or self.preparer.outcomes)([request for request, _ in fit.values()], row)

@@ -14,10 +14,16 @@ def warn_of_settings(
     asks = list(settings.params_by_ask.values())
     generating = [params for params in asks if not params.choice]
     reasons = {name: f"with the processor option {option}" for name, option in settings.replaced_limits.items()}
-    if not (rows_sample or any(params.temperature for params in generating)):
+    if not (rows_sample or any(params.temperature or params.may_redraw for params in generating)):
         reasons |= dict.fromkeys(settings.tagged("draws"), "without a --temperature above 0")
     if not generating:
-        reasons |= dict.fromkeys((*settings.in_group(SAMPLING), "max_new_tokens", "drafter"), "with --choice")
+        reasons |= dict.fromkeys(
+            (*settings.in_group(SAMPLING), "max_new_tokens", "drafter", "attempts"), "with --choice"
+        )
+    if getattr(settings, "prompt_pool", None):
+        reasons.pop("seed", None)
+    if not any(params.may_redraw for params in asks):
+        reasons["retry_temperature"] = "without --attempts above 1"
     if settings.drafter == "none":
         reasons["draft_tokens"] = "without a --drafter"
     if engine != "padded":

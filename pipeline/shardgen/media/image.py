@@ -6,7 +6,7 @@ import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import islice
 from typing import IO, Any
@@ -21,7 +21,7 @@ from shardgen.media.colours import mapped, needs_mapping, with_profile
 from shardgen.media.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.media.modality import Fit, Modality, Wanted
 from shardgen.media.opening import MediaPolicy, explain_unknown, open_media
-from shardgen.types.media import MediaRef
+from shardgen.types.media import MediaRef, MediaSize
 from shardgen.values import Range
 
 MAX_BYTES = 2**30
@@ -99,6 +99,18 @@ def pixels_of(ref: MediaRef, policy: MediaPolicy) -> int:
         return value.width * value.height
     with open_media(ref, policy, MAX_BYTES) as stream:
         return math.prod(_identify(stream).size)
+
+
+def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
+    with ExitStack() as stack:
+        is_open = isinstance(ref.data, Image.Image)
+        image = ref.data if is_open else _identify(stack.enter_context(open_media(ref, policy, MAX_BYTES)))
+        turn = None
+        # Pillow decodes a whole PNG to look for EXIF after its pixels, and has turned a TIFF's size already.
+        if image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info):
+            with suppress(Exception):
+                turn = image.getexif().get(ExifTags.Base.Orientation)
+        return MediaSize(*(image.size[::-1] if turn in (5, 6, 7, 8) else image.size))
 
 
 def fitted_size(width: float, height: float, most_pixels: float, multiple: int = 1) -> tuple[int, int]:
@@ -248,6 +260,7 @@ IMAGE = Modality(
     options={"max_pixels": Range(int, 1)},
     has_times=False,
     decode=decode,
+    measure=measure,
     preview=load_image,
     shape=lambda image: (1, image.height, image.width),
     padded=padded,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from shardgen.media.opening import MediaPolicy
-from shardgen.types.media import MediaRef
+from shardgen.types.media import MediaRef, MediaSize
 from shardgen.values import Range
 
 Size = tuple[int, int]
@@ -50,6 +50,7 @@ class Modality:
     has_times: bool  # whether a row may choose a stretch of it
     # The last argument is the number of pixels that the row has decoded before.
     decode: Callable[[MediaRef, MediaPolicy, Wanted, int], Any]
+    measure: Callable[[MediaRef, MediaPolicy], MediaSize]
     preview: Callable[[MediaRef, MediaPolicy], Image.Image]  # for the report
     shape: Callable[[Any], tuple[int, int, int]]  # of what was decoded: frames, height and width
     padded: Callable[[Any], Any]  # the same, made large enough for any processor

@@ -12,11 +12,11 @@ from PIL import Image
 
 from shardgen.errors import InvalidRowError
 from shardgen.media.colours import mapped, needs_mapping
-from shardgen.media.image import fitted_size, load_image, on_white, padded
+from shardgen.media.image import IMAGE, fitted_size, load_image, on_white, padded
 from shardgen.media.limits import MAX_PIXELS
 from shardgen.media.modality import Fit, Modality, Wanted
 from shardgen.media.opening import MediaPolicy, open_media
-from shardgen.types.media import MAX_FRAMES, MediaRef
+from shardgen.types.media import MAX_FRAMES, MediaRef, MediaSize
 from shardgen.values import Range
 
 if TYPE_CHECKING:
@@ -107,6 +107,22 @@ def decode(ref: MediaRef, policy: MediaPolicy, wanted: Wanted, pixels_before: in
         wanted.fit,
     )
     return load_video(ref, policy, sampling, pixels_before).filled_to(wanted.frame_multiple)
+
+
+def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
+    """A clip that is given as pictures has a duration only with its own `fps`."""
+    from shardgen.media.timeline import Timeline
+
+    options = ref.options
+    if ref.frames:
+        size = IMAGE.measure(ref.frames[0], policy)
+        return size._replace(duration=options.fps and len(ref.frames) / options.fps)
+    sampling = FrameSampling(1, 1, None, options.video_start, options.video_end)
+    is_segment = options.video_start is not None or options.video_end is not None
+    with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment)) as timeline:
+        first, length = timeline.first, sampling.stretch(timeline.duration, timeline.file_duration)
+        sides = round(first.width * timeline.pixel_aspect), first.height
+        return MediaSize(*(sides[::-1] if round(first.rotation / 90) % 2 else sides), float(length))
 
 
 def middle_frame(ref: MediaRef, policy: MediaPolicy) -> Image.Image:
@@ -235,6 +251,7 @@ VIDEO = Modality(
     },
     has_times=True,
     decode=decode,
+    measure=measure,
     preview=middle_frame,
     shape=lambda clip: clip.frames.shape[:3],
     padded=Clip.padded,

@@ -11,6 +11,7 @@ from shardgen.settings import TableSettings
 from shardgen.types.answer import FAILED, WORST_FIRST, Answer, Answers, Sample, Status, verdict_of
 from shardgen.types.media import FileRead
 from shardgen.types.params import GenerationParams
+from shardgen.types.parsed import as_type, parsed_answer, parsed_type
 
 TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
 # Every job has these. With asks they are the first ask's, but the status, cause and error are the worst one's.
@@ -33,6 +34,9 @@ OPTIONAL_TYPES = {
     "tokens": pa.list_(pa.string()),
     "token_logprobs": pa.list_(pa.float32()),
     "top_logprobs": pa.list_(pa.list_(TOP_LOGPROB)),
+    "attempts": pa.int32(),
+    "earlier_attempts": pa.list_(pa.struct(dict.fromkeys(("text", "status", "error"), pa.string()))),
+    "prompt_index": pa.int32(),
 }
 COLUMN_TYPES = USUAL_TYPES | OPTIONAL_TYPES
 ANSWER_COLUMNS = (*COLUMN_TYPES, "samples")
@@ -100,6 +104,8 @@ def answer_values(answer: Answer, token_ids: bool = True) -> dict[str, Any]:
     values = samples[0] | answer.verdict._asdict()
     values["generated_text"], values["samples"] = values.pop("text"), samples if len(samples) > 1 else None
     values.update(prompt_tokens=answer.prompt_tokens, choice_probs=answer.choice_probs, choice_mass=answer.choice_mass)
+    earlier = [{"text": one.text, "status": one.status, "error": one.error} for one in answer.earlier_attempts]
+    values.update(attempts=answer.attempts, earlier_attempts=earlier or None, prompt_index=answer.prompt_index)
     return values
 
 
@@ -114,7 +120,16 @@ def answer_fields(settings: TableSettings, line_options: Collection[str] = ()) -
 
 
 def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> dict[str, pa.Array]:
-    return {field.name: pa.array([result.values.get(field.name) for result in results], field.type) for field in fields}
+    return {field.name: pa.array(_column(results, field), field.type) for field in fields}
+
+
+def _column(results: Sequence[RowResult], field: pa.Field) -> list[Any]:
+    column, _, ask = field.name.partition("_")
+    if column != "parsed":
+        return [result.values.get(field.name) for result in results]
+    text, status = column_of("generated_text", ask), column_of("status", ask)
+    texts = (result.values[text] if result.values[status] == "ok" else None for result in results)
+    return [as_type(parsed_answer(text), field.type) for text in texts]
 
 
 def _answer_from(values: Mapping[str, Any]) -> Answer:
@@ -124,7 +139,9 @@ def _answer_from(values: Mapping[str, Any]) -> Answer:
         number = min(range(len(samples)), key=lambda number: WORST_FIRST.index(samples[number].status))
         error = values["error"] and values["error"].removeprefix(f"sample {number}: ")
         samples[number] = samples[number]._replace(cause=values["cause"], error=error)
-    return Answer(samples, values.get("prompt_tokens", 0), values.get("choice_probs"), values.get("choice_mass"))
+    others = {name: values[name] for name in Answer._fields[1:] if values.get(name) is not None}
+    others["earlier_attempts"] = [Sample(**one) for one in others.get("earlier_attempts", ())]
+    return Answer(samples, **others)
 
 
 def _extras(params: GenerationParams, settings: TableSettings) -> list[str]:
@@ -141,7 +158,13 @@ def _optional_fields(
     elif params.logprobs or "logprobs" in options:
         lists = ["tokens", "token_logprobs"]
     names = (["choice_probs", "choice_mass"] if params.choice else []) + (["logprob", *lists] if lists else [])
+    if params.may_redraw or any("redo" in ask for ask in settings.ask.values()):
+        names += ["attempts", "earlier_attempts"]
+    if settings.prompt_pool:
+        names.append("prompt_index")
     fields = [pa.field(name, COLUMN_TYPES[name]) for name in names]
+    if params.json_schema is not None:
+        fields.append(pa.field("parsed", parsed_type(params.json_schema)))
     if params.n > 1 or "n" in options:
         types = COLUMN_TYPES | {"text": pa.string()}
         members = {name: types[name] for name in (*FOR_EACH_SAMPLE, *_extras(params, settings), *lists)}

@@ -99,7 +99,7 @@ def settings_used(row: Row) -> set[str]:
     if isinstance(content := row.content, Failure):
         return set()
     uses = set() if content.system.strip() else {"system"}
-    if not (content.prompt.strip() or content.turns or row.prompts):
+    if not (content.prompt.strip() or content.turns):
         uses.add("prompt")
     if "max_new_tokens" not in row.options:
         uses.add("max_new_tokens")
@@ -174,8 +174,10 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
     settings["ignore_column"] = sorted(read.intersection(spec.ignore_column))
     settings["ignore_option"] = sorted(obeyed.intersection(spec.ignore_option))
     settings["logprobs"] = spec.logprobs_top is not None
-    if not any(params.temperature for params in (spec, *spec.params_by_ask.values())):
-        settings |= dict.fromkeys(JobSpec.tagged("draws"))
+    if not spec.draws:
+        settings |= dict.fromkeys(JobSpec.tagged("draws")) | ({"seed": spec.seed} if spec.prompt_pool else {})
+    if spec.examples:
+        settings["examples"] = f"sha256:{hashlib.sha256(json.dumps(spec.examples).encode()).hexdigest()[:32]}"
     if spec.json_schema is not None:  # as text, since the order of its properties is that of the answers'
         settings["json_schema"] = json.dumps(spec.json_schema)
     settings["ask"] = json.dumps(settings["ask"]) if spec.ask else None  # their order counts too

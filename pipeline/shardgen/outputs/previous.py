@@ -9,6 +9,7 @@ from shardgen.errors import BadJobError
 from shardgen.outputs.answers import RowResult
 from shardgen.outputs.results import FileMetadata, SavedFile, read_results
 from shardgen.outputs.state import ShardState
+from shardgen.types.answer import DONE
 
 
 class PreviousResult(NamedTuple):
@@ -47,7 +48,7 @@ class PreviousResults:
         if row in self._stale.get(new.saved.file.location, ()):
             return
         old = self._held.get(row)
-        if old is None or (old.result.status != "ok" and new.metadata.round > old.metadata.round):
+        if old is None or (old.result.status not in DONE and new.metadata.round > old.metadata.round):
             self._held[row] = new
 
 

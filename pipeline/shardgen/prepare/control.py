@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import AddedToken, normalizers
 
-from shardgen.types.conversation import Conversation, Turn
+from shardgen.types.conversation import AnswerText, Conversation, Turn
 
 MARK = "\ufdd0"  # a code point that Unicode keeps free for programs' own use
 # For a tokenizer that cannot drop the marks, or that would then arrive at the token by spelling it. This one stays.
@@ -49,8 +49,9 @@ class ControlTokens:
         """With every text in it passed through `shield`."""
         turns = []
         for turn in conversation.turns:
-            # Templates look for the thinking in an earlier answer, to leave it out.
-            texts = iter(self.shield(turn.texts, turn.role == "assistant"))
+            # Templates look for the thinking in an earlier answer, to leave it out. Ours has none.
+            is_given = turn.role == "assistant" and not any(isinstance(text, AnswerText) for text in turn.parts)
+            texts = iter(self.shield(turn.texts, is_given))
             parts = [next(texts) if isinstance(part, str) else part for part in turn.parts]
             turns.append(Turn(self._shielded_value(turn.role), parts, self._shielded_value(turn.extras)))
         return Conversation(turns, conversation.continues)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
 
 import torch
 
-from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, row_guard
+from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, row_guard
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.media.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
 from shardgen.media.modalities import MODALITIES
@@ -59,6 +59,11 @@ class Processed:
     media: Sequence[MediaRef] = ()
     visuals: Visuals | None = None
     first: tuple[PreparedRequest, Callable[[], list[int]]] | None = None  # with its tokens before the processor
+    may_load: bool = True
+
+
+class MediaNeededError(JobError):
+    """A follow-up cannot be made from what is at hand. It is no fault of its row."""
 
 
 class Preparer:
@@ -120,13 +125,13 @@ class Preparer:
         return choice_tokens(encode, lambda text: self._control.shield([text])[0], prompt, gap, params.choice or ())
 
     def outcomes(
-        self, requests: Sequence[GenerationRequest], row: RowMedia = NOTHING_READY
+        self, requests: Sequence[GenerationRequest], row: RowMedia = NOTHING_READY, processed: Processed | None = None
     ) -> list[PreparedRequest | Failure]:
         """For each request, it prepared or else why it cannot be. Neighbours with the same media share its tensors."""
-        outcomes, processed = list[PreparedRequest | Failure](), Processed()
+        outcomes, processed = list[PreparedRequest | Failure](), processed or Processed()
         for request in requests:
             if (media := request.conversation.media()) and media != processed.media:
-                processed = Processed(media)
+                processed = Processed(media, may_load=processed.may_load)
             try:
                 outcomes.append(self.prepare(request, row, processed))
             except InvalidRowError as error:
@@ -136,6 +141,14 @@ class Preparer:
                     raise
                 outcomes.append(Failure("out_of_memory", f"out of memory while decoding its media ({describe(error)})"))
         return outcomes
+
+    def at_hand(self, earlier: tuple[GenerationRequest, PreparedRequest] | None) -> Processed:
+        """With this, `outcomes` opens no media. It takes the earlier request's, or raises MediaNeededError."""
+        if not earlier:
+            return Processed(may_load=False)
+        request, prepared = earlier
+        plain = cache(lambda: self._tokenizer_of(*self._text(request.conversation, request.params))())
+        return Processed(request.conversation.media(), None, (prepared, plain), may_load=False)
 
     def prepare(
         self, request: GenerationRequest, row: RowMedia = NOTHING_READY, processed: Processed | None = None
@@ -170,6 +183,31 @@ class Preparer:
             )
         if media := conversation.media():
             self.visuals.check(conversation)
+        text, complete = self._text(conversation, params)
+        processor, tokenize = self._control.processor_for(text), self._tokenizer_of(text, complete)
+        if not self.takes_media or (not media and self._text_tensors is not None):
+            tokens, zeros = tokenize(), (self._text_tensors if self.takes_media else None) or {}
+            per_token = {name: torch.zeros(1, len(tokens), dtype=dtype) for name, dtype in zeros.items()}
+            return PreparedRequest(0, self._checked(tokens), limit, {}, per_token)
+
+        def process(**media: Any) -> Mapping[str, Any]:
+            return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
+
+        first = processed.first if media else None
+        if first and (same := spliced(first[0], first[1](), tokenize(), self._special, self._placeholders)):
+            return replace(same, tokens=self._checked(same.tokens), max_new_tokens=limit)
+        if media and not processed.may_load:
+            raise MediaNeededError
+        visuals = (processed.visuals if media else None) or self.visuals.load(conversation, row)
+        tensors, normalisations = self.visuals.process(visuals, process)
+        prepared = self._from_tensors(tensors, limit, len(media))
+        prepared = replace(prepared, normalisations=normalisations, reads=visuals.reads)
+        if media:
+            processed.visuals, processed.first = visuals, first or (prepared, tokenize)
+        return prepared
+
+    def _text(self, conversation: Conversation, params: RequestParams) -> tuple[str, bool]:
+        """The prompt, and whether it has all of its special tokens."""
         if params.raw:
             text = self._raw_text(conversation)
         else:
@@ -179,26 +217,11 @@ class Preparer:
             text += self._control.shield([params.prefix])[0]
         # A text model's template writes every special token itself. Some processors' leave BOS to the tokenizer.
         bos, is_templated = self._tokenizer.bos_token, self._chat is not None and not params.raw
-        complete = (is_templated and not self.takes_media) or bool(bos and text.startswith(bos))
+        return text, (is_templated and not self.takes_media) or bool(bos and text.startswith(bos))
+
+    def _tokenizer_of(self, text: str, complete: bool) -> Callable[[], list[int]]:
         processor = self._control.processor_for(text)
-        tokenize = partial(encode_text, getattr(processor, "tokenizer", processor), text, not complete)
-        if not self.takes_media or (not media and self._text_tensors is not None):
-            tokens, zeros = tokenize(), (self._text_tensors if self.takes_media else None) or {}
-            per_token = {name: torch.zeros(1, len(tokens), dtype=dtype) for name, dtype in zeros.items()}
-            return PreparedRequest(0, self._checked(tokens), limit, {}, per_token)
-
-        def process(**media: Any) -> Mapping[str, Any]:
-            return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
-
-        first = processed.first
-        if first and (same := spliced(first[0], first[1](), tokenize(), self._special, self._placeholders)):
-            return replace(same, tokens=self._checked(same.tokens), max_new_tokens=limit)
-        visuals = processed.visuals = processed.visuals or self.visuals.load(conversation, row)
-        tensors, normalisations = self.visuals.process(visuals, process)
-        prepared = self._from_tensors(tensors, limit, len(media))
-        prepared = replace(prepared, normalisations=normalisations, reads=visuals.reads)
-        processed.first = first or (prepared, tokenize)
-        return prepared
+        return partial(encode_text, getattr(processor, "tokenizer", processor), text, not complete)
 
     def _render(self, conversation: Conversation, params: GenerationParams) -> str:
         if self._chat is None:

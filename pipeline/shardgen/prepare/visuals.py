@@ -24,8 +24,9 @@ from shardgen.prepare.token_limits import Media, TokenLimit, token_limit
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.conversation import Conversation
-from shardgen.types.media import MAX_FRAMES, FileRead, MediaRef
+from shardgen.types.media import MAX_FRAMES, FileRead, MediaRef, MediaSize
 from shardgen.types.prepared import Normalisation
+from shardgen.types.request import GenerationRequest
 
 Output = TypeVar("Output")
 Tensors = Mapping[str, Any]
@@ -117,15 +118,22 @@ class VisualLoader:
         require_within(sum(len(part.files) for part in videos), MAX_FRAMES, "frames", "the row")
         require_within(sum(part.options.nframes or 0 for part in videos), MAX_FRAMES, "frames", "the row")
 
-    def links(self, conversation: Conversation) -> list[Link]:
-        """What `load` needs to have been downloaded."""
-        self.check(conversation)
+    def links(self, request: GenerationRequest) -> list[Link]:
+        """What `load` and `measure` need to have been downloaded."""
+        self.check(request.conversation)
         links = []
-        for file in (file for ref in conversation.media() for file in ref.files):
+        for file in (file for ref in request.media for file in ref.files):
             # `load` meets the same fault, after the files before this one.
             with suppress(InvalidRowError), row_guard("bad_value", "its path or URL is malformed"):
                 links.append(file.file_path and self._reach(file).locate(file.file_path, file.modality))
         return [link for link in dict.fromkeys(links) if isinstance(link, Link)]
+
+    def measure(self, media: Sequence[MediaRef], row: RowMedia) -> tuple[list[MediaSize], list[FileRead]]:
+        require_within(len(media), MAX_ROW_MEDIA, "pictures and clips", "the row")
+        reads = list[FileRead]()
+        return [
+            MODALITIES[ref.modality].measure(ref, MediaPolicy(self._reach(ref), row, reads)) for ref in media
+        ], reads
 
     def load(self, conversation: Conversation, row: RowMedia) -> Visuals:
         media, reads, pixels = dict[str, list[Any]](), list[FileRead](), 0

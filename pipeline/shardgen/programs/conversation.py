@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from shardgen.errors import InvalidRowError
-from shardgen.inputs.content import Content
+from shardgen.errors import BadJobError, InvalidRowError
+from shardgen.inputs.content import Content, parse_content
 from shardgen.media.modalities import MODALITIES
-from shardgen.types.conversation import Conversation, FilledTemplate, Turn
+from shardgen.types.conversation import AnswerText, Conversation, FilledTemplate, Turn
 from shardgen.types.media import MediaRef
 from shardgen.types.params import RequestParams
 
@@ -36,7 +37,11 @@ def build_conversation(
     if all(isinstance(part, str) and not part.strip() for part in turns[-1].parts):
         raise InvalidRowError("missing_value", "the last of the messages is blank")
 
-    system = content.system.strip()
+    system, examples = content.system.strip(), example_turns(params) if params.examples else []
+    if examples and examples[0].role == "system":
+        if system or turns[0].role == "system":
+            raise InvalidRowError("bad_messages", "the row has a system text, and the examples start with another")
+        return Conversation([*examples, *turns], params.continue_final_message)
     if turns[0].role != "system" and (system or params.system):
         turns.insert(0, Turn("system", [content.system if system else params.system or ""]))
     elif system and system != "".join(turns[0].texts).strip():
@@ -44,7 +49,24 @@ def build_conversation(
     if params.raw and (len(turns) > 1 or (content.turns and prompt is None)):
         problem = "messages and system texts need the chat template, which --raw and /v1/completions lack"
         raise InvalidRowError("bad_messages", problem)
-    return Conversation(turns, params.continue_final_message)
+    start = int(turns[0].role == "system")
+    if examples and params.raw:
+        raise InvalidRowError("bad_messages", "examples need the chat template, which /v1/completions lacks")
+    return Conversation([*turns[:start], *examples, *turns[start:]], params.continue_final_message)
+
+
+@lru_cache(64)
+def example_turns(params: RequestParams) -> Sequence[Turn]:
+    """Raises BadJobError."""
+    try:
+        turns = parse_content({"messages": params.examples}).turns
+    except InvalidRowError as error:
+        raise BadJobError(f"examples (--examples) cannot be read: {error}") from None
+    if turns[-1].role != "assistant" or not any(turn.role == "user" for turn in turns):
+        raise BadJobError("examples (--examples) must have a user's turn, and end with the assistant's answer")
+    if turns[0].role == "system" and params.system:
+        raise BadJobError("the examples start with a system text, and system (--system) gives another; leave one out")
+    return turns
 
 
 def _turns(content: Content, prompt: str | None, default: str | None) -> list[Turn]:
@@ -91,11 +113,12 @@ def _fill_placeholders(turns: list[Turn], loose: list[MediaRef], always: bool) -
 
 def _split(text: str, always: bool) -> list[str]:
     """Returns texts and the modalities of the placeholders between them, by turns. A template's values are text."""
-    if always or not isinstance(text, FilledTemplate):
+    if not isinstance(text, FilledTemplate):
         return PLACEHOLDER.split(text)
     split = [""]
     for index, piece in enumerate(text.pieces):
-        first, *rest = [piece] if index % 2 else PLACEHOLDER.split(piece)
+        is_text = index % 2 and (not always or isinstance(piece, AnswerText))
+        first, *rest = [piece] if is_text else PLACEHOLDER.split(piece)
         split[-1:] = [split[-1] + first, *rest]
     return split
 

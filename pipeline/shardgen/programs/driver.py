@@ -21,10 +21,16 @@ CLOSING_S = 1
 
 
 class Answerer(Protocol):
-    """Anything that can answer requests. `poll` runs on the driver's thread, and `submit` and `flush` on another."""
+    """Anything that can answer requests. `submit` and `flush` run on a thread of their own."""
 
     def submit(self, submission: Submission) -> None:
         """Waits while there is no room. Raises JobError once it is closed."""
+
+    def follow_up(self, submission: Submission) -> bool:
+        """Takes a row's later requests at once, before any new row's. False if they have to be submitted instead."""
+
+    def release(self, key: int) -> None:
+        """Says that a row will make no more requests."""
 
     def flush(self) -> None:
         """Says that nothing more is coming for now, and waits until what was submitted has been started."""
@@ -72,10 +78,14 @@ def drive(
                 running.prompt_tokens += sum(answer.prompt_tokens for answer in answers)
                 running.completion_tokens += sum(answer.completion_tokens for answer in answers)
                 try:
-                    feeder.follow_ups.put(Submission(key, running.steps.send(answers)))
-                    continue
+                    submission = Submission(key, running.steps.send(answers))
                 except StopIteration as ended:
                     finished = Finished(key, ended.value, (running.prompt_tokens, running.completion_tokens))
+                else:
+                    if not answerer.follow_up(submission):
+                        feeder.follow_ups.put(submission)
+                    continue
+                answerer.release(key)
                 del feeder.running[key]
                 yield finished
         if feeder.error:

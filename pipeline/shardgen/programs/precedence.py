@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError, row_guard, unfit_options
+from shardgen.programs.conversation import example_turns
 from shardgen.settings import GeneratorSettings, JobSpec
 from shardgen.types.fields import validate
 from shardgen.types.params import MAX_TOKENS, REQUEST_OPTIONS, GenerationParams, RequestParams
@@ -19,10 +20,12 @@ def resolve(
     options: Mapping[str, Any] = {},
     overridden: Collection[str] = (),
     retry_limit: int = 0,
+    redraws: bool = False,
 ) -> RequestParams:
     """An ask beats the job. A row's options beat both, unless they are `overridden`. Raises InvalidRowError.
 
     A row's own token limit replaces the job's, and caps an ask's. A retry raises any limit but the row's own.
+    `redraws` is for an attempt after the first.
     """
     changes = {name: value for name, value in options.items() if name not in overridden}
     row_limit = changes.pop("max_new_tokens", None)
@@ -47,6 +50,7 @@ def resolve(
     resolved: dict[str, Any] = {
         "required_tokens": min(limit, row_limit or limit),
         "max_new_tokens": min(max(limit, retry_limit), row_limit or MAX_TOKENS),
+        "temperature": params.retry_temperature if redraws else params.temperature,
         "constraint": constraint,
         "raw": params.raw or is_completion,
         "continue_final_message": continues,
@@ -64,17 +68,26 @@ class Precedence:
     ) -> None:
         asks = settings.asks
 
-        def resolved(name: str, options: str) -> RequestParams:
-            return resolve(settings, asks[name], json.loads(options), overridden, retry_limits.get(name, 0))
+        def resolved(name: str, options: str, redraws: bool = False) -> RequestParams:
+            return resolve(settings, asks[name], json.loads(options), overridden, retry_limits.get(name, 0), redraws)
 
         self._resolved = lru_cache(CACHED)(resolved)
         self.defaults = {name: resolved(name, "{}") for name in asks}  # by the ask's name
+        for params in self.defaults.values():
+            if params.examples:
+                example_turns(params)  # raises if they are malformed
 
-    def of(self, name: str, options: Mapping[str, Any]) -> RequestParams:
-        if not options:
+    @property
+    def expected(self) -> list[RequestParams]:
+        """What most requests will have."""
+        redrawn = (self.of(name, {}, True) for name, params in self.defaults.items() if params.may_redraw)
+        return [*self.defaults.values(), *redrawn]
+
+    def of(self, name: str, options: Mapping[str, Any], redraws: bool = False) -> RequestParams:
+        if not (options or redraws):
             return self.defaults[name]
         with row_guard("bad_value", "the request's options cannot be read"):
-            return self._resolved(name, json.dumps(options, default=_plain))
+            return self._resolved(name, json.dumps(options, default=_plain), redraws)
 
 
 def overridden_options(spec: JobSpec) -> dict[str, str]:

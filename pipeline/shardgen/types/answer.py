@@ -22,6 +22,9 @@ FAULTS: dict[Cause, Status] = {
     "non_finite_logits": "error",
     "json_schema": "error",
     "crash": "error",
+    "where": "skipped",
+    "when": "skipped",
+    "needs_answer": "skipped",
 }
 
 
@@ -71,10 +74,13 @@ class Answer(NamedTuple):
     choice_probs: list[float] | None = None
     choice_mass: float | None = None
     reads: Sequence[FileRead] = ()
+    attempts: int = 0  # how often the model has answered. A failure is no attempt
+    earlier_attempts: Sequence[Sample] = ()  # of each, the sample that was not ok
+    prompt_index: int | None = None  # in the prompt pool
 
     @classmethod
     def failed(cls, failure: Failure) -> "Answer":
-        return cls([Sample(failure.status, *failure)])
+        return cls([Sample(failure.status, failure.cause, failure.message or None)])
 
     @property
     def verdict(self) -> Verdict:
@@ -100,6 +106,7 @@ def verdict_of(answers: Answers) -> Verdict:
 
 def after_retry(old: Answer, new: Answer) -> Answer:
     """Keeps the better of each pair of samples, so that a retry never loses text."""
+    old = old._replace(attempts=max(old.attempts, new.attempts))
     if len(old.samples) != len(new.samples):  # one of the two failed as a whole
         return old if any(_stays(sample, new.samples[0]) for sample in old.samples) else new
     stays = list(map(_stays, old.samples, new.samples))
@@ -111,7 +118,9 @@ def _worst(labels: Sequence[str], verdicts: Sequence[Verdict]) -> Verdict:
     index = min(range(len(verdicts)), key=lambda index: WORST_FIRST.index(verdicts[index].status))
     status, cause, error = verdict = verdicts[index]
     return (
-        Verdict(status, cause, f"{labels[index]}: {error or status}") if labels[index] and status != "ok" else verdict
+        Verdict(status, cause, f"{labels[index]}: {error or status}")
+        if labels[index] and status not in DONE
+        else verdict
     )
 
 
@@ -120,7 +129,7 @@ def _stays(old: Sample, new: Sample) -> bool:
         if old.completion_tokens:
             return old.completion_tokens > new.completion_tokens
         return len(old.text or "") > len(new.text or "")  # an earlier release stored no count
-    return old.status == "ok" or (old.status == "truncated" and new.status in FAILED)
+    return old.status == "ok" or (old.status in ("truncated", "rejected") and new.status in FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +153,9 @@ class Result:
     choice_probs: list[float] | None = None
     choice_mass: float | None = None
     samples: list[dict[str, Any]] | None = None
+    parsed: Any = None
+    attempts: int = 0
+    earlier_attempts: list[dict[str, Any]] | None = None
 
 
 def token_text(data: bytes) -> str:

@@ -24,6 +24,10 @@ NOTES = (
 )
 
 
+class AnswerText(str):
+    """An earlier answer in a template. A placeholder in it is always text."""
+
+
 class FilledTemplate(str):
     """A prompt from a template. Its `pieces` are the template's own text and the row's values, by turns."""
 

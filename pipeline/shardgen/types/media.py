@@ -57,6 +57,14 @@ class MediaRef(NamedTuple):
         return self.data if isinstance(self.data, str | bytes) else self.file_path
 
 
+class MediaSize(NamedTuple):
+    """Of a picture or a clip as it is shown, from its header."""
+
+    width: int
+    height: int
+    duration: float | None = None  # seconds, of the stretch that the row asks for
+
+
 class FileRead(NamedTuple):
     """A file that an answer was made from. Output folders store these."""
 

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
+from shardgen.types.examples import Examples
 from shardgen.types.fields import MAIN, Settings, setting
 from shardgen.values import ChoiceTexts, Encodable, Options, Range, Repeatable, Schema, StopString, Text
 
 MAX_TOKENS = 2**24
+CHECKS = "Checks and attempts"
 MAX_SAMPLES, MAX_TOP_LOGPROBS = 128, 20  # as in OpenAI's API
 PROMPT, SAMPLING, FORM = "Prompt", "Sampling and stopping", "Form of the answer"  # sections of `--help`
 
@@ -22,6 +24,9 @@ class GenerationParams(Settings):
     system: Encodable | None = setting(None, PROMPT, "System text for rows that have none.", "private")
     answer_prefix: Text | None = setting(
         None, PROMPT, "Start every answer with this text, and let the model go on from it.", "private"
+    )
+    examples: Examples = setting(
+        None, PROMPT, "JSON file with messages, and any media, that go before each row's.", "private", metavar="FILE"
     )
     raw: bool = setting(False, PROMPT, "Send prompts with no chat template, and parse their special tokens.")
     media_placeholders: bool | None = setting(
@@ -87,6 +92,22 @@ class GenerationParams(Settings):
         0, FORM, "Also give the K likeliest tokens at each place. It implies --logprobs.", "option", metavar="K"
     )
 
+    require: Text | None = setting(None, CHECKS, "Reject an answer unless this expression is true.", metavar="EXPR")
+    reject: Annotated[tuple[Text, ...], Repeatable] = setting(
+        (), CHECKS, "Reject an answer in which this regular expression is found.", "repeatable", metavar="REGEX"
+    )
+    attempts: Annotated[int, Range(int, 1, 100)] = setting(
+        1, CHECKS, "Ask up to this many times for an answer that is rejected, truncated or empty."
+    )
+    retry_temperature: Annotated[float, Range(float, 0, 100, above=True)] = setting(
+        0.7, CHECKS, "The temperature of each attempt after the first."
+    )
+
+    @property
+    def may_redraw(self) -> bool:
+        """Whether there can be a second attempt, in this run or under --retry-failed."""
+        return bool(self.attempts > 1 or self.require or self.reject)
+
     @property
     def logprobs_top(self) -> int | None:
         """How many of the likeliest tokens go with each log probability. None if those are off."""
@@ -128,6 +149,8 @@ class GenerationParams(Settings):
             raise ValueError(f"answer_prefix and {other} both decide how an answer starts; choose one")
         if self.raw and self.system:
             raise ValueError("system needs the chat template, which raw turns off; write it into the prompt")
+        if self.raw and self.examples:
+            raise ValueError("examples need the chat template, which raw turns off; write them into the prompt")
         if self.raw and self.template_option:
             raise ValueError("template_option needs the chat template, which raw turns off")
         if self.raw and self.media_placeholders:

@@ -123,6 +123,7 @@ class PreparedRequest:
     params: SamplingParams = SamplingParams()
     branch: Branch = Branch()  # noqa: RUF009  # an engine gets a request's branches together, in order
     normalisations: Mapping[str, Normalisation] = field(default_factory=dict)  # for the media that is still bytes
+    row: int | None = None  # requests with the same one may go on from each other's cache, until the engine forgets it
 
     @property
     def length(self) -> int:

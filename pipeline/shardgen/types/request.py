@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, make_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from shardgen.types.answer import Failure
 from shardgen.types.conversation import Conversation
+from shardgen.types.media import FileRead, MediaRef, MediaSize
 from shardgen.types.params import REQUEST_OPTIONS, RequestParams
 
 if TYPE_CHECKING:
@@ -46,6 +48,14 @@ class Request(_Options):  # type: ignore[misc]
         return cls(tensors=tensors, max_new_tokens=max_new_tokens, id=id)
 
 
+class Condition(NamedTuple):
+    """Whether to make a request depends on the size of media, which may have to be downloaded for that."""
+
+    media: Sequence[MediaRef]
+    # It gets the sizes and the files that were read, on any thread. It returns why not to make the request, if so.
+    decide: Callable[[Sequence[MediaSize], Sequence[FileRead]], Failure | None]
+
+
 class GenerationRequest(NamedTuple):
     """All that a model needs for one answer. Nothing is looked up later."""
 
@@ -53,6 +63,14 @@ class GenerationRequest(NamedTuple):
     conversation: Conversation
     params: RequestParams
     tensors: Mapping[str, Any] | None = None  # a processor's output, in place of the conversation
+    condition: Condition | None = None
+    may_be_followed: bool = False  # by other requests of its row, for which its media and its cache are worth keeping
+    ask: str = ""  # its name, for `plan`
+
+    @property
+    def media(self) -> list[MediaRef]:
+        """All that may have to be opened for it."""
+        return [*self.conversation.media(), *(self.condition.media if self.condition else ())]
 
 
 class Submission(NamedTuple):

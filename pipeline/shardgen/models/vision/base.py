@@ -67,11 +67,13 @@ class Vision(ABC):
         if self.names and (unknown := {name for request in requests for name in request.media} - self.names):
             raise ValueError(f"the decoder takes no {', '.join(sorted(unknown))}")
         keyed = [_keyed(request, self.split(request)) for request in requests]
+        names = [tuple((item.token, key) for key, item in inputs) for inputs in keyed]
+        in_use = [self._in_use.get(name) for name in names]
         features: dict[Hashable, Tensor] = {}
         new: dict[Hashable, VisionInput] = {}
         reused = [0] * len(requests)
         for number, inputs in enumerate(keyed):
-            for key, item in inputs:
+            for key, item in inputs if in_use[number] is None else ():
                 if (known := self.encoded.get(key)) is not None:
                     features[key] = known
                 reused[number] += key in features or key in new
@@ -82,11 +84,18 @@ class Vision(ABC):
             if isinstance(key, bytes):
                 self.encoded.put(key, tokens.clone(), tokens.nbytes)  # a view would keep its whole pass alive
         embedded = []
-        for request, inputs, count in zip(requests, keyed, reused, strict=True):
-            media = _placed(request, [(item.token, features[key]) for key, item in inputs])
-            # Rows with the same media share one tensor, as they share the pages that its memory is budgeted with.
-            shared = self._in_use.setdefault(tuple((item.token, key) for key, item in inputs), media.embeddings)
-            embedded.append(self.complete(request, media._replace(embeddings=shared, reused=count / len(inputs))))
+        for request, inputs, name, shared, count in zip(requests, keyed, names, in_use, reused, strict=True):
+            if shared is None:
+                media = _placed(request, [(item.token, features[key]) for key, item in inputs])
+                # Rows with the same media share one tensor, as they share the pages that its memory is budgeted with.
+                media = media._replace(
+                    embeddings=self._in_use.setdefault(name, media.embeddings), reused=count / len(inputs)
+                )
+            else:
+                media = EmbeddedMedia(
+                    _indices(request, [item.token for _, item in inputs], len(shared)), shared, reused=1
+                )
+            embedded.append(self.complete(request, media))
         return embedded
 
     def placeholders(self, request: PreparedRequest, digest: Digest) -> list[MediaPlaceholder]:
@@ -145,6 +154,15 @@ def _keyed(request: PreparedRequest, inputs: list[VisionInput]) -> list[tuple[Ha
     """An input without a digest gets a key that matches nothing else."""
     keys: list[Hashable] = [placeholder.digest for placeholder in request.placeholders] or [object() for _ in inputs]
     return list(zip(keys[: 1 if inputs[0].request else None], inputs, strict=True))
+
+
+def _indices(request: PreparedRequest, kinds: Sequence[Any], count: int) -> Any:
+    """As `_placed` has them."""
+    tokens = np.asarray(request.token_array)
+    indices = np.concatenate([np.flatnonzero(np.isin(tokens, token)) for token in dict.fromkeys(kinds)])
+    if len(indices) != count:
+        raise ValueError(f"the prompt has {len(indices)} media tokens for {count} features")
+    return indices
 
 
 def _placed(request: PreparedRequest, features: list[tuple[Any, Tensor]]) -> EmbeddedMedia:

@@ -39,16 +39,22 @@ class ExportText:
         names = list(published.job.asks)
         used = [name for name in names if name and any(column.endswith(f"_{name}") for column in self.columns)]
         is_first_used = not used or {"generated_text", "reasoning"} & set(self.columns)
+        judges = [name for name, ask in published.job.asks.items() if "redo" in ask]
         judged = dict.fromkeys([names[0], *used] if is_first_used else used)
+        self._verdicts = [column_of("status", name) for name in judges]
         self._judged = [(column_of("status", name), column_of("samples", name)) for name in judged]
         self.needed = list(
-            dict.fromkeys([*self.columns, *(n for pair in self._judged for n in pair if n in schema.names)])
+            dict.fromkeys(
+                [*self.columns, *self._verdicts, *(n for pair in self._judged for n in pair if n in schema.names)]
+            )
         )
 
     def is_wanted(self, row: Mapping[str, Any]) -> bool:
         """By the answers that the template uses. `row` has the `needed` columns."""
         own = (row[samples][0]["status"] if row.get(samples) else row[status] for status, samples in self._judged)
-        return min(own, key=WORST_FIRST.index) in self._statuses
+        # What a judge has turned down, or never got to see, is not ok whatever its own status.
+        verdicts = (row[name] for name in self._verdicts)
+        return min([*own, *verdicts], key=WORST_FIRST.index) in self._statuses
 
     def of(self, row: Mapping[str, Any]) -> str | None:
         values = {name: self._cut(row[name]) if name.startswith("generated_") else row[name] for name in self.columns}

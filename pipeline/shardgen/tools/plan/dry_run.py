@@ -1,6 +1,7 @@
 """An `Answerer` that prepares requests as a run would, and gives them to no model."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
@@ -22,9 +23,17 @@ class DryRun:
     def __init__(self, preparation: Preparation, on_prepared: Callable[[list[PreparedRequest]], None]) -> None:
         """`on_prepared` gets the requests of each submission that could be made."""
         self._preparation, self._on_prepared = preparation, on_prepared
-        self.firsts: dict[int, tuple[GenerationRequest, PreparedRequest]] = {}  # by key. The lowest is the job's first
+        # By ask: its request for the row with the lowest key.
+        self.firsts: dict[str, tuple[int, GenerationRequest, PreparedRequest]] = {}
+        self._lock = threading.Lock()
         self._prefetcher = prefetcher = Prefetcher(preparation, self._prepare, WINDOW)
         self.submit, self.flush, self.close = prefetcher.submit, prefetcher.flush, prefetcher.close
+
+    def follow_up(self, submission: Submission) -> bool:
+        return False
+
+    def release(self, key: int) -> None:
+        """It keeps nothing for a row."""
 
     def poll(self) -> Iterator[tuple[int, list[Answer]]]:
         if not (window := self._prefetcher.take(IDLE_WAIT_S)) and self._prefetcher.error:
@@ -35,6 +44,8 @@ class DryRun:
 
     def _prepare(self, submission: Submission, row: RowMedia) -> Prepared:
         outcomes, key = self._preparation.prepare(submission.requests, row), cast(int, submission.key)
-        if isinstance(outcomes[0], PreparedRequest) and key < min(list(self.firsts), default=math.inf):
-            self.firsts[key] = submission.requests[0], replace(outcomes[0], media={})
+        with self._lock:
+            for request, outcome in zip(submission.requests, outcomes, strict=True):
+                if isinstance(outcome, PreparedRequest) and key < self.firsts.get(request.ask, [math.inf])[0]:
+                    self.firsts[request.ask] = key, request, replace(outcome, media={})
         return outcomes

@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from shardgen.errors import counted, one_line, shown
-from shardgen.types.conversation import Conversation
 from shardgen.types.media import MediaRef
 from shardgen.types.prepared import PreparedRequest
+from shardgen.types.request import GenerationRequest
 
 LONG_RUN = 4
 
@@ -20,10 +20,11 @@ class FirstRequest:
     tokens: int
     max_new_tokens: int
     media: list[str]
+    ask: str
 
 
 def describe_request(
-    source: str, row: int, prepared: PreparedRequest, conversation: Conversation, tokenizer: Any
+    source: str, row: int, request: GenerationRequest, prepared: PreparedRequest, tokenizer: Any
 ) -> FirstRequest:
     special, pieces, plain = set(tokenizer.added_tokens_decoder), [], list[int]()
     for token, run in groupby(prepared.tokens):
@@ -32,8 +33,8 @@ def describe_request(
             plain = []
         else:
             plain += [token] * count
-    text, media = "".join([*pieces, tokenizer.decode(plain)]), list(map(_describe, conversation.media()))
-    return FirstRequest(source, row, text, prepared.length, prepared.max_new_tokens, media)
+    text, media = "".join([*pieces, tokenizer.decode(plain)]), list(map(_describe, request.conversation.media()))
+    return FirstRequest(source, row, text, prepared.length, prepared.max_new_tokens, media, request.ask)
 
 
 def _describe(ref: MediaRef) -> str:

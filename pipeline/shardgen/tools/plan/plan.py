@@ -24,8 +24,8 @@ from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.run_records import latest_speed
 from shardgen.outputs.schema import input_columns
 from shardgen.outputs.verification_cache import VerificationCache
-from shardgen.programs.asks import AskEach
 from shardgen.programs.driver import drive
+from shardgen.programs.steps import StepProgram
 from shardgen.settings import JobSpec
 from shardgen.tools.plan.cost import Cost, Gpu, Scale, gpu_named, simulated, trial_device, trial_mean
 from shardgen.tools.plan.first_request import FirstRequest, describe_request
@@ -79,6 +79,8 @@ class Plan:
     cost: Cost | None  # None if no row could be made, or the model does not fit
     warnings: list[str]
     first_request: FirstRequest | None  # of those that could be made
+    first_requests: list[FirstRequest]  # one for each ask, in the order in which they run
+    skipped_rows: int  # of those that were read
     columns_used: list[str]
     columns_carried: list[str]
 
@@ -87,7 +89,7 @@ class Examined(NamedTuple):
     expected: "Forecast"
     max_rows: int  # in flight, if they are short
     workload: "Workload"
-    first: FirstRequest | None
+    firsts: list[FirstRequest]
 
 
 def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, scale: Scale | None = None) -> Plan:
@@ -155,7 +157,9 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
         memory=memory,
         cost=cost,
         warnings=list(dict.fromkeys(warnings)),
-        first_request=examined.first,
+        first_request=next(iter(examined.firsts), None),
+        first_requests=examined.firsts,
+        skipped_rows=stats.skipped_rows,
         **column_uses(work),
     )
 
@@ -218,14 +222,16 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
         for index, request in enumerate(requests):
             workload.add(request, expected.pictures_of(request), is_same_row=index > 0)
 
-    dry_run, first = DryRun(preparation, count), None
-    for finished in drive(dry_run, AskEach(work.precedence, preparation.preparer.takes_media), rows):
-        if finished.key == min(list(dry_run.firsts), default=None):
-            request, prepared = dry_run.firsts[finished.key]
-            first = describe_request(
-                *stats.place_of(finished.key), prepared, request.conversation, meta_model.tokenizer
-            )
+    graph, dry_run, firsts = work.columns.graph, DryRun(preparation, count), dict[str, FirstRequest]()
+    if graph.may_redraw or any(step.after for step in graph.in_order):
+        run.emit("steps", message="the counts take each step once, and leave out the earlier answers in its prompt")
+    program = StepProgram(graph, work.precedence, preparation.preparer.takes_media, is_dry=True)
+    for finished in drive(dry_run, program, rows):
+        for name, (key, request, prepared) in list(dry_run.firsts.items()):
+            if key == finished.key:
+                firsts[name] = describe_request(*stats.place_of(key), request, prepared, meta_model.tokenizer)
         stats.finish(finished.key, verdict_of(finished.answers))
+    first = [firsts[step.name] for step in graph.in_order if step.name in firsts]
     return Examined(sized_for(list(stats.at_limit.elements())), expected.limits.batch_size, workload, first)
 
 
@@ -239,7 +245,8 @@ def _rows(work: Work, sample: int | None, stats: PromptStats, repeats: RepeatedI
             rows = rows_in(batch, range(batch.num_rows), task.file, work.columns, stats.rows)
             for index, (place, row) in enumerate(zip(places, rows, strict=True)):
                 stats.expect(*place)
-                yield Row(row.key, Failure.of(unfit[index])) if index in unfit else row
+                row.id = input_values["id"][index].as_py() if work.columns.samples else None
+                yield replace(row, content=Failure.of(unfit[index])) if index in unfit else row
 
 
 def _merged_for_tars(found: Iterator[tuple[Task, int, int]]) -> Iterator[tuple[Task, int, int]]:

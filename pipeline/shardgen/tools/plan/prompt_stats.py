@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardgen.causes import Cause
 from shardgen.engine.planner import Limits, in_plan_order, next_group, padded_shape
-from shardgen.types.answer import Verdict
+from shardgen.types.answer import DONE, Verdict
 from shardgen.types.prepared import PreparedRequest
 
 EXAMPLES = 3
@@ -59,7 +59,7 @@ class PromptStats:
     """Collects `shardgen plan`'s statistics of prepared rows, in constant memory."""
 
     def __init__(self) -> None:
-        self.rows = self.bad_rows = 0
+        self.rows = self.bad_rows = self.skipped_rows = 0
         self.at_limit: Counter[int] = Counter()  # rows, by their length with all the new tokens that they may have
         self._places: dict[int, tuple[str, int]] = {}  # by key, until the row comes back
         self._causes: dict[Cause | None, BadRows] = {}
@@ -86,7 +86,8 @@ class PromptStats:
 
     def finish(self, key: int, verdict: Verdict) -> None:
         source, row = self._places.pop(key)
-        if verdict.status != "ok":
+        self.skipped_rows += verdict.status == "skipped"
+        if verdict.status not in DONE:
             cause = self._causes.setdefault(verdict.cause, BadRows())
             cause.rows, self.bad_rows = cause.rows + 1, self.bad_rows + 1
             if cause.rows <= EXAMPLES:

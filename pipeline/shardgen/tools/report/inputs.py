@@ -19,6 +19,7 @@ from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.conversation import build_conversation
 from shardgen.programs.precedence import resolve
+from shardgen.programs.row_values import filled_template
 from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.overview import Card, clipped
 from shardgen.types.answer import FAILED, Failure
@@ -74,12 +75,18 @@ def _opened(
 def _fill(card: Card, row: Row, published: PublishedResults) -> None:
     if isinstance(row.content, Failure):
         return
-    job, prompts = published.job, {name: text for name, text in row.prompts.items() if isinstance(text, str)}
+    job, prompts = published.job, dict[str, str]()
+    for name, step in published.columns.graph.steps.items():
+        with suppress(InvalidRowError):
+            if prompt := filled_template(step, row, card.values.get("prompt_index") or 0, None):
+                prompts[name] = prompt
     card.prompts = {name: clipped(prompt) for name, prompt in prompts.items() if name}
     try:
         shown = GenerationParams(prompt=job.settings["prompt"], media_placeholders=job.media_placeholders)
         params = resolve(shown, options={"continue_final_message": row.options.get("continue_final_message")})
-        conversation = build_conversation(row.content, params, prompts.get("", "any") if row.prompts else None)
+        conversation = build_conversation(
+            row.content, params, prompts.get("", "any") if published.columns.has_templates else None
+        )
     except InvalidRowError:
         return
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
