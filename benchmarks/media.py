@@ -18,6 +18,7 @@ import psutil
 from PIL import Image
 from skimage import data
 
+from shardgen.inputs.steps import StepGraph
 from shardgen.kernels.machine import usable_cores
 from shardgen.media.opening import MediaPolicy
 from shardgen.media.reach import Reach
@@ -56,9 +57,9 @@ def prepare_images():
     from shardgen.inputs.rows import row_of
     from shardgen.llm import prefetch
     from shardgen.llm.preparation import Preparation
-    from shardgen.programs.steps import StepProgram
     from shardgen.programs.driver import drive
     from shardgen.programs.precedence import Precedence
+    from shardgen.programs.steps import StepProgram
     from shardgen.settings import GeneratorSettings
     from shardgen.tools.plan.dry_run import DryRun
 

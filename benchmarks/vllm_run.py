@@ -33,6 +33,9 @@ def picture_of(row, shard):
 
 
 def messages_of(row, shard):
+    if "after" in row:  # the next turn of another row's conversation
+        turns = [{"role": "assistant", "content": row["answer"]}, {"role": "user", "content": row["prompt"]}]
+        return [*messages_of(row["after"], shard), *turns]
     if row.get("image") is None:
         return [{"role": "user", "content": row["prompt"]}]
     parts = [{"type": "image_pil", "image_pil": picture_of(row, shard)}, {"type": "text", "text": row["prompt"]}]
@@ -70,6 +73,32 @@ def fed_in_parallel(vllm, options, shard):
     return lambda rows, params: loop.run_until_complete(answer_all(rows, params))
 
 
+def three_passes(generate, params_of, rows, asks):
+    """Caption every picture, rewrite every complete caption, and then judge each rewrite beside its picture."""
+
+    def complete(rows, ask):
+        replies.extend(own := generate(rows, [params_of(ask)] * len(rows)))
+        pairs = zip(rows, (reply.outputs[0] for reply in own), strict=True)
+        return [(row, output.text.strip()) for row, output in pairs if output.finish_reason == "stop"]
+
+    replies, (caption, rewrite, judge) = [], asks.values()
+    captions = complete([row | {"prompt": caption["prompt"]} for row in rows], caption)
+    texts = [
+        {"prompt": rewrite["prompt_template"].format(generated_caption=text), "of": (row, text)}
+        for row, text in captions
+    ]
+    turns = [
+        {
+            "prompt": judge["prompt_template"].format(generated_rewrite=text),
+            "after": row["of"][0],
+            "answer": row["of"][1],
+        }
+        for row, text in complete(texts, rewrite)
+    ]
+    complete(turns, judge)
+    return replies
+
+
 def measure(shard, dtype, max_model_len, random_weights, parallel):
     os.environ.update(ENVIRONMENT | ({} if torch.cuda.device_count() else ON_A_CPU))
     workload, launched = json.loads(pq.read_schema(shard).metadata[b"workload"]), time.perf_counter()
@@ -92,7 +121,10 @@ def measure(shard, dtype, max_model_len, random_weights, parallel):
     rows = pq.read_table(shard).to_pylist()
     if "prompts" in workload:  # a request for each, about the same picture
         rows = [row | {"prompt": prompt} for row in rows for prompt in workload["prompts"]]
-    replies = generate(rows, list(map(params_of, rows)))
+    if "ask" in workload:
+        replies = three_passes(generate, params_of, rows, workload["ask"])
+    else:
+        replies = generate(rows, list(map(params_of, rows)))
     answers = [list(output.token_ids) for reply in replies for output in reply.outputs]
     times = {"start_up_seconds": started - launched, "seconds": time.perf_counter() - started}
     print(json.dumps(times | {"completion_tokens": sum(map(len, answers)), "answers": answers}), flush=True)

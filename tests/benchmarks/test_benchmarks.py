@@ -114,6 +114,13 @@ def test_the_label_benchmark_runs(tmp_path):
     assert figures["completion_tokens"]["one_token"] == 2 and figures["prompt_tokens_a_row"] > 885
 
 
+def test_the_step_benchmark_answers_the_same_rows_in_both_jobs(smolvlm_folder):
+    figures = json.loads(run("steps.py", "skip", "--rows=2", "--runs=1", f"--model={smolvlm_folder}"))
+    (ours,), (simpler,) = figures["seconds"].values()
+    assert figures["time_over_simpler"] == round(ours / simpler, 3)
+    assert figures["completion_tokens"]["ours"] == figures["completion_tokens"]["simpler"] >= 2
+
+
 def test_the_estimate_is_checked_against_each_published_figure():
     lines = list(map(json.loads, run("estimate.py").splitlines()))
     assert [line["slowdown"] > 1 for line in lines if "published" in line] == [True] * 5

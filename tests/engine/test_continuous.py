@@ -86,6 +86,37 @@ def test_shared_prefixes_change_no_answer_under_eviction_faults_and_drafts(
     assert [(own.tokens, own.failure) for own in completions] == [(alone(request), None) for request in requests]
 
 
+@given(
+    st.lists(
+        st.tuples(st.integers(14, 30), st.integers(1, 14), st.lists(st.integers(0, 9), max_size=3)),
+        min_size=1,
+        max_size=12,
+    ),
+    any_limits,
+    st.integers(30, 90),
+    st.integers(MIN_SLIDING_PAGES, 30),
+    st.floats(0, 0.3),
+    st.integers(),
+)
+def test_going_on_from_an_ended_sequence_changes_no_answer(rows, limits, pages, sliding, chance, seed):
+    """Each later request has the one before it, with its answer, less some tokens at the end."""
+    firsts, later, rng = [], {}, random.Random(seed)
+    for row, (length, limit, cuts) in enumerate(rows):
+        firsts.append(last := PreparedRequest(10 * row, [100] * 12 + [200 + row % 3] * (length - 12), limit, row=row))
+        for cut in cuts:
+            tokens = [*last.tokens, *alone(last)][: -cut or None] + [300] * 3
+            later[last.key] = last = replace(last, key=last.key + 1, tokens=tokens)
+
+    def fault(stage, contexts):
+        if len(contexts) > 1 and rng.random() < chance:
+            raise torch.OutOfMemoryError("injected")
+
+    decoder = PagedFake(fault, recurrent=seed % 5 == 0, lags=seed % 3)
+    completions, _ = run(firsts, limits, pages, decoder, 1 + seed % 7, sliding, drafts=seed % 2, later=later)
+    expected = sorted([*firsts, *later.values()], key=lambda request: request.key)
+    assert [(own.tokens, own.failure) for own in completions] == [(alone(request), None) for request in expected]
+
+
 def test_a_shared_prefix_is_prefilled_once_also_across_windows():
     decoder = PagedFake()
     run(

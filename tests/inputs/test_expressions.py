@@ -7,7 +7,7 @@ import pytest
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.expressions import Expression
 
-ROW = {"n": 7, "w": "900", "h": " 1000", "keep": "False", "zip": "007", "gap": None, "text": "A red cat."}
+ROW = {"n": 7, "w": "900", "h": " 1000", "keep": "False", "zip": "007", "gap": None, "blank": "", "text": "A red cat."}
 ROW |= {"tags": ["a", "b"], "meta": {"items": 2, "a b": {"c": 1}}, "day": date(2024, 5, 6), "long": "a" * 5000 + "!"}
 
 
@@ -25,6 +25,7 @@ def is_true(text):
         "'red' in text and text.lower().startswith('a ') and text|wordcount == 3 and text is search('c.t')",
         "tags|length == 2 and tags[-1] == 'b' and tags|join('-') == 'a-b' and 'c' not in tags and tags[:1] == ['a']",
         "meta.items == 2 and meta['a b'].c == 1 and meta.other is undefined",
+        "blank is none and blank == '' and blank|default(1) == 1 and 'a' not in blank",
         "day > '2024-01-01' and day.year == 2024",
     ],
 )

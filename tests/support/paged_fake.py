@@ -139,6 +139,7 @@ def score(logits, tokens, pairs, top):
 def check_books(scheduler):
     """Every page and slot is held or free, and never both."""
     allocator, tables = scheduler.allocator, [*scheduler.running.values(), *scheduler.prefix_cache.tables.values()]
+    tables += [one.table for row in scheduler.prefix_cache._ended.values() for one in row if one.table]
     for index, pool in enumerate(allocator.pools):
         held = {page for table in tables for page in table.pages[index]} - {SCRATCH}
         assert len(held) == pool.total - pool.free and held <= set(range(pool.total))
@@ -150,13 +151,18 @@ def check_books(scheduler):
     assert sorted(slots) == list(range(len(slots))) and len(slots) >= allocator.rows
 
 
-def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts=False, memory=None):
-    """The completions by key, and the events. `window` requests are added at a time."""
-    events, completions, waiting = Events(), [], list(requests)
+def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts=False, memory=None, later=()):
+    """The completions by key, and the events. `window` requests are added at a time.
+
+    `later` has, by a request's key, the one of its row that is added when it ends.
+    """
+    events, completions, waiting, later = Events(), [], list(requests), dict(later)
+    requests = sorted([*requests, *later.values()], key=lambda request: request.key)
     truths = {request.key: alone(request) + [1] * 9 for request in requests} if drafts else None
     drafter = Oracle(lambda row, place: truths[row.key][place]) if drafts else None
     sizer = CacheSizer(decoder.spec, CacheSize(limits.batch_size, (sliding_pages, pages)), memory)
-    waiting = [replace(one, params=replace(one.params, end_tokens=frozenset([END]))) for one in waiting]
+    by_key = {one.key: replace(one, params=replace(one.params, end_tokens=frozenset([END]))) for one in requests}
+    waiting = [replace(one, params=by_key[one.key].params) for one in waiting]
     engine = ContinuousEngine(decoder, sizer, limits, events, lambda _: None, lambda *given: given[2], score, drafter)
     for _ in range(20_000):
         if not engine.has_waiting:
@@ -164,7 +170,11 @@ def run(requests, limits, pages, decoder, window=1000, sliding_pages=100, drafts
             del waiting[:window]
         if not engine.busy:
             break
-        completions += engine.step()
+        completions += (ended := engine.step())
+        engine.add([by_key[later[one.key].key] for one in ended if one.key in later], goes_first=True)
+        for one in ended:
+            if one.key not in later:
+                engine.forget(by_key[one.key].row)
         check_books(engine.scheduler)
     assert not engine.busy and max(decoder.tried, default=0) <= limits.max_padded_tokens
     assert sorted(completion.key for completion in completions) == [request.key for request in requests]

@@ -66,7 +66,7 @@ class Expression:
         try:
             return bool(self._evaluate(values))
         except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, TimeoutError, regex.error) as error:
-            empty = [name for name in self.names if values[name] is None]
+            empty = [name for name in self.names if _is_empty(values[name])]
             hint = f". The row has no {empty[0]}; test that with `{empty[0]} is not none`" if empty else ""
             raise InvalidRowError("expression", f"{self._setting} fails: {error}{hint}") from None
 
@@ -147,6 +147,11 @@ def _truth(node: nodes.Expr) -> nodes.Expr:
     return nodes.Filter(node, "truth", [], [], None, None, lineno=1)
 
 
+def _is_empty(value: Any) -> bool:
+    """A CSV file leaves a cell out by leaving it blank."""
+    return value is None or (isinstance(value, str) and not value)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real | Decimal | Label) or (isinstance(value, str) and bool(NUMBER.fullmatch(value)))
 
@@ -203,13 +208,14 @@ def _sandbox() -> _Sandbox:
         "int": lambda value: int(_number(value)),
         "float": lambda value: float(_number(value)),
         "round": lambda value, digits=0: round(float(_number(value)), digits),
-        "default": lambda value, other="": other if value is None or isinstance(value, Undefined) else value,
+        "default": lambda value, other="": other if isinstance(value, Undefined) or _is_empty(value) else value,
         "sum": lambda values: sum(map(_number, values)),
         "join": _join,
     }
     sandbox.filters, sandbox.globals = {name: filters.FILTERS[name] for name in FILTERS} | own, {}
     # These would apply % to a text, which formats it.
     sandbox.tests = {name: test for name, test in sandbox.tests.items() if name not in ("odd", "even", "divisibleby")}
+    sandbox.tests["none"] = _is_empty
     sandbox.tests["search"] = lambda text, pattern: is_found(pattern, text)
     return sandbox
 

@@ -18,6 +18,7 @@ from shardgen.tools.published import PublishedResults
 from shardgen.types.answer import FAILED, token_bytes
 
 Json = dict[str, Any]
+UNANSWERED = (*FAILED, "rejected", "skipped")
 UNLIKELY = -9999.0  # OpenAI's stand-in for a probability of 0
 
 
@@ -41,10 +42,10 @@ def _lines(published: PublishedResults, statuses: Collection[str]) -> Iterator[J
 
 def _line(row: Json, head: Json, endpoint: str, cause: str | None) -> Json:
     samples = row.get("samples") or [row | {"text": row["generated_text"]}]
-    answers = {index: sample for index, sample in enumerate(samples) if sample["status"] not in FAILED}
+    answers = {index: sample for index, sample in enumerate(samples) if sample["status"] not in UNANSWERED}
     response = error = None
-    if row["status"] in FAILED:
-        error = {"code": cause or row["status"], "message": row["error"]}
+    if row["status"] in UNANSWERED:
+        error = {"code": cause or row["status"], "message": row["error"] or "the row was skipped"}
     elif failed := [index for index in range(len(samples)) if index not in answers]:
         error = {"code": samples[failed[0]]["status"], "message": f"the samples with these indices failed: {failed}"}
     if answers:
