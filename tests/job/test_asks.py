@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from shardgen import Generator, JobSpec, Request
+from shardgen import Generator, JobSpec, Request, run_job
 from shardgen.cli.main import main
 from shardgen.cli.options import gather
 from shardgen.models.loading import LoadedModel
@@ -15,6 +15,7 @@ from shardgen.models.vision import smolvlm
 from shardgen.prepare.preparer import Preparer
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
+from shardgen.types.answer import Answer, Sample, after_retry
 from support import tiny
 from support.jobs import status_of, write_shard
 from support.media import encoded, noise_clip, picture
@@ -127,6 +128,29 @@ def test_a_retry_redoes_only_the_answers_that_failed(job, tmp_path, smolvlm_fold
         assert retried.column(name) == [row[name] for row in rows]
     higher = ask | {"cut": ask["cut"] | {"max_new_tokens": 40}}
     assert [job(ask=ask).code, job(ask=higher, retry_failed=True).code, job(ask=higher).code] == [0, 0, 2]
+
+
+def test_good_answers_beside_failed_ones_tie_the_folder_to_its_job(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", c=["x"] * 4, d=[None, None, None, "y"])
+    settings = {"ask": {"a": "{c}", "b": "{d}"}, "max_failed": 1}
+    assert set(job(**settings, limit=2).column("status")) == {"invalid"}
+    assert job(**settings, temperature=1).code == 2 and job(**settings).end["rows_generated"] == 2
+
+
+def test_a_retry_at_the_default_limit_raises_an_asks(job, tmp_path, llama_folder):
+    write_shard(tmp_path / "in/a.parquet", c=["x"])
+    flags = {"input": tmp_path / "in", "output": tmp_path / "out", "model": llama_folder, "device": "cpu"}
+    flags["ask"] = {"a": {"prompt_template": "{c}", "max_new_tokens": 1}}
+    assert run_job(JobSpec(**flags), on_event=len, isolate=False) == 0
+    assert job(**flags, retry_failed=True, max_new_tokens=512).column("completion_tokens_a") > [1]
+
+
+def test_a_retry_keeps_the_longer_thinking_of_an_answer_that_has_no_count():
+    old, new = (
+        Answer([Sample("truncated", text="", reasoning=text, completion_tokens=n)])
+        for text, n in (("abc", 0), ("a", 1))
+    )
+    assert after_retry(old, new) == old
 
 
 def test_checkpoints_keep_every_answer(job, tmp_path):

@@ -75,7 +75,9 @@ class JobRecord:
 
     def retry_limits(self, spec: JobSpec) -> dict[str, int]:
         """By ask. A job's limit that was only repeated, as by its job file, raises no ask's."""
-        is_new = "max_new_tokens" in spec.model_fields_set and spec.max_new_tokens != self.settings["max_new_tokens"]
+        # The default may be stored though nobody gave it.
+        stored, default = self.settings["max_new_tokens"], JobSpec.model_fields["max_new_tokens"].default
+        is_new = "max_new_tokens" in spec.model_fields_set and (spec.max_new_tokens != stored or stored == default)
         least = spec.max_new_tokens if is_new else 0
         return {name: max(least, ask.get("max_new_tokens", 0)) for name, ask in spec.asks.items()}
 

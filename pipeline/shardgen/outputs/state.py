@@ -10,6 +10,7 @@ from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.tar import DamagedTarError
+from shardgen.outputs.answers import column_of
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest, Shard, shard_name
 from shardgen.outputs.results import UNCOUNTED, FileMetadata, SavedFile, read_metadata, read_results
@@ -91,7 +92,16 @@ class OutputState:
         states = self.states.values()
         counts = [metadata.counts for state in states for _, metadata in state.saved]
         has_answers = any(status not in FAILED for by_status in counts for status in by_status)
-        return has_answers or (any(counts) and all(state.complete for state in states))
+        if has_answers or (any(counts) and all(state.complete for state in states)):
+            return True
+        # A row has its worst answer's status, and its other answers may be good.
+        asks = list(self.manifest.job.asks) if self.manifest.job else []
+        results = (result for state in states for saved in state.saved for _, result in read_results(saved))
+        with suppress(BadJobError):  # another worker has just replaced a file
+            return len(asks) > 1 and any(
+                result.values[column_of("generated_text", ask)] is not None for result in results for ask in asks
+            )
+        return True
 
     def states_of(self, source: str) -> list[ShardState]:
         sharded_file = self.manifest.files.get(source)

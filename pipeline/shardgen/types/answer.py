@@ -128,8 +128,13 @@ def _stays(old: Sample, new: Sample) -> bool:
     if old.status == new.status == "truncated":
         if old.completion_tokens:
             return old.completion_tokens > new.completion_tokens
-        return len(old.text or "") > len(new.text or "")  # an earlier release stored no count
+        # An earlier release stored no count.
+        return len(old.tokens or ()) > len(new.tokens or ()) or _characters(old) >= _characters(new)
     return old.status == "ok" or (old.status in ("truncated", "rejected") and new.status in FAILED)
+
+
+def _characters(sample: Sample) -> int:
+    return len(sample.text or "") + len(sample.reasoning or "")
 
 
 @dataclass(frozen=True, kw_only=True)
