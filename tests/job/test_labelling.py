@@ -13,7 +13,6 @@ from openai.types.responses import Response
 
 from shardgen import Generator, Request
 from shardgen.engine import output_processor
-from shardgen.tools.report import overview
 from support import tiny
 from support.jobs import prompts, shardgen, status_of, write_shard
 
@@ -223,8 +222,8 @@ def test_the_report_of_a_large_job_has_its_most_doubtful_rows(job, tmp_path, mon
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(90))
     monkeypatch.setattr(output_processor, "MIN_CHOICE_MASS", 0)  # a random model's choices hold next to nothing
     outcome = job(choice=["<b>", "abc"])
-    monkeypatch.setattr(overview, "MAX_CARDS", 20)
-    monkeypatch.setattr(overview, "MAX_DOUBTFUL_CARDS", 10)
+    monkeypatch.setattr("shardgen.tools.report.sample.MAX_CARDS", 20)
+    monkeypatch.setattr("shardgen.tools.report.sample.MAX_DOUBTFUL_CARDS", 10)
     shardgen("report", outcome.output, "-o", tmp_path / "a.html")
     page, shares = (tmp_path / "a.html").read_text(), outcome.column("choice_probs")
     shown = set(map(int, re.findall(r"<bdi>a.parquet:(\d+)</bdi>", page)))

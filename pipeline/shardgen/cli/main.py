@@ -206,23 +206,26 @@ def export(output: str, form: str | None, to: str | None, partial: bool, **flags
 
 
 @main.command()
-@click.argument("output")
+@click.argument("output", nargs=-1, required=True)
 @click.option("-o", "--to", metavar="FILE.html", default="report.html", help="Default: report.html.")
-def report(output: str, to: str) -> None:
-    """Write an HTML report on a job. It shows totals, throughput, lengths, and results beside their pictures."""
+def report(output: tuple[str, ...], to: str) -> None:
+    """Write an HTML report on a job: answers beside their pictures, totals and settings.
+
+    Several jobs on the same rows are shown side by side.
+    """
     from shardgen.outputs.folder import OutputFolder
     from shardgen.stores.location import Stores
     from shardgen.tools.report.page import make_report
 
     with _reporting_errors():
-        source, target = map(Stores().at, (output, to))
+        target, *sources = map(Stores().at, (to, *output))
         if not target.name.lower().endswith((".html", ".htm")):
             raise BadJobError("-o must name an .html file")
-        if target.parent.resolved() == source.resolved() and not target.name.startswith("_"):
+        if target.parent.resolved() in [source.resolved() for source in sources] and not target.name.startswith("_"):
             raise BadJobError(
                 f"readers of the output folder would take {target.name} for a result; call it _{target.name}"
             )
-        target.put(io.BytesIO(make_report(OutputFolder(source))), None)
+        target.put(io.BytesIO(make_report(list(map(OutputFolder, sources)))), None)
     _say([f"Wrote {target}"], err=True)
 
 

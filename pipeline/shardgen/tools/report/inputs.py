@@ -1,7 +1,5 @@
-"""Going back to the input for the prompts and thumbnails of the rows that are shown."""
+"""Going back to the input for the prompts and media of the rows that are shown."""
 
-import base64
-import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,19 +11,18 @@ from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.media_shards import media_shard_of
 from shardgen.inputs.rows import Row, rows_in
 from shardgen.inputs.sources import FoundFile, locations_of
-from shardgen.media.modalities import MODALITIES
-from shardgen.media.opening import MediaPolicy
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.conversation import build_conversation
 from shardgen.programs.precedence import resolve
 from shardgen.tools.published import PublishedResults
-from shardgen.tools.report.overview import Card, clipped
+from shardgen.tools.report.cards import Card, clipped
+from shardgen.tools.report.media import ShownMedia, identity, thumbnail
 from shardgen.types.answer import FAILED, Failure
+from shardgen.types.media import MediaRef
 from shardgen.types.params import GenerationParams
 
-THUMBNAIL_SIZE = (200, 200)
-MAX_THUMBNAILS = 3
+MAX_MEDIA = 3
 READING_S = 120
 
 
@@ -34,7 +31,7 @@ def add_inputs(published: PublishedResults, cards: Sequence[Card]) -> int:
     columns, give_up = published.columns, time.monotonic() + READING_S
     cache, reader, missed = published.cache, RowReader(), len(cards)
     changed_media = ChangedMedia(published.output, published.manifest, cache)
-    # The sources with the first failures come first, in case the time runs out.
+    # The sources of the page's first rows come first, in case the time runs out.
     order = {source: rank for rank, source in enumerate(dict.fromkeys(card.shard_source for card in cards))}
     for source, group in groupby(
         sorted(cards, key=lambda card: (order[card.shard_source], card.position)), lambda card: card.shard_source
@@ -84,13 +81,14 @@ def _fill(card: Card, row: Row, published: PublishedResults) -> None:
         return
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
     card.prompt = clipped(turns[0][1] if len(turns) == 1 else "\n".join(f"{role}: {text}" for role, text in turns))
-    # Such a row's media may kill a process, or be what the job was told to leave alone.
-    has_answer = any(answer["status"] not in FAILED for answer in card.values["answers"])
-    if card.values["status"] in FAILED and not has_answer and card.values["cause"] != "context_length":
-        return
-    for ref in conversation.media()[:MAX_THUMBNAILS]:
-        with suppress(InvalidRowError):
-            image = MODALITIES[ref.modality].preview(ref, MediaPolicy(published.reach(ref.folder)))
-            image.thumbnail(THUMBNAIL_SIZE)
-            image.save(buffer := io.BytesIO(), "WEBP", quality=65)
-            card.thumbnails.append(f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}")
+    _add_media(card, conversation.media(), published)
+
+
+def _add_media(card: Card, refs: Sequence[MediaRef], published: PublishedResults) -> None:
+    # The media of a row with no answer may kill a process, or be what the job was told to leave alone.
+    has_answer = any(answer["status"] not in (*FAILED, "skipped") for answer in card.values["answers"])
+    for ref in refs[:MAX_MEDIA]:
+        reach = published.reach(ref.folder)
+        media = card.media.setdefault(identity(ref), ShownMedia.of(ref, reach))
+        if not media.thumbnail and (has_answer or card.values["cause"] == "context_length"):
+            media.thumbnail = thumbnail(ref, reach)

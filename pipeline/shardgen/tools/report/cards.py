@@ -1,0 +1,161 @@
+"""The rows that are shown, as each job answered them."""
+
+import heapq
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardgen.errors import shown
+from shardgen.inputs.readers.parquet import read_batches
+from shardgen.outputs.results import read_causes, read_reads
+from shardgen.tools.published import PublishedResults
+from shardgen.tools.report.asks import Ask, asks_of, columns_of
+from shardgen.tools.report.media import ShownMedia, link_to
+from shardgen.tools.report.places import Place, different_input, mask_of
+from shardgen.tools.report.sample import mean_logprobs
+from shardgen.types.answer import DONE, WORST_FIRST, Status
+from shardgen.types.media import FileRead
+
+SHOWN_CHOICES, SHOWN_SAMPLES, SHOWN_ATTEMPTS = 5, 8, 8
+LONGEST_TEXT = 3000
+# Of each status that is a failure, so many rows lead the page. More would push the answers off the first screen.
+LEADING_FAILURES = 1
+COLUMNS = ("generated_text", "status", "error", "reasoning", "choice_probs", "samples", "logprob", "completion_tokens")
+STEP_COLUMNS = ("attempts", "earlier_attempts", "prompt_index")
+PLAIN_COLUMNS = ("id", "source", "row", "status", "error", "input_prompt")
+
+
+@dataclass
+class Card:
+    """One job's result for a row."""
+
+    shard_source: str
+    position: int  # among that source's rows
+    values: dict[str, Any]
+    source: str
+    reads: Sequence[FileRead]
+    prompt: str = ""
+    prompts: dict[str, str] = field(default_factory=dict)  # of its named answers
+    media: dict[Hashable, ShownMedia] = field(default_factory=dict)  # shared by the row's cards
+
+
+@dataclass
+class ShownRow:
+    number: int  # in the first job's order
+    cards: Sequence[Card]  # one for each job
+
+    @property
+    def statuses(self) -> list[Status]:
+        """The worst comes first."""
+        return sorted({card.values["status"] for card in self.cards}, key=WORST_FIRST.index)
+
+    @property
+    def mean_logprob(self) -> float | None:
+        scores = (card.values["mean_logprob"] for card in self.cards)
+        return min((score for score in scores if score is not None), default=None)
+
+    @property
+    def marks(self) -> list[str]:
+        """What the page can filter by, beside the status."""
+        answers = [answer for card in self.cards for answer in card.values["answers"]]
+        texts = {tuple(answer["text"] for answer in card.values["answers"]) for card in self.cards}
+        marks = ["answers differ"] * (len(texts) > 1)
+        marks += ["asked again" for answer in answers if answer["attempts"] > 1]
+        marks += [f"{one['name'] or 'label'}: {one['text']}" for one in answers if one["choices"] and one["text"]]
+        return list(dict.fromkeys(marks))
+
+
+def read_rows(jobs: Sequence[PublishedResults], places: Collection[Place]) -> list[ShownRow]:
+    """In the page's order: an example of each failure, then the input's order, and skipped rows last."""
+    by_job = [_read_cards(published, places) for published in jobs]
+    rows = [ShownRow(number, [cards[place] for cards in by_job]) for number, place in enumerate(by_job[0])]
+    for row in rows:
+        for published, card in zip(jobs[1:], row.cards[1:], strict=True):
+            _require_same(jobs[0], row.cards[0], published, card)
+            card.media = row.cards[0].media
+    seen, ranks = Counter[str](), {}
+    for row in rows:
+        seen[status := row.statuses[0]] += 1
+        is_ranked = status == "skipped" or (status not in DONE and seen[status] <= LEADING_FAILURES)
+        ranks[row.number] = WORST_FIRST.index(status if is_ranked else "ok")
+    return sorted(rows, key=lambda row: ranks[row.number])
+
+
+def clipped(value: Any) -> str:
+    text = "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return (
+        text
+        if len(text) <= LONGEST_TEXT
+        else f"{text[:LONGEST_TEXT]} [and {len(text) - LONGEST_TEXT:,} more characters]"
+    )
+
+
+def _read_cards(published: PublishedResults, places: Collection[Place]) -> dict[Place, Card]:
+    asks, cards, spans = asks_of(published.job), {}, defaultdict[str, list[range]](list)
+    names = columns_of(asks, (*COLUMNS, *STEP_COLUMNS), published.schema, PLAIN_COLUMNS)
+    for source, row in sorted(places):
+        spans[source].append(range(row, row + 1))
+    for saved in published.saved:
+        # Reversed, so that the next is at the end. The cursor lets the reader pass over row groups.
+        if not (wanted := np.flatnonzero(mask_of(published, saved, spans)).tolist()[::-1]):
+            continue
+        indices, causes = set(wanted), read_causes(saved)
+        reads = {index: own for index, own in read_reads(saved) if index in indices}
+        wanted.insert(0, saved.metadata.rows)
+        for first, batch in read_batches(*saved.file, names, partial(getitem, wanted, -1)):
+            while wanted[-1] < first + len(batch):
+                one = batch.slice((index := wanted.pop()) - first, 1)
+                values, source = _values(one, asks) | {"cause": causes.get(index)}, one["source"][0].as_py()
+                position = saved.metadata.start + index
+                cards[source, values["row"]] = Card(
+                    saved.metadata.source, position, values, source, reads.get(index, ())
+                )
+    return cards
+
+
+def _require_same(first_job: PublishedResults, first: Card, job: PublishedResults, card: Card) -> None:
+    """Equal tables may still name pictures that differ."""
+    digests = {(read.path, tuple(read.blocks)): read.digest for read in first.reads if read.kind != "sidecar"}
+    for read in card.reads:
+        if digests.get((read.path, tuple(read.blocks)), read.digest) != read.digest:
+            raise different_input(first_job, job, read.path)
+
+
+def _values(row: pa.RecordBatch, asks: Sequence[Ask]) -> dict[str, Any]:
+    plain = {name: row[name][0].as_py() for name in PLAIN_COLUMNS if name in row.schema.names}
+    values: dict[str, Any] = {name: clipped(plain.get(name)) for name in ("status", "error", "input_prompt")}
+    values |= {name: _name(clipped(plain[name])) for name in ("id", "source")}
+    answers = [_answer(row, ask, values["error"]) for ask in asks]
+    return values | {"row": plain["row"], "mean_logprob": mean_logprobs(row, asks)[0], "answers": answers}
+
+
+def _name(text: str) -> str:
+    """An id is often its picture's URL."""
+    return link_to(text) or shown(text) if re.match(r"\s*https?://", text, re.IGNORECASE) else text
+
+
+def _answer(row: pa.RecordBatch, ask: Ask, row_error: str) -> dict[str, Any]:
+    own = {column: ask.values(row, column)[0] for column in (*COLUMNS, *STEP_COLUMNS)}
+    earlier, error = list(enumerate(own["earlier_attempts"] or (), 1)), clipped(own["error"])
+    return {
+        "name": ask.name,
+        "text": clipped(own["generated_text"]),
+        "status": own["status"],
+        "error": "" if row_error.endswith(error) else error,
+        "reasoning": clipped(own["reasoning"]),
+        "choices": heapq.nlargest(SHOWN_CHOICES, zip(own["choice_probs"] or (), ask.choices, strict=False)),
+        "other_samples": [(one["status"], clipped(one["text"])) for one in (own["samples"] or [])[1:SHOWN_SAMPLES]],
+        "attempts": own["attempts"] or len(earlier) + 1,
+        "earlier_attempts": [
+            (number, one["status"], clipped(one["text"]), clipped(one["error"]))
+            for number, one in earlier[-SHOWN_ATTEMPTS:]
+        ],
+        "prompt_index": own["prompt_index"],
+    }
