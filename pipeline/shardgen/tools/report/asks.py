@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from shardgen.outputs.answers import column_of
-from shardgen.outputs.fingerprint import JobRecord
+from shardgen.tools.published import PublishedResults
 
 # Without a name, these describe a row's worst ask, and not its first.
-OF_THE_WORST = ("status", "error")
+OF_THE_WORST = ("status", "error", "cause")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Ask:
         return list(batch[name].to_pylist()) if name else [None] * batch.num_rows
 
 
-def asks_of(job: JobRecord) -> list[Ask]:
+def asks_of(published: PublishedResults) -> list[Ask]:
+    """Each comes after those that it needs."""
+    job, order = published.job, [step.name for step in published.columns.graph.in_order]
     asks, pool = list[Ask](), job.settings.get("prompt_pool") or ()
     for name, own in job.asks.items():
         # An ask's choice or schema replaces both of the job's.
@@ -42,7 +44,7 @@ def asks_of(job: JobRecord) -> list[Ask]:
         asks.append(
             Ask(name, not asks, form.get("choice") or (), form.get("json_schema") is not None, pool, _role(own))
         )
-    return asks
+    return sorted(asks, key=lambda ask: order.index(ask.name))
 
 
 def columns_of(asks: Sequence[Ask], columns: Sequence[str], schema: pa.Schema, plain: Sequence[str]) -> list[str]:

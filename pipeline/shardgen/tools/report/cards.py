@@ -18,6 +18,7 @@ from shardgen.outputs.results import read_causes, read_reads
 from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.asks import Ask, asks_of, columns_of
 from shardgen.tools.report.media import ShownMedia, link_to
+from shardgen.tools.report.patterns import reason_for
 from shardgen.tools.report.places import Place, different_input, mask_of
 from shardgen.tools.report.sample import mean_logprobs
 from shardgen.types.answer import DONE, WORST_FIRST, Status
@@ -28,8 +29,10 @@ LONGEST_TEXT = 3000
 # Of each status that is a failure, so many rows lead the page. More would push the answers off the first screen.
 LEADING_FAILURES = 1
 COLUMNS = ("generated_text", "status", "error", "reasoning", "choice_probs", "samples", "logprob", "completion_tokens")
-STEP_COLUMNS = ("attempts", "earlier_attempts", "prompt_index")
+STEP_COLUMNS = ("cause", "attempts", "earlier_attempts", "prompt_index")
 PLAIN_COLUMNS = ("id", "source", "row", "status", "error", "input_prompt")
+# These causes come with no error.
+SKIPS = {"when": "its condition is false", "needs_answer": "it needs a skipped answer"}
 
 
 @dataclass
@@ -67,7 +70,7 @@ class ShownRow:
         answers = [answer for card in self.cards for answer in card.values["answers"]]
         texts = {tuple(answer["text"] for answer in card.values["answers"]) for card in self.cards}
         marks = ["answers differ"] * (len(texts) > 1)
-        marks += ["asked again" for answer in answers if answer["attempts"] > 1]
+        marks += ["asked again" for answer in answers if answer["attempts"] > 1 or answer["earlier_attempts"]]
         marks += [f"{one['name'] or 'label'}: {one['text']}" for one in answers if one["choices"] and one["text"]]
         return list(dict.fromkeys(marks))
 
@@ -98,7 +101,7 @@ def clipped(value: Any) -> str:
 
 
 def _read_cards(published: PublishedResults, places: Collection[Place]) -> dict[Place, Card]:
-    asks, cards, spans = asks_of(published.job), {}, defaultdict[str, list[range]](list)
+    asks, cards, spans = asks_of(published), {}, defaultdict[str, list[range]](list)
     names = columns_of(asks, (*COLUMNS, *STEP_COLUMNS), published.schema, PLAIN_COLUMNS)
     for source, row in sorted(places):
         spans[source].append(range(row, row + 1))
@@ -132,6 +135,7 @@ def _values(row: pa.RecordBatch, asks: Sequence[Ask]) -> dict[str, Any]:
     plain = {name: row[name][0].as_py() for name in PLAIN_COLUMNS if name in row.schema.names}
     values: dict[str, Any] = {name: clipped(plain.get(name)) for name in ("status", "error", "input_prompt")}
     values |= {name: _name(clipped(plain[name])) for name in ("id", "source")}
+    values["prompt_index"] = asks[0].values(row, "prompt_index")[0]
     answers = [_answer(row, ask, values["error"]) for ask in asks]
     return values | {"row": plain["row"], "mean_logprob": mean_logprobs(row, asks)[0], "answers": answers}
 
@@ -148,14 +152,13 @@ def _answer(row: pa.RecordBatch, ask: Ask, row_error: str) -> dict[str, Any]:
         "name": ask.name,
         "text": clipped(own["generated_text"]),
         "status": own["status"],
-        "error": "" if row_error.endswith(error) else error,
+        "error": ("" if row_error.endswith(error) else error) if error else SKIPS.get(own["cause"], ""),
         "reasoning": clipped(own["reasoning"]),
         "choices": heapq.nlargest(SHOWN_CHOICES, zip(own["choice_probs"] or (), ask.choices, strict=False)),
         "other_samples": [(one["status"], clipped(one["text"])) for one in (own["samples"] or [])[1:SHOWN_SAMPLES]],
-        "attempts": own["attempts"] or len(earlier) + 1,
+        "attempts": own["attempts"] or 0,
         "earlier_attempts": [
-            (number, one["status"], clipped(one["text"]), clipped(one["error"]))
+            (number, one["status"], clipped(one["text"]), clipped(reason_for(one)))
             for number, one in earlier[-SHOWN_ATTEMPTS:]
         ],
-        "prompt_index": own["prompt_index"],
     }

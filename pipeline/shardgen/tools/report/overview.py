@@ -49,7 +49,7 @@ class Overview:
 
 def read_overview(published: PublishedResults, spans: Spans | None) -> Overview:
     """Of the rows among `spans`, or with None, of all."""
-    overview = Overview(asks_of(published.job))
+    overview = Overview(asks_of(published))
     names = columns_of(overview.asks, COLUMNS, published.schema, ("source", "row", "status", "error"))
     for saved in published.saved:
         if (mask := mask_of(published, saved, spans)).any():

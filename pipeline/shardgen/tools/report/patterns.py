@@ -1,6 +1,8 @@
 """What one ask's answers have in common, over all rows."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -38,7 +40,7 @@ class Patterns:
         texts, statuses, attempts, earlier, indices = (self.ask.values(batch, column) for column in COLUMNS)
         self.statuses.update(statuses)
         self.attempts.update(filter(None, attempts))
-        self.reasons.update(reasons := [one["error"] or one["status"] for row in earlier if row for one in row])
+        self.reasons.update(reasons := [reason_for(one) for row in earlier if row for one in row])
         self.redone += len(reasons)
         for index, status in zip(indices, statuses, strict=True):
             if index is not None and 0 <= index < len(self.ask.pool):
@@ -56,6 +58,11 @@ class Patterns:
             split = [text.split() for text in written]
             self.words += sum(map(len, split))
             self.openings.update(_opening(words) for words in split if words)
+
+
+def reason_for(attempt: Mapping[str, Any]) -> str:
+    """Why an earlier attempt was not the last."""
+    return str(attempt["error"] or ("another step was redone" if attempt["status"] == "ok" else attempt["status"]))
 
 
 def _opening(words: list[str]) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardgen.errors import shown
+from shardgen.errors import shown, without_secrets
 from shardgen.settings import JobSpec
 from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.cards import clipped
@@ -45,7 +45,9 @@ def _settings(published: PublishedResults) -> dict[str, str]:
     stored = {**job.settings, "ask": None, "media_placeholders": job.media_placeholders}
     values |= {name: value for name, value in sorted(stored.items()) if _is_set(name, value)}
     values |= {f"ask.{name}.{key}": value for name, ask in job.asks.items() for key, value in ask.items()}
-    return {name: _text(value) for name, value in values.items() if value is not None}
+    texts = {name: _text(value) for name, value in values.items() if value is not None}
+    # An ask's examples may have media at a signed URL.
+    return {name: without_secrets(text) if name.endswith(".examples") else text for name, text in texts.items()}
 
 
 def _default(name: str) -> Any:
