@@ -9,6 +9,7 @@ from shardgen.models.paged import PagedDecoder
 from shardgen.tools.report import page, sample
 from shardgen.tools.report.charts import speed_chart
 from shardgen.tools.report.media import link_to
+from shardgen.tools.report.tally import Tally
 from support.jobs import prompts, put, write_shard
 from support.media import encoded, noise_clip, picture
 from support.programs import needs
@@ -80,11 +81,11 @@ def test_failures_leave_room_for_answers(job, tmp_path, monkeypatch):
 def test_a_job_of_labels(job, tmp_path, monkeypatch):
     write_shard(tmp_path / "in/a.parquet", prompt=prompts(90))
     monkeypatch.setattr(output_processor, "MIN_CHOICE_MASS", 0)
-    outcome = job(choice=(choices := ["<b>", "abc", HOSTILE]))
+    outcome = job(choice=(choices := ["<b>", "abc", HOSTILE]), answer_prefix="It is ")
     labels = outcome.column("generated_text")
     with browsing(report(outcome.output)) as tab:
         counted = [row[:2] for row in cells(tab.locator(".counts"))]
-        assert counted == [[choice, str(labels.count(choice))] for choice in choices]
+        assert counted == [[f"It is {choice}", str(labels.count(f"It is {choice}"))] for choice in choices]
         assert tab.locator(".charts h4").first.text_content() == "Rows a second"
         heights = [float(point.partition(",")[2]) for point in tab.get_attribute(".line", "d").split()]
         assert min(heights) < 120  # zero is at 144
@@ -141,3 +142,14 @@ def test_a_segment_has_its_file_and_times(job, tmp_path, smolvlm_folder):
     times = re.findall(">film.mkv</span>, (.*?)</p>", path.read_text())
     assert times == ["1:00:00 to 1:01:10", "0:00 to 0:00.5", "0:01 to the end"]
     assert len({re.search('<img src="(.*?)"', row)[1] for row in articles(path)[1:]}) == 2
+
+
+def test_approximate_counts_say_so(job, tmp_path, monkeypatch):
+    write_shard(
+        tmp_path / "in/a.parquet", prompt=prompts(20) + ["same"] * 10, max_new_tokens=[*range(1, 21)] + [30] * 10
+    )
+    output = job(shard_rows=20).output
+    assert "Approximate" not in report(output).read_text()
+    monkeypatch.setattr("shardgen.tools.report.patterns.Tally", lambda *_: Tally(2))
+    text = report(output).read_text()
+    assert "Approximate" in text and "<td>\u2265 10</td>" in text

@@ -1,4 +1,6 @@
+import io
 import re
+import tarfile
 
 import pyarrow.parquet as pq
 import pytest
@@ -99,3 +101,28 @@ def test_other_pictures_under_the_same_names_are_refused(job, tmp_path, smolvlm_
         for name in ("in", "in2")
     ]
     assert "different input: their a.bmp" in refusal(*outputs)
+
+
+def test_a_trial_on_a_tar(job, tmp_path, smolvlm_folder):
+    def run(name, keys, **settings):
+        (tmp_path / keys).mkdir(exist_ok=True)
+        with tarfile.open(tmp_path / keys / "a.tar", "w") as tar:
+            for number, key in enumerate(keys):
+                for extension, data in (("png", encoded(picture(number))), ("txt", b"alt")):
+                    (member := tarfile.TarInfo(f"{key}.{extension}")).size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+        return job(model=smolvlm_folder, input=tmp_path / keys, output=tmp_path / name, **settings).output
+
+    full, other = run("full", "abc", prompt="hi"), run("other", "xyz", prompt="hi", limit=2)
+    assert "different input: their a.tar" in refusal(full, other)
+    path = report(full, run("alt", "abc", prompt_template="{txt}"), run("trial", "abc", prompt="ho", limit=2))
+    assert list(shown_answers(path)) == ["a", "b"] and path.read_text().count("<img ") == 2
+
+
+def test_a_job_that_has_published_nothing(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=["a"])
+    whole, begun = job().output, job(output=tmp_path / "begun").output
+    next(begun.glob("*.parquet")).unlink()
+    assert "not yet published</dt><dd>1<" in report(begun).read_text()
+    done = shardgen("report", whole, begun, "-o", tmp_path / "both.html")
+    assert done.exit_code == 2 and "begun has published none yet" in done.output

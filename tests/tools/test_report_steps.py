@@ -43,7 +43,7 @@ def test_each_step_and_attempt(job, tmp_path):
         assert cells(tab.locator(".causes")) == [["2", "check: it fails n < 4"]]
         assert counted(pet, "Field pet") == Counter(one["pet"] for one in outcome.column("parsed_pet") if one)
         assert counted(pet, "Rows by attempts") == {"1": 5, "3": 2}
-        assert counted(pet, "Why attempts were redone") == {"another step was redone": 4}
+        assert counted(pet, "Why attempts were redone") == {"another step was not ok": 4}
         assert counted(check, "Why attempts were redone") == {"it fails n < 4": 4}
         assert counted(check, "Repeated answers") == {'"a"': 6}
         assert {("where", "n != 7"), ("ask.check.redo", "pet")} < set(map(tuple, cells(tab.locator("#settings"))))
@@ -61,3 +61,12 @@ def test_a_row_has_its_own_prompt_of_the_pool(job, tmp_path):
         (row,) = (row for row in articles(path) if f">{['One', 'Two'][index]} {topic}<" in row)
         assert f"prompt {index} of the pool" in row
     assert 0 < sum(indices) < 8 and f"1: Two {{topic}}</td><td>{sum(indices)}<" in path.read_text()
+
+
+def test_skipped_rows_crowd_out_no_answers(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardgen.outputs.results.ROW_GROUP_ROWS", 256)
+    write_shard(tmp_path / "in/a.parquet", n=list(range(3000)))
+    output = job(prompt_template="{n}", where="n % 700 == 1", max_new_tokens=1, shard_rows=3000).output
+    rows = articles(path := report(output))
+    assert len(rows) == 5 + 40 and "skipped, 99.8%</dt><dd>2,995<" in path.read_text()
+    assert all(f'"auto">{number}</p>' in row for number, row in zip(range(1, 3000, 700), rows, strict=False))

@@ -17,7 +17,7 @@ OF_THE_WORST = ("status", "error", "cause")
 class Ask:
     name: str
     is_first: bool = True
-    choices: Sequence[str] = ()
+    choices: Sequence[str] = ()  # as answers have them
     is_json: bool = False
     pool: Sequence[str] = ()
     role: str = ""  # in words: how it hangs together with the other steps
@@ -41,9 +41,9 @@ def asks_of(published: PublishedResults) -> list[Ask]:
     for name, own in job.asks.items():
         # An ask's choice or schema replaces both of the job's.
         form = own if own.get("choice") is not None or own.get("json_schema") is not None else {**job.settings, **own}
-        asks.append(
-            Ask(name, not asks, form.get("choice") or (), form.get("json_schema") is not None, pool, _role(own))
-        )
+        prefix = own.get("answer_prefix", job.settings.get("answer_prefix")) or ""
+        choices = [(prefix + choice).strip() for choice in form.get("choice") or ()]
+        asks.append(Ask(name, not asks, choices, form.get("json_schema") is not None, pool, _role(own)))
     return sorted(asks, key=lambda ask: order.index(ask.name))
 
 

@@ -2,11 +2,9 @@
 
 import heapq
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ import pyarrow as pa
 
 from shardgen.errors import shown
 from shardgen.inputs.readers.parquet import read_batches
-from shardgen.outputs.results import read_causes, read_reads
+from shardgen.outputs.results import SavedFile, read_causes, read_reads
 from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.asks import Ask, asks_of, columns_of
 from shardgen.tools.report.media import ShownMedia, link_to
@@ -106,25 +104,30 @@ def _read_cards(published: PublishedResults, places: Collection[Place]) -> dict[
     for source, row in sorted(places):
         spans[source].append(range(row, row + 1))
     for saved in published.saved:
-        # Reversed, so that the next is at the end. The cursor lets the reader pass over row groups.
-        if not (wanted := np.flatnonzero(mask_of(published, saved, spans)).tolist()[::-1]):
+        if not (indices := set(np.flatnonzero(mask_of(published, saved, spans)).tolist())):
             continue
-        indices, causes = set(wanted), read_causes(saved)
-        reads = {index: own for index, own in read_reads(saved) if index in indices}
-        wanted.insert(0, saved.metadata.rows)
-        for first, batch in read_batches(*saved.file, names, partial(getitem, wanted, -1)):
-            while wanted[-1] < first + len(batch):
-                one = batch.slice((index := wanted.pop()) - first, 1)
-                values, source = _values(one, asks) | {"cause": causes.get(index)}, one["source"][0].as_py()
-                position = saved.metadata.start + index
-                cards[source, values["row"]] = Card(
-                    saved.metadata.source, position, values, source, reads.get(index, ())
-                )
+        causes, reads = read_causes(saved), {index: own for index, own in read_reads(saved) if index in indices}
+        for index, one in _rows_at(saved, indices, names):
+            values, source = _values(one, asks) | {"cause": causes.get(index)}, one["source"][0].as_py()
+            card = Card(saved.metadata.source, saved.metadata.start + index, values, source, reads.get(index, ()))
+            cards[source, one["row"][0].as_py()] = card
     return cards
 
 
+def _rows_at(saved: SavedFile, indices: Collection[int], names: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The cursor lets the reader pass over the row groups that have none of them."""
+    wanted = deque([*sorted(indices), saved.metadata.rows])
+    for first, batch in read_batches(*saved.file, names, lambda: wanted[0]):
+        while wanted[0] < first + len(batch):
+            index = wanted.popleft()
+            yield index, batch.slice(index - first, 1)
+
+
 def _require_same(first_job: PublishedResults, first: Card, job: PublishedResults, card: Card) -> None:
-    """Equal tables may still name pictures that differ."""
+    """Equal tables may name pictures that differ, and a tar that was read in part is known only by its size."""
+    has_same_ids = first_job.job.settings.get("id_column") == job.job.settings.get("id_column")
+    if has_same_ids and first.values["id"] != card.values["id"]:
+        raise different_input(first_job, job, card.source)
     digests = {(read.path, tuple(read.blocks)): read.digest for read in first.reads if read.kind != "sidecar"}
     for read in card.reads:
         if digests.get((read.path, tuple(read.blocks)), read.digest) != read.digest:

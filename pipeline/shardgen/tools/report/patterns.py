@@ -45,7 +45,8 @@ class Patterns:
         for index, status in zip(indices, statuses, strict=True):
             if index is not None and 0 <= index < len(self.ask.pool):
                 self.by_prompt[index][status] += 1
-        written = list(filter(None, texts))
+        # An empty answer may have text: its prefix, or the likeliest of choices that the model would not give.
+        written = [text for text, status in zip(texts, statuses, strict=True) if text and status != "empty"]
         self.answers += len(written)
         if self.ask.choices:
             for label, rows in Counter(written).items():
@@ -62,7 +63,7 @@ class Patterns:
 
 def reason_for(attempt: Mapping[str, Any]) -> str:
     """Why an earlier attempt was not the last."""
-    return str(attempt["error"] or ("another step was redone" if attempt["status"] == "ok" else attempt["status"]))
+    return str(attempt["error"] or ("another step was not ok" if attempt["status"] == "ok" else attempt["status"]))
 
 
 def _opening(words: list[str]) -> str:
