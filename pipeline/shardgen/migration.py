@@ -35,6 +35,17 @@ def rules_of(schema: pa.Schema) -> Rules:
     return Rules() if "cause" in schema.names else BEFORE_CAUSES
 
 
+def reads_as_tables(sizes: Mapping[str, int], label: str | None, tables: Mapping[str, str]) -> bool:
+    """Whether a job has taken another's result files as plain Parquet, as every job once did, and so goes on with that.
+
+    `sizes` are those files', by name. `label` is their folder's among the job's roots, unless that is new or has moved.
+    `tables` has the signature of each source that the job reads plainly.
+    """
+    if label is not None:
+        return any(f"{label}/{name}".removeprefix("/") in tables for name in sizes)
+    return any(one.startswith(f"{sizes.get(source.rpartition('/')[2])}:") for source, one in tables.items())
+
+
 def job_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
     """Of a manifest's entry. The chat format used to stand beside the job."""
     return {"chat_format": entry.get("chat_format"), **entry["job"]}

@@ -169,15 +169,15 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
     "--format",
     "form",
     metavar="NAME",
-    help="jsonl, csv, openai, txt or webdataset. Default: by the file's name, else jsonl.",
+    help="jsonl, csv, openai, txt, webdataset or parquet. Default: by the file's name, else jsonl.",
 )
-@click.option("-o", "--to", metavar="PATH", help="A file, or for tars a folder. Default: standard output.")
+@click.option("-o", "--to", metavar="PATH", help="A file, or for tars and Parquet a folder. Default: standard output.")
 @click.option(
     "--status",
     "statuses",
     type=click.Choice(STATUSES),
     multiple=True,
-    help="Take only such rows. Repeatable. Default: all, but for txt and webdataset only ok.",
+    help="Take only such rows. Repeatable. Default: all, but for txt, webdataset and parquet only ok.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 @click.option("--extension", metavar="EXT", help="Of the sidecar or the tar's member. Default: txt.")
@@ -188,11 +188,11 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @click.option("--keep-lines", is_flag=True, help="Keep a sidecar's line breaks. Most trainers read only one line.")
 @click.option("--partial", is_flag=True, help="Export a job that is not finished.")
 def export(output: str, form: str | None, to: str | None, partial: bool, **flags: Any) -> None:
-    """Write the results as JSONL, CSV, sidecars or tars.
+    """Write the results as JSONL, CSV, sidecars, tars or a dataset.
 
     With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each image or video. With
-    webdataset, the input's tars are written again, with each answer as a member. Exits 4 if a part of that could not be
-    done.
+    webdataset, the input's tars are written again, with each answer as a member. With parquet, a folder gets the
+    input's rows with their media and answers. Exits 4 if a part of that could not be done.
     """
     from shardgen.outputs.folder import OutputFolder
     from shardgen.stores.location import Stores

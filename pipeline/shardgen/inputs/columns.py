@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, one_line, suggestion
-from shardgen.inputs.files import InputFile, LayoutCache, ReadOptions
+from shardgen.inputs.files import InputFile, JobInputs, LayoutCache, ReadOptions
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
 from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, ScanOptions, is_reserved
 from shardgen.inputs.template import BRACES_HINT, Template
@@ -45,6 +45,8 @@ class Columns:
     samples: bool = False  # whether equal requests get different answers
     rules: Rules = Rules()
     roots: tuple[str, ...] | None = None  # as `InputFolder` has them
+    earlier_jobs: JobInputs | None = None
+    with_bytes: Collection[str] = ()  # that are only carried, and may hold media that the results go without
     # Of OpenAI requests.
     ignored_options: Collection[str] = ()
     options_without_column: Collection[str] = ()
@@ -111,7 +113,7 @@ class Columns:
             self.rules,
         )
         finds_media = not self.media_members and set(self.ignored).isdisjoint(IMG2DATASET_FORMATS)
-        return ReadOptions(scan, self.in_templates, cache, finds_media)
+        return ReadOptions(scan, self.in_templates, cache, finds_media, self.earlier_jobs)
 
     def for_schema(self, schema: pa.Schema) -> "Columns":
         """Where a table has nothing else to ask, its conversations are its messages. Templates keep their media."""
@@ -125,6 +127,8 @@ class Columns:
 
     def for_file(self, file: InputFile) -> "Columns":
         """Where a file's layout says which its id and its media are."""
+        if own := file.own_columns(self):
+            return own
         if file.layout.is_table and not file.known:
             return self.for_schema(file.schema)
         has_own_id = self.named.get(self.id) == "id_column" or (file.layout.is_table and self.id in file.schema.names)

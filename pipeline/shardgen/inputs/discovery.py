@@ -41,6 +41,8 @@ def find_files(
                     for path in hub.cached_files(text, output.stores)
                     for file in FileSearch(output.stores.at(path), output).tables()
                 ]
+            elif columns.earlier_jobs and (results := columns.earlier_jobs.files_in(output.stores.at(text), output)):
+                found = results
             else:
                 found = []
                 for search in searches_for(output.stores.at(text), output):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -19,6 +19,10 @@ from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import DamagedTarError
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
+
+if TYPE_CHECKING:
+    from shardgen.inputs.columns import Columns
+    from shardgen.inputs.sources import FoundFile
 
 # Looked for in folders, in this order.
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -40,6 +44,14 @@ class LayoutCache(Protocol):
     def add(self, fact: str, value: Any) -> None: ...
 
 
+class JobInputs(Protocol):
+    """The inputs that are other jobs' output folders. Each method gives None for any other input."""
+
+    def files_in(self, folder: Location, output: Location) -> "list[FoundFile] | None": ...
+
+    def open(self, location: Location, entry: Entry, source: str) -> "InputFile | None": ...
+
+
 class ReadOptions(NamedTuple):
     """How a job reads its files."""
 
@@ -47,6 +59,7 @@ class ReadOptions(NamedTuple):
     for_template: Sequence[str] = ()  # these may also be in a folder's name, as in day=1
     cache: LayoutCache | None = None  # keeps what was learnt by reading a whole file
     finds_media: bool = False  # whether a table's known layout may say where its media is
+    earlier_jobs: JobInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,10 @@ class InputFile:
     def signature(self) -> str:
         return self.layout.signature
 
+    def own_columns(self, columns: "Columns") -> "Columns | None":
+        """For a subclass that knows which of its columns make a request."""
+        return None
+
     def batches(self, columns: list[str] | None = None, cursor: Cursor = int) -> Batches:
         assert self.reader
         for first, batch in self.reader.read(
@@ -124,6 +141,8 @@ class InputFile:
 
 
 def inspect_file(location: Location, entry: Entry, source: str, read_options: ReadOptions) -> InputFile:
+    if read_options.earlier_jobs and (joined := read_options.earlier_jobs.open(location, entry, source)):
+        return joined
     layout, reader = _scan(location, entry, read_options)
     partition = {
         name: value

@@ -113,6 +113,8 @@ def sampled_rows(file: InputFile) -> list[Cells]:
 
 
 def check_file(file: InputFile, columns: Columns, say: Say) -> None:
+    if file.own_columns(columns):  # an earlier job has settled how these rows are read
+        return
     own, subject = columns.for_file(file), str(file.location)
     if isinstance(file, MediaShard):
         _check_sidecars(file, columns, say)

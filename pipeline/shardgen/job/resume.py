@@ -21,6 +21,7 @@ from shardgen.migration import Rules
 from shardgen.outputs.answers import answer_fields
 from shardgen.outputs.fingerprint import OVERRIDES, JobRecord, overrides_of, record_for
 from shardgen.outputs.folder import ListedFile, OutputFolder
+from shardgen.outputs.job_results import with_earlier_jobs
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.schema import unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
@@ -76,6 +77,8 @@ def _resume(
     rules: Rules,
 ) -> ResumeState:
     spec, stored, columns = run.spec, existing.manifest, Columns.of(dict(run.spec), rules)
+    is_begun = existing.has_results_to_keep or others_running or run.has_peers
+    columns = with_earlier_jobs(columns, stored if is_begun else Manifest(), run.stores, spec.input)
     options, had = columns.read_options(cache), _result_counts(existing)
     forms = stored.forms if existing.has_results_to_keep else {}
     listing = find_files(spec.input, output.location, columns, options, forms)

@@ -180,19 +180,27 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return pa.binary() if kind in (pa.large_binary(), pa.binary_view()) else kind
 
 
+def columns_with_bytes(schema: pa.Schema, columns: Columns) -> list[str]:
+    """Those that may hold media, and so are not whole in the results."""
+    media = [*columns.present(schema, *MEDIA_FIELDS), *columns.with_bytes]
+    messages = columns.present(schema, "messages")
+    messages += [name for name in columns.present(schema, "prompt") if name in ("messages", *CONVERSATIONS)]
+    return [
+        name
+        for name, kind in zip(schema.names, schema.types, strict=True)
+        if not is_reserved(name)
+        and (name in media or (name in messages and _plain(kind) != pa.binary()) or "struct<bytes: " in str(kind))
+    ]
+
+
 def _carried(batch: pa.RecordBatch, columns: Columns) -> dict[str, pa.Array]:
-    media = columns.present(batch.schema, *MEDIA_FIELDS)
-    messages = columns.present(batch.schema, "messages")
-    messages += [name for name in columns.present(batch.schema, "prompt") if name in ("messages", *CONVERSATIONS)]
+    media, with_bytes = columns.present(batch.schema, *MEDIA_FIELDS), columns_with_bytes(batch.schema, columns)
+    media += [name for name in columns.with_bytes if name not in ("messages", *CONVERSATIONS)]
     carried = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if is_reserved(name) or (name in media and pa.types.is_null(column.type)):
             column = None
-        elif (
-            name in media
-            or (name in messages and _plain(column.type) != pa.binary())
-            or "struct<bytes: " in str(column.type)
-        ):
+        elif name in with_bytes:
             column = _without_bytes(column, name in media)
         if name != columns.id and column is not None:
             carried[name] = column

@@ -22,6 +22,7 @@ from shardgen.inputs.sources import FoundFile, locations_of
 from shardgen.media.modalities import media_kind
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.job_results import with_earlier_jobs
 from shardgen.outputs.results import SavedFile, read_causes
 from shardgen.outputs.state import OutputState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
@@ -109,7 +110,7 @@ def audit_inputs(
     """Each source's state, and the number of rows in input files that no run has seen."""
     manifest, stores = output_state.manifest, output.location.stores
     assert manifest.job
-    columns = Columns.of(manifest.job.settings, manifest.job.rules)
+    columns = with_earlier_jobs(Columns.of(manifest.job.settings, manifest.job.rules), manifest, stores)
     read_options = columns.read_options(cache)
     found: dict[Location, FoundFile] = {}
     listed = 0

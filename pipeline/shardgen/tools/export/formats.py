@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from shardgen.errors import BadJobError, counted
+from shardgen.errors import BadJobError
 from shardgen.outputs.folder import OutputFolder
 from shardgen.tools.export.base import ExportOptions
+from shardgen.tools.export.dataset import export_dataset
 from shardgen.tools.export.openai import export_openai
 from shardgen.tools.export.sidecars import export_sidecars
 from shardgen.tools.export.tables import export_csv, export_jsonl
@@ -29,6 +30,7 @@ EXPORT_FORMATS = {
     "openai": ExportFormat(export_openai, STATUSES, ["to"]),
     "txt": ExportFormat(export_sidecars, ["ok"], [*TEXT_OPTIONS, "keep_lines"]),
     "webdataset": ExportFormat(export_tars, ["ok"], [*TEXT_OPTIONS, "to"]),
+    "parquet": ExportFormat(export_dataset, ["ok"], ["to"]),
 }
 
 
@@ -46,8 +48,7 @@ def export_results(output: OutputFolder, name: str | None, options: ExportOption
             raise BadJobError(f"--format {name} takes no {flag(option)}, which is for {', '.join(takers)}")
     published, form = PublishedResults(output), EXPORT_FORMATS[name]
     if published.rows_missing:
-        is_exact = all(file.is_counted for file in published.manifest.files.values())
-        missing = ("" if is_exact else "about ") + counted(published.rows_missing, "row")
+        missing = published.missing
         if not partial:
             raise BadJobError(
                 f"the job has no result yet for {missing}; finish it, or add --partial to go without them"
