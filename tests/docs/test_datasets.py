@@ -14,12 +14,12 @@ from support.jobs import COMMAND, read_folder, status_of
 
 pytestmark = pytest.mark.slow
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = Path(__file__).parents[2] / "docs/datasets.md"
 SECOND_JOB = "A second job over the first one's output"
 
 
-def blocks(page, title, language="sh"):
-    sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", (DOCS / page).read_text(), re.M | re.S))
+def blocks(title, language="sh"):
+    sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", PAGE.read_text(), re.M | re.S))
     return re.findall(rf"```{language}\n(.*?)```", sections[title], re.S)
 
 
@@ -35,12 +35,12 @@ def folder(tmp_path_factory):
     (folder / "photos").mkdir()
     for name, file in (("cat", "chelsea.png"), ("cup", "coffee.png")):
         Image.open(files("skimage.data") / file).save(folder / f"photos/{name}.jpg")
-    follow(blocks("recipes.md", "Caption a folder")[0] + blocks("datasets.md", SECOND_JOB)[0], folder)
+    follow(blocks(SECOND_JOB)[0], folder)
     return folder
 
 
 def test_a_second_job_over_the_first_ones_output(folder):
-    follow(blocks("datasets.md", SECOND_JOB)[1], folder)
+    follow(blocks(SECOND_JOB)[1], folder)
     captions, judged, short = (read_folder(folder / name).to_pydict() for name in ("captions", "judged", "short"))
     assert judged["id"] == short["id"] == ["cat.jpg", "cup.jpg"] and judged["generated_text"] == ["Yes", "Yes"]
     assert judged["input_generated_text"] == short["input_generated_text"] == captions["generated_text"]
@@ -50,8 +50,8 @@ def test_a_second_job_over_the_first_ones_output(folder):
 
 
 def test_out_as_a_dataset(folder):
-    follow(blocks("datasets.md", "Out as a dataset")[0], folder)
-    (code,) = blocks("datasets.md", "Out as a dataset", "python")
+    follow(blocks("Out as a dataset")[0], folder)
+    (code,) = blocks("Out as a dataset", "python")
     code += "print([(image.size, caption) for image, caption in pairs])"
     environment = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment, text=True)

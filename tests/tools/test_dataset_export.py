@@ -1,5 +1,9 @@
 """`export --format parquet`, read back with `datasets` and DuckDB."""
 
+import json
+import shutil
+from pathlib import Path
+
 import datasets
 import duckdb
 import pyarrow.parquet as pq
@@ -7,6 +11,7 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, Image, List, Value, Video
 
 from shardgen.tools.export import dataset, dataset_folder
+from shardgen.types.answer import STATUSES
 from support.earlier import FORMS, GOOD, NOTES, PICTURES, first_job, write_input
 from support.jobs import names_in, put, read_folder, shardgen, write_shard
 from support.media import noise_clip, picture
@@ -150,3 +155,16 @@ def test_a_changed_input_leaves_the_last_export_as_it_was(first, export, tmp_pat
     write_tar(tmp_path / "in/b.tar", samples(2) | {"00001.txt": b"other"})
     assert (done := export("--overwrite")).exit_code == 2 and "b.tar has changed" in done.stderr
     assert read_folder(tmp_path / "set") == before and names_in(tmp_path / "set") == ["train-00000.parquet"]
+
+
+@pytest.mark.parametrize("name", ["photos", "table", "tar", "batch", "polish"])
+def test_an_earlier_releases_folder_is_exported(job, export, tmp_path, name):
+    release = Path(__file__).parents[1] / "format/c98bc47"
+    folder = shutil.copytree(release / name, tmp_path / "old", copy_function=shutil.copy)
+    settings = json.loads((release / "settings.json").read_text())[name]
+    results = job(**{"model": release / "model"} | settings, input=folder / "input", output=folder / "output").table
+    done = export(*(word for status in STATUSES for word in ("--status", status)), output="old/output")
+    assert done.exit_code == 0, done.stderr
+    table = read_folder(tmp_path / "set")
+    assert table.select(["id", "generated_text"]).to_pylist() == results.select(["id", "generated_text"]).to_pylist()
+    assert name not in ("photos", "tar") or table["image"][0]["bytes"].as_py()

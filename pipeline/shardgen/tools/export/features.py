@@ -15,6 +15,7 @@ from shardgen.media.modalities import media_kind
 from shardgen.outputs.answers import column_of
 from shardgen.outputs.joined import JoinedFile
 from shardgen.outputs.schema import CAST_ERRORS, PREFIX
+from shardgen.stores.location import Location
 
 FRAMES = "frames"  # of the clips that are given as pictures
 FEATURES = {"image": "Image", "video": "Video", FRAMES: "Image"}
@@ -102,9 +103,8 @@ class DatasetSchema:
 
     def _common_features(self, files: Sequence[JoinedFile], types: Mapping[str, pa.DataType]) -> dict[str, Feature]:
         found: dict[str, list[Feature]] = {}
-        by_input = {
-            (*(one.location.parent for one in file.chain), file.chain[-1].original.location): file for file in files
-        }
+        # The result files of one input file have the same features, and each would read its footer again.
+        by_input = {_lineage(file): file for file in files}
         for file in by_input.values():
             own = _features_of(file)
             for name in (name for name in file.schema.names if name in types):
@@ -113,6 +113,10 @@ class DatasetSchema:
         for name in (name for name in found if len(found[name]) > 1 and "ClassLabel" in str(found[name])):
             self.remarks.append(f"{name} is no ClassLabel, as the input's files have different classes for it.")
         return {name: features[0] for name, features in found.items() if len(features) == 1 and features[0]}
+
+
+def _lineage(file: JoinedFile) -> tuple[Location, ...]:
+    return *(one.location.parent for one in file.chain), file.chain[-1].original.location
 
 
 def _replaced(file: JoinedFile, kind: str) -> list[str]:
