@@ -5,10 +5,10 @@ GPU. All of the host's code is the real one, but for two things that take a set 
 """
 
 import json
+import os
 import pickle
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +27,7 @@ from shardgen.kernels.packer import Packer
 from shardgen.kernels.portable import Kernels
 from shardgen.kernels.step import CacheUpdate
 from shardgen.llm import config, llm, media_processes, prefetch
+from shardgen.llm.session import Session
 from shardgen.models import families, loading, paged
 from shardgen.models.backend import Backend
 from shardgen.models.vision.base import ENCODED_BYTES, PATCHES_AT_ONCE, VisionInput
@@ -189,18 +190,19 @@ def scale_preparation() -> None:
 
     So 16 helpers work as if each had a core. The pixels still travel to the worker, and are hashed there.
     """
-    outcome, measured = Preparer.outcome, []
+    outcomes, measured = Preparer.outcomes, []
 
-    def scaled(preparer: Preparer, key: int, *request: Any) -> Any:
+    def scaled(preparer: Preparer, *requests_and_row: Any) -> Any:
         if len(measured) < MEASURED_ROWS:
-            started, prepared = time.thread_time(), outcome(preparer, key, *request)
+            started, prepared = time.thread_time(), outcomes(preparer, *requests_and_row)
             measured.append((time.thread_time() - started, prepared))
             return prepared
         time.sleep(float(np.median([seconds for seconds, _ in measured])))
-        measured[0][1].media["pixel_values"].view(-1)[:32] = torch.tensor([key >> bit & 1 for bit in range(32)])
-        return replace(measured[0][1], key=key)
+        # Each picture must differ from all others, or it would be reused.
+        measured[0][1][0].media["pixel_values"].view(-1)[:64] = torch.tensor([byte & 1 for byte in os.urandom(64)])
+        return measured[0][1]
 
-    Preparer.outcome = scaled
+    Preparer.outcomes = scaled
 
 
 def install(costs: str, record: str) -> None:
@@ -210,7 +212,7 @@ def install(costs: str, record: str) -> None:
     device, steps = Device(), [{}]
     passes = {name: Pass(*fields) for name, fields in pickle.loads(Path(costs).read_bytes()).items()}
     simulate_machine(device, passes, steps)
-    step, generate = continuous.ContinuousEngine.step, llm.LLM.generate
+    step, open_session, close = continuous.ContinuousEngine.step, llm.LLM.open, Session.close
 
     def recorded_step(engine: Any) -> Any:
         steps.append({"started": time.perf_counter(), "waited_s": device.waited_s})
@@ -219,10 +221,13 @@ def install(costs: str, record: str) -> None:
         steps[-1].update(busy_s=device.busy_s, free_at=device.free_at)
         return finished
 
-    def recorded_generate(*arguments: Any) -> Any:
+    def recorded_open(*arguments: Any) -> Any:
         steps.clear()  # of the warm-up
-        yield from generate(*arguments)
-        Path(record).write_text(json.dumps(steps))
+        return open_session(*arguments)
 
-    continuous.ContinuousEngine.step, llm.LLM.generate = recorded_step, recorded_generate
+    def recorded_close(session: Session) -> None:
+        Path(record).write_text(json.dumps(steps))
+        close(session)
+
+    continuous.ContinuousEngine.step, llm.LLM.open, Session.close = recorded_step, recorded_open, recorded_close
     return None

@@ -167,6 +167,13 @@ def test_a_rejected_answer_is_asked_again_with_new_draws(job, tmp_path, vlm, eng
     assert job(**settings | {"seed": 1}).code == job(**settings | {"attempts": 4}).code == 2
 
 
+def test_a_retry_with_more_room_finishes_a_checked_answer_greedily(job, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", prompt=list("abcdefgh"))
+    job(reject=["never matches"], max_new_tokens=3)
+    longer = job(reject=["never matches"], retry_failed=True).column("generated_text")
+    assert longer == job(output=tmp_path / "direct").column("generated_text")
+
+
 def test_each_sample_is_checked_and_only_the_bad_ones_are_replaced(vlm):
     generate = partial(Generator(vlm, n=6, temperature=9, retry_temperature=9, **SHORT).generate, ["a"])
     (plain,), (checked,) = generate(), generate(require="parsed != 'cat' and parsed != 'dog'", attempts=40)

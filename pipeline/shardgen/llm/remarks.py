@@ -14,7 +14,9 @@ def warn_of_settings(
     asks = list(settings.params_by_ask.values())
     generating = [params for params in asks if not params.choice]
     reasons = {name: f"with the processor option {option}" for name, option in settings.replaced_limits.items()}
-    if not (rows_sample or any(params.temperature or params.may_redraw for params in generating)):
+    if not (
+        rows_sample or any(params.temperature for params in generating) or any(params.may_redraw for params in asks)
+    ):
         reasons |= dict.fromkeys(settings.tagged("draws"), "without a --temperature above 0")
     if not generating:
         reasons |= dict.fromkeys(

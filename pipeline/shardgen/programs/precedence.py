@@ -80,7 +80,8 @@ class Precedence:
     @property
     def expected(self) -> list[RequestParams]:
         """What most requests will have."""
-        redrawn = (self.of(name, {}, True) for name, params in self.defaults.items() if params.may_redraw)
+        may_redraw = any(params.may_redraw for params in self.defaults.values())
+        redrawn = (self.of(name, {}, True) for name in self.defaults if may_redraw)
         return [*self.defaults.values(), *redrawn]
 
     def of(self, name: str, options: Mapping[str, Any], redraws: bool = False) -> RequestParams:

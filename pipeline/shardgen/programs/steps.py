@@ -86,7 +86,10 @@ class _RowSteps:
             if status in FAILED:  # it goes on with the attempts that it had left
                 self._failures[step.name] = earlier.attempts % step.attempts
             start = step.redo if step.redo and status == "rejected" else step.name
-            self._start_again(self._graph.steps[start], redraws=bool(self._row.earlier[start].attempts))
+            # A first attempt that was only cut off goes on as it began, if it now has more room.
+            is_cut = earlier.verdict.cause == "token_limit" and earlier.attempts == 1
+            has_room = is_cut and earlier.samples[0].completion_tokens < self._params(step).max_new_tokens
+            self._start_again(self._graph.steps[start], bool(self._row.earlier[start].attempts) and not has_room)
 
     def _ready(self) -> dict[str, GenerationRequest]:
         """The requests that can be made now. A step that needs none gets its answer here."""
