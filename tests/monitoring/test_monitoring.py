@@ -32,7 +32,7 @@ def fields_of(*events):
 def test_the_shipped_schema_is_that_of_the_types_and_knows_every_event():
     assert json.loads(schema_text()) == SCHEMA, "run make schema"
     source = "".join(path.read_text() for path in (ROOT / "pipeline").rglob("*.py"))
-    assert set(re.findall(r'emit\(\s*"(\w+)"', source)) - {"quantized"} <= set(TYPES)  # that one is only a plan's
+    assert set(re.findall(r'emit\(\s*"(\w+)"', source)) - {"quantized", "steps"} <= set(TYPES)  # only a plan has those
     assert not Draft202012Validator(SCHEMA).is_valid({"event": "progress"})
 
 

@@ -44,7 +44,8 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
             "tokens_per_second": round(counts["completion_tokens"] / seconds, 2),
         }
         report |= {"reasoning": result.reasoning, "status": result.status, "finish_reason": result.finish_reason}
-        report |= {name: value for name in (*OPTIONAL_TYPES, "samples") if (value := getattr(result, name)) is not None}
+        optional = (*OPTIONAL_TYPES, "samples")
+        report |= {name: value for name, value in vars(result).items() if name in optional and value is not None}
         print(json.dumps(report | {name: generator.savings[name] for name in ("drafted_tokens", "accepted_tokens")}))
     else:
         thinking.show(result.reasoning or "", is_final=True)

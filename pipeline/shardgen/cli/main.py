@@ -211,9 +211,9 @@ def export(output: str, form: str | None, to: str | None, partial: bool, **flags
 @click.argument("output", nargs=-1, required=True)
 @click.option("-o", "--to", metavar="FILE.html", default="report.html", help="Default: report.html.")
 def report(output: tuple[str, ...], to: str) -> None:
-    """Write an HTML report on a job: answers beside their pictures, totals and settings.
+    """Write an HTML report, with answers beside their pictures.
 
-    Several jobs on the same rows are shown side by side.
+    It also has totals and the settings. Several jobs on the same rows are shown side by side.
     """
     from shardgen.outputs.folder import OutputFolder
     from shardgen.stores.location import Stores
