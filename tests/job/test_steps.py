@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Literal
 
 import duckdb
+import pandas as pd
 import pyarrow as pa
 import pytest
 from pydantic import BaseModel
@@ -223,6 +224,30 @@ def test_a_failed_check_starts_again_from_an_earlier_ask(job, photos, vlm):
         assert (after["status"] == "ok") == (after["parsed_caption"] == "fish")
 
 
+@pytest.mark.parametrize(
+    ("short", "judge", "is_exported"),
+    [
+        ({}, {"require": "true"}, True),
+        ({}, {"require": "false", "when": "false"}, True),
+        ({}, {"require": "false"}, False),
+        ({"max_new_tokens": 2}, {"require": "true"}, False),
+    ],
+)
+def test_a_caption_is_exported_only_if_its_judge_saw_and_passed_it(job, photos, short, judge, is_exported):
+    asks = {"caption": CHAIN["caption"], "short": CHAIN["short"] | short}
+    outcome = job(ask=asks | {"judge": {"prompt_template": "Is {generated_short} right?", **SHORT, **judge}})
+    assert set(outcome.column("status_caption")) == {"ok"}
+    shardgen("export", outcome.output, "--format", "txt")
+    assert {photo.with_suffix(".txt").exists() for photo in photos} == {is_exported}
+
+
+@pytest.mark.parametrize("kind", ["float32", "Float32", "float32[pyarrow]"])
+def test_a_float32_has_the_digits_that_it_was_given(vlm, kind):
+    frame = pd.DataFrame({"prompt": ["a", "b"], "score": pd.Series([0.1, 0.2], dtype=kind)})
+    answered = Generator(vlm, **SHORT).generate_table(frame, where="score <= 0.1", progress=False)
+    assert list(answered["status"]) == ["ok", "skipped"]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_stops_at_random_moments_leave_an_undisturbed_runs_results(job, tmp_path, seed):
     rng = random.Random(seed)
@@ -373,12 +398,18 @@ def test_examples_go_before_each_row_and_are_computed_once(job, photos, tmp_path
         ({"where": "score >"}, "not a valid expression"),
         ({"where": "media.depth > 1"}, "media has no depth"),
         ({"require": "logprob > -1"}, "has no logprobs"),
+        ({"where": "meta.sise > 1"}, "the column meta has no sise"),
+        ({"where": "media == 'photo'"}, "media is both a column"),
+        ({"require": "reasoning_text"}, "has no column reasoning_text"),
+        ({"ask": {"a": "x", "b": {"prompt": "Shorten {generated_a}"}}}, "call it prompt_template"),
         ({"reject": "("}, "not a regular expression"),
         ({"examples": [{"role": "user", "content": "x"}]}, "end with the assistant"),
     ],
 )
 def test_mistakes_exit_2_before_the_model_loads(job, tmp_path, settings, message):
-    write_shard(tmp_path / "in/a.parquet", prompt=["a"], score=[1], generated_old=["a"])
+    write_shard(
+        tmp_path / "in/a.parquet", prompt=["a"], score=[1], generated_old=["a"], meta=[{"size": 1}], media=["photo"]
+    )
     outcome = job(**settings)
     assert outcome.code == 2 and message in outcome.end["error"] and not outcome.events.named("model_loaded")
 

@@ -11,7 +11,7 @@ from shardgen.errors import BadJobError, one_line, suggestion, two_readings
 from shardgen.inputs.files import InputFile, JobInputs, LayoutCache, ReadOptions
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
 from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, ScanOptions, is_reserved
-from shardgen.inputs.steps import StepGraph
+from shardgen.inputs.steps import MEDIA, StepGraph, check_keys
 from shardgen.inputs.template import BRACES_HINT
 from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES
 from shardgen.migration import Rules
@@ -161,6 +161,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
         _require_named(
             columns, dict.fromkeys(name for file in files for name in (*file.schema.names, *file.members_met))
         )
+    _check_expressions(columns, [file.schema for file in files])
     for file in files:
         if columns.has_default_prompt and file.layout.dialect.get("is_list"):
             raise BadJobError(
@@ -177,6 +178,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
 
 def check_table_columns(columns: Columns, schema: pa.Schema) -> None:
     _require_named(columns, schema.names)
+    _check_expressions(columns, [schema])
     if not has_prompts(columns, schema):
         raise _no_prompts("the table", columns, schema)
 
@@ -197,6 +199,20 @@ def _require_named(columns: Columns, existing: Collection[str]) -> None:
                 f"; {BRACES_HINT}" if name in columns.in_templates else ""
             )
             raise BadJobError(f"the input has no column {name:.80} ({flag(setting)}); it has {_listed(existing)}{hint}")
+
+
+def _check_expressions(columns: Columns, schemas: Sequence[pa.Schema]) -> None:
+    for name, *keys in sorted(columns.graph.column_paths):
+        # Where files differ, an expression may well test for a key that some of them lack.
+        if len(kinds := {schema.field(name).type for schema in schemas if name in schema.names}) == 1:
+            check_keys(f"the column {name}", kinds.pop(), keys)
+    is_in_doubt = columns.graph.measures_media and MEDIA not in (*columns.ignored, *columns.fields.values())
+    if is_in_doubt and any(MEDIA in schema.names for schema in schemas):
+        raise two_readings(
+            f"{MEDIA} is both a column of the input and an expression's name for the row's pictures and clips",
+            ("To use the pictures and clips", f"add --ignore-column {MEDIA}"),
+            ("To use the column", "rename it"),
+        )
 
 
 def has_prompts(columns: Columns, schema: pa.Schema) -> bool:

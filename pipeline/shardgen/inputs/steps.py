@@ -62,6 +62,8 @@ class StepGraph:
         self.where = Expression(text, "where (--where)") if (text := settings.get("where")) else None
         self.named: dict[str, str] = {}  # the input's columns that it uses, each with the setting that names it
         self.in_templates: dict[str, bool] = {}  # those that the model sees, each with whether a row must have it
+        self.column_paths: set[tuple[str, ...]] = set()  # as its expressions name them, such as ("meta", "size")
+        self.measures_media = False
         if self.where and (found := self._references(self.where, None, "where")):
             raise BadJobError(f"where (--where) is decided before any answer, so use an ask's `when` for {min(found)}")
         self.steps = {name: self._step(name, ask) for name, ask in asks.items()}
@@ -101,6 +103,12 @@ class StepGraph:
             raise BadJobError(f"ask {name} goes on with the conversation of {step.follows}, so it takes no {keys[0]}")
         if step.follows and (settings.get("raw") or self._settings[step.follows].get("raw")):
             raise BadJobError(f"ask {name} follows {step.follows}, which needs the chat template that raw turns off")
+        for slot in regex.findall(r"\{(\w+)[\w.?]*\}", (name and settings.get("prompt")) or ""):
+            if slot in self._answers:
+                raise BadJobError(
+                    f"the prompt of ask {name} is sent as it is, but has {{{slot}}}. To insert that answer, call it "
+                    f"prompt_template; to send the braces, do so and write {{{{{slot}}}}}"
+                )
         setting = "ask" if name else "prompt_pool" if settings.get("prompt_pool") else "prompt_template"
         for template in step.templates:
             for slot in template.columns:
@@ -128,8 +136,9 @@ class StepGraph:
         """Also notes the columns that it names."""
         found = {}
         for name, *keys in sorted(expression.paths):
-            column = name.removesuffix("_text")
+            column = "generated" if name == "generated_text" else name
             if name == MEDIA:
+                self.measures_media = True
                 if keys and keys[0] not in MEDIA_ATTRIBUTES:
                     raise BadJobError(f"media has no {keys[0]}; it has {', '.join(MEDIA_ATTRIBUTES)}")
             elif is_check and own is not None and column in OF_AN_ANSWER and name not in ("generated", "status"):
@@ -138,6 +147,7 @@ class StepGraph:
                 found[name] = reference._replace(keys=())
             else:
                 self.named.setdefault(name, setting)
+                self.column_paths.add((name, *keys))
         return found
 
     def _reference(self, path: Sequence[str], own: str | None) -> Reference | None:
@@ -155,12 +165,7 @@ class StepGraph:
         if reference.column == "parsed":
             schema = settings["json_schema"]
             kind = parsed_type(json.loads(schema) if isinstance(schema, str) else schema)
-            for key in reference.keys:
-                if not pa.types.is_struct(kind) or (key not in kind.names and key in METHODS[dict]):
-                    break
-                if key not in kind.names:
-                    raise BadJobError(f"the schema of {subject} has no {key}; it has {', '.join(kind.names):.300}")
-                kind = kind.field(key).type
+            check_keys(f"the schema of {subject}", kind, reference.keys)
         return reference
 
     def _check_redo(self, step: Step) -> None:
@@ -175,6 +180,15 @@ class StepGraph:
         step.attempts = max(step.attempts, self.steps[step.redo].attempts)
         if step.attempts == 1:
             raise BadJobError(f"ask {step.name} has a redo, but only one attempt; set its attempts")
+
+
+def check_keys(subject: str, kind: pa.DataType, keys: Sequence[str]) -> None:
+    for key in keys:
+        if not pa.types.is_struct(kind) or (key not in kind.names and key in METHODS[dict]):
+            break
+        if key not in kind.names:
+            raise BadJobError(f"{subject} has no {key}; it has {', '.join(kind.names):.300}")
+        kind = kind.field(key).type
 
 
 def _templates(name: str, settings: Mapping[str, Any]) -> list[Template]:

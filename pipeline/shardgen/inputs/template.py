@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, InvalidRowError
-from shardgen.inputs.expressions import Label
+from shardgen.inputs.operations import Label
 from shardgen.inputs.readers.base import LABELS
 from shardgen.types.conversation import AnswerText, FilledTemplate
 

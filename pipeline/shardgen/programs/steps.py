@@ -10,7 +10,8 @@ from typing import cast
 from shardgen.causes import Cause
 from shardgen.errors import InvalidRowError
 from shardgen.inputs.content import Content
-from shardgen.inputs.expressions import Expression, is_found
+from shardgen.inputs.expressions import Expression
+from shardgen.inputs.operations import is_found
 from shardgen.inputs.rows import Row
 from shardgen.inputs.steps import MEDIA, Reference, Step, StepGraph
 from shardgen.programs.conversation import build_conversation

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError, suggestion
+from shardgen.inputs.steps import StepGraph
 from shardgen.inputs.template import Template
 from shardgen.media.modalities import media_kind
 from shardgen.outputs.answers import column_of
@@ -39,9 +40,8 @@ class ExportText:
         names = list(published.job.asks)
         used = [name for name in names if name and any(column.endswith(f"_{name}") for column in self.columns)]
         is_first_used = not used or {"generated_text", "reasoning"} & set(self.columns)
-        judges = [name for name, ask in published.job.asks.items() if "redo" in ask]
         judged = dict.fromkeys([names[0], *used] if is_first_used else used)
-        self._verdicts = [column_of("status", name) for name in judges]
+        self._verdicts = [column_of("status", name) for name in _judges_and_their_needs(published)]
         self._judged = [(column_of("status", name), column_of("samples", name)) for name in judged]
         self.needed = list(
             dict.fromkeys(
@@ -70,3 +70,11 @@ class ExportText:
         for pattern in self._patterns:
             answer = answer and pattern.sub("", answer).strip()
         return answer
+
+
+def _judges_and_their_needs(published: PublishedResults) -> list[str]:
+    """A judge that lacked an answer is only skipped, so the statuses of all that it needs count too."""
+    found = {name for name, ask in published.job.asks.items() if ask.keys() & {"redo", "require"}}
+    for step in reversed(StepGraph(published.job.settings).in_order) if found else ():
+        found |= step.needs if step.name in found else set()
+    return sorted(found)
