@@ -39,7 +39,9 @@ def measure(shard: Path, engine: str, flags: tuple[str, ...], keep: Path | None)
     """Also gives its `job_end`."""
     with tempfile.TemporaryDirectory() as output:
         places = [f"--input={shard}", f"--output={output}", f"--engine={engine}", "--token-ids"]
-        run = timed_run([*flags_of(workload_of(shard)), *flags, *places])
+        given = {flag.partition("=")[0] for flag in flags} - {"--processor-option"}
+        stored = [flag for flag in flags_of(workload_of(shard)) if flag.partition("=")[0] not in given]
+        run = timed_run([*stored, *flags, *places])
         answers = pq.read_table(output)["token_ids"].to_pylist()
         if keep:
             shutil.copytree(output, keep / engine, dirs_exist_ok=True)

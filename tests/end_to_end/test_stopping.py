@@ -18,8 +18,9 @@ pytestmark = pytest.mark.slow
 ROWS = 90
 
 
-def flags(root, model, *more):
-    return ["--input", f"{root}/in", "--model", model, "--max-new-tokens", 6, "--shard-rows", 60, "--token-ids", *more]
+def flags(root, model, *more, shard_rows=60):
+    sizes = ["--max-new-tokens", 6, "--shard-rows", shard_rows]
+    return ["--input", f"{root}/in", "--model", model, *sizes, "--token-ids", *more]
 
 
 @pytest.fixture
@@ -133,8 +134,8 @@ def test_the_job_outlasts_a_restart_of_the_s3_server(root, s3_server, expected, 
 
 def test_a_log_that_nobody_reads_holds_up_neither_saving_nor_a_stop(tmp_path, llama_folder):
     write_shard(tmp_path / "in/a.parquet", prompt=["a", "b", ""] * 20_000)
-    more = ["--shard-rows", 60_000, "--checkpoint-seconds", 0.5]
-    with started(tmp_path / "run", *flags(tmp_path, llama_folder, *more)) as (process, events):
+    given = flags(tmp_path, llama_folder, "--checkpoint-seconds", 0.5, shard_rows=60_000)
+    with started(tmp_path / "run", *given) as (process, events):
         until(events, "shard_start")
         while status_of(tmp_path / "run")["counts"]["invalid"] < 1000:  # their events are several pipes full
             time.sleep(0.3)

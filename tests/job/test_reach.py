@@ -122,7 +122,11 @@ def gzip_body(folder, web):
         (backtracking_schema, None),
     ],
 )
-def test_under_caps_on_memory_disk_and_time(tmp_path, smolvlm_folder, web, make, error):
+def test_under_caps_on_memory_disk_and_time(tmp_path, smolvlm_folder, web, make, error, monkeypatch):
+    monkeypatch.setenv(
+        "MIMALLOC_ARENA_RESERVE", "64MiB"
+    )  # or Arrow takes half of the cap in addresses that it never uses
+
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
         resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, 64 << 20))

@@ -50,7 +50,7 @@ def test_a_lost_s3_server_is_exit_1_and_no_row_is_blamed(job, tmp_path, s3_serve
     root = s3_server.new_folder()
     write_media_job(root)
     write_shard(tmp_path / "in/a.parquet", image=[f"{root}/in/a.png"] * 3)
-    settings = {"model": smolvlm_folder, "prompt": "look", "store_retry_seconds": 0.5}
+    settings = {"model": smolvlm_folder, "prompt": "look", "store_retry_seconds": 0.5, "media_root": root}
     s3_server.stop()
     try:
         outcomes = [job(**settings), job(input=f"{root}/in", **settings), job(output=f"{root}/out", **settings)]

@@ -59,10 +59,10 @@ def passes(decoder, request):
 
     def step(inputs, params):
         forward = decoder.forward(inputs)
-        outputs = [SequenceOutput(request, params)] * len(forward.slots)
+        outputs = [SequenceOutput(replace(request, params=params))] * len(forward.slots)
         tokens = choose(decoder.kernels, outputs, (), forward.logits[: len(outputs)])
-        if params.logprobs:
-            logprobs(forward.logits, tokens, [(len(forward.logits) - 1, 5)], params.logprobs)
+        if params.logprobs_top:
+            logprobs(forward.logits, tokens, [(len(forward.logits) - 1, 5)], params.logprobs_top)
         decoder.commit(forward, tokens)
 
     def mixed():
@@ -81,7 +81,7 @@ def passes(decoder, request):
         "decode": lambda: step(Step([], decodes, CacheUpdate(tables)), greedy),
         "sampled": lambda: step(Step([], decodes), sampled),
         "mixed": mixed,
-        "scored": lambda: step(Step([Chunk([0] * 3, 900, ROWS, None, 2)], decodes), replace(greedy, logprobs=5)),
+        "scored": lambda: step(Step([Chunk([0] * 3, 900, ROWS, None, 2)], decodes), replace(greedy, logprobs_top=5)),
         "drafted": drafted,
     }
 
