@@ -64,7 +64,7 @@ LOWEST_TESTS := tests/job/test_job.py tests/prepare tests/fetch tests/inputs tes
 	$(PYTHON) -m venv --clear .venv/lowest
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv/lowest/constraints.txt
 	.venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/constraints.txt --editable '.[jxl,s3]' \
-		compressed-tensors duckdb hypothesis polars pytest pytest-xdist webdataset
+		compressed-tensors duckdb hypothesis polars pytest pytest-xdist scikit-image webdataset
 	.venv/lowest/bin/python -m pip install --quiet --no-deps trl
 	touch $@
 
