@@ -123,9 +123,8 @@ def gzip_body(folder, web):
     ],
 )
 def test_under_caps_on_memory_disk_and_time(tmp_path, smolvlm_folder, web, make, error, monkeypatch):
-    monkeypatch.setenv(
-        "MIMALLOC_ARENA_RESERVE", "64MiB"
-    )  # or Arrow takes half of the cap in addresses that it never uses
+    # Arrow would otherwise reserve half of the cap in addresses that it never uses.
+    monkeypatch.setenv("MIMALLOC_ARENA_RESERVE", "64MiB")
 
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))

@@ -53,8 +53,10 @@ class PandasTable(Table):
     def schema(self) -> pa.Schema:
         """Its columns may hold any object, so only numbers are given a type."""
         kinds = {"float32": pa.float32(), "float64": pa.float64(), "int64": pa.int64()}
-        stored = {str(name): str(getattr(kind, "numpy_dtype", kind)) for name, kind in self._table.dtypes.items()}
-        return pa.schema((str(name), kinds.get(stored[str(name)], pa.string())) for name in self._table.columns)
+        return pa.schema(
+            (str(name), kinds.get(str(getattr(kind, "numpy_dtype", kind)), pa.string()))
+            for name, kind in self._table.dtypes.items()
+        )
 
     def _values(self, name: str, start: int, stop: int) -> list[Any]:
         column = self._table.iloc[start:stop, list(map(str, self._table.columns)).index(name)]

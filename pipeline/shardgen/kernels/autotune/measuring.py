@@ -54,10 +54,10 @@ def measure(kernels: Kernels, trials: Sequence[Trial], device: torch.device, dty
 
     if device.type == "cuda":  # the child cannot use the memory that this process has cached
         recover(device)
-    while todo := [(trial, left(trial)) for trial in trials if left(trial)]:
+    while untimed := [(trial, left(trial)) for trial in trials if left(trial)]:
         # A child that dies before its first trial would do so again. One that dies making inputs spoils only those.
-        suspects, is_certain = [(trial.operation, name) for trial, own in todo for name in own], False
-        with closing(_from_a_child((kernels, todo, device, dtype, torch.get_num_threads()))) as messages:
+        suspects, is_certain = [(trial.operation, name) for trial, own in untimed for name in own], False
+        with closing(_from_a_child((kernels, untimed, device, dtype, torch.get_num_threads()))) as messages:
             for kind, *details in messages:
                 if kind == "trying":
                     suspects, is_certain = details
@@ -106,11 +106,11 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     # Standard input closes when the job dies, however that happens.
     threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
-    kernels, todo, device, dtype, threads = pickle.loads(connection.recv_bytes())
+    kernels, untimed, device, dtype, threads = pickle.loads(connection.recv_bytes())
     torch.set_num_threads(threads)
     failed: set[tuple[str, str]] = set()
     with torch.inference_mode(), on_device(device):
-        for trial, names in todo:
+        for trial, names in untimed:
             names = [name for name in names if (trial.operation, name) not in failed]
             seconds = _run_trial(kernels, trial, names, Random(device, dtype), connection.send)
             connection.send(("timed", trial, seconds))
