@@ -36,6 +36,8 @@ Cause = Literal[
     "where",
     "when",
     "needs_answer",
+    "blank",
+    "no_pages",
 ]
 MAX_GROUPS = 100
 

@@ -17,9 +17,10 @@ class Rules(NamedTuple):
     finds_more_media: bool = True  # in `conversations` under a template, and in img2dataset's under --prompt-column
     detects_code_pages: bool = True  # otherwise the results' columns are named as if all were Windows-1252
     has_steps: bool = True  # otherwise a name in a template is a column's, even if an ask's answer has it too
+    has_parts: bool = True  # otherwise sound and PDFs are no media, in folders, tars and columns
 
 
-BEFORE_CAUSES = Rules(None, False, False, False, False, False, False, False)
+BEFORE_CAUSES = Rules(None, False, False, False, False, False, False, False, False)
 # A file's digest covers an OpenAI line in two parts: these options, and the rest of its body. A line with one of the
 # neutral values counts as one without it. Both lists must stay as they are.
 DIGESTED_OPTIONS = (
@@ -45,6 +46,11 @@ def reads_as_tables(sizes: Mapping[str, int], label: str | None, tables: Mapping
     if label is not None:
         return any(f"{label}/{name}".removeprefix("/") in tables for name in sizes)
     return any(one.startswith(f"{sizes.get(source.rpartition('/')[2])}:") for source, one in tables.items())
+
+
+def was_skipped(name: str, modality: str | None) -> bool:
+    """Whether a job without `has_parts` passed over this file in a folder. It took an .m4a for a clip."""
+    return modality in ("audio", "document") and not name.lower().endswith(".m4a")
 
 
 def job_fields(entry: Mapping[str, Any]) -> dict[str, Any]:

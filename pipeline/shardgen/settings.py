@@ -19,9 +19,11 @@ from shardgen.values import (
     Lines,
     NotEmpty,
     Options,
+    Pages,
     PathText,
     Range,
     Repeatable,
+    Splitting,
     Text,
     WorkerCount,
 )
@@ -33,7 +35,7 @@ MEDIA_SHARD_ROWS = 2000
 # Sections of `--help`.
 INPUT, COLUMNS, DOWNLOADS, MODEL, MEDIA, SPEED = "Input and results", "Columns", "Downloads", "Model", "Media", "Speed"
 PADDING, SAVING, WORKERS = "Shape padding, for the padded engine", "Saving and resuming", "Many workers"
-FAILURES, MONITORING = "Failures", "Monitoring"
+PARTS, FAILURES, MONITORING = "Documents, scenes and sound", "Failures", "Monitoring"
 GROUPS = (
     MAIN,
     INPUT,
@@ -45,6 +47,7 @@ GROUPS = (
     CHECKS,
     MODEL,
     MEDIA,
+    PARTS,
     SPEED,
     PADDING,
     SAVING,
@@ -85,7 +88,7 @@ class GeneratorSettings(DeviceSettings, GenerationParams):
         None, DOWNLOADS, "Downloads at once from one host. Default: three quarters of --fetch-concurrency."
     )
     fetch_timeout: Annotated[float, Range(float, 0.001, 86400)] = setting(
-        30, DOWNLOADS, "Seconds for the whole download of an image. A video gets ten times as long."
+        30, DOWNLOADS, "Seconds for the whole download of an image. Other media gets ten times as long."
     )
     fetch_retries: Annotated[int, Range(int, 0, 100)] = setting(
         2, DOWNLOADS, "Further tries of a download after a lost connection, a 429 or a 5xx."
@@ -136,6 +139,24 @@ class GeneratorSettings(DeviceSettings, GenerationParams):
     max_frames: Annotated[int | None, Range(int, 1, MAX_FRAMES)] = setting(
         None, MEDIA, "Maximum frames per video. Default: the processor's own, else 32.", "answers"
     )
+
+    pages: Pages = setting(
+        None, PARTS, "Ask only about these pages of each document, as in 1-3,7,10-.", "answers", metavar="PAGES"
+    )
+    split: Splitting = setting(
+        None,
+        PARTS,
+        "Ask about each scene of a clip, or each stretch of so many seconds of a clip or a recording.",
+        "answers",
+        metavar="scenes|SECONDS",
+    )
+    min_scene: Annotated[float, Range(float, 0, 86400)] = setting(
+        2, PARTS, "A scene of fewer seconds is joined to its neighbour.", "answers"
+    )
+    max_scene: Annotated[float, Range(float, 0.1, 86400)] = setting(
+        60, PARTS, "A scene of more seconds is cut into several parts.", "answers"
+    )
+    sound: bool = setting(False, PARTS, "Give the model each clip's own sound too.", "answers")
 
     engine: Literal["auto", "continuous", "padded"] = setting(
         "auto", SPEED, "auto uses continuous for the supported model families, and padded for the rest."
@@ -188,6 +209,15 @@ class GeneratorSettings(DeviceSettings, GenerationParams):
     def replaced_limits(self) -> dict[str, str]:
         """The token limits for media that a processor option replaces, each with that option."""
         return {limit: one for limit, names in SIZE_OPTIONS.items() for one in self.processor_option if one in names}
+
+    @model_validator(mode="after")
+    def _check_scenes(self) -> Self:
+        for name in ("min_scene", "max_scene"):
+            if self.split != "scenes" and getattr(self, name) != GeneratorSettings.model_fields[name].default:
+                raise ValueError(f"{name} needs split (--split) to be scenes")
+        if self.min_scene > self.max_scene:
+            raise ValueError(f"min_scene (--min-scene), {self.min_scene:g}, must not be above max_scene")
+        return self
 
     @model_validator(mode="after")
     def _check_drafter(self) -> Self:
@@ -243,6 +273,12 @@ class TableSettings(GeneratorSettings):
     video_column: Text | None = setting(
         None, COLUMNS, "Column with a video or a list of them. Default: video, videos.", "answers"
     )
+    audio_column: Text | None = setting(
+        None, COLUMNS, "Column with a sound or a list of them. Default: audio, audios.", "answers"
+    )
+    document_column: Text | None = setting(
+        None, COLUMNS, "Column with a PDF or a TIFF. Default: document, if it holds such files.", "answers"
+    )
     start_column: Text | None = setting(
         None, COLUMNS, "Column with the time at which to start a clip. Default: video_start.", "answers"
     )
@@ -293,7 +329,7 @@ class TableSettings(GeneratorSettings):
             raise ValueError(f"{given[0]} makes every row's prompt, so {given[1]} would have no effect; choose one")
         if self.segment_column and (self.start_column or self.end_column):
             raise ValueError("segment_column has both times, so start_column and end_column would have no effect")
-        for name in ("prompt", "image", "video", "start", "end", "segment"):
+        for name in ("prompt", "image", "video", "audio", "document", "start", "end", "segment"):
             if (column := getattr(self, f"{name}_column")) in self.ignore_column:
                 raise ValueError(f"{name}_column and ignore_column both name {column}; choose one")
         try:
@@ -325,7 +361,7 @@ class JobSpec(SingleSettings, TableSettings):
     input: Annotated[tuple[PathText, ...], NotEmpty] = setting(
         ...,
         MAIN,
-        "Parquet, JSONL, CSV, tars or media: a file, folder, glob or URL; or hf:NAME for a hub dataset.",
+        "Parquet, JSONL, CSV, tars, PDFs or media: a file, folder, glob or URL; or hf:NAME for a hub dataset.",
         "repeatable",
         metavar="PATH",
     )

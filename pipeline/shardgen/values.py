@@ -156,6 +156,33 @@ def parse_extension(text: str) -> str:
     return text.removeprefix(".")
 
 
+def page_ranges(text: str) -> list[range]:
+    """From pages such as 1-3,7,10-, which count from 1."""
+    ranges = []
+    for piece in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?", piece)
+        if found:
+            ranges.append(range(int(found[1]), int(found[3] or (10**9 if found[2] else found[1])) + 1))
+        if not found or not ranges[-1] or not ranges[-1].start:
+            raise ValueError(f"must be pages from 1, as in 1-3,7,10-, not {text!r:.60}")
+    return ranges
+
+
+def _pages(value: Any) -> Any:
+    if value is None:
+        return None
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    page_ranges(text)
+    return "".join(text.split())
+
+
+def _split(value: Any) -> Any:
+    try:
+        return value if value == "scenes" else Range(float, 0.1, 86400).check(value)
+    except ValueError:
+        raise ValueError(f"must be scenes, or seconds from 0.1 to 86400, not {value!r:.60}") from None
+
+
 def _worker_number(value: Any) -> Any:
     try:
         return value if value == "auto" else Range(int, 1, 4096).check(value)
@@ -228,3 +255,5 @@ Lines = Annotated[tuple[Text, ...] | None, BeforeValidator(_read_lines)]
 StopString = Annotated[Encodable, AfterValidator(_short_text)]
 ChoiceTexts = Annotated[tuple[Annotated[Text, AfterValidator(_short_text)], ...], AfterValidator(_choices)]
 WorkerCount = Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)]
+Pages = Annotated[str | None, BeforeValidator(_pages)]
+Splitting = Annotated[float | Literal["scenes"] | None, BeforeValidator(_split)]

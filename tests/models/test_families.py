@@ -20,6 +20,7 @@ from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.families import build_decoder, choose_backend
 from shardgen.models.vision.gemma4 import Gemma4Vision
 from shardgen.models.vision.qwen3_vl import Qwen3VLVision
+from shardgen.models.vision.sound import Sounds
 from support import families, tiny
 from support.families import FAMILIES, Oracle, largest_difference, mixed_rows, prepared, run_engine, sharing_rows
 from support.media import picture
@@ -34,7 +35,8 @@ OTHER_TOWERS = ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "llava", "internvl"]
 
 def difference(family, backend=None, sabotage=lambda decoder: None, **settings):
     model, processor = FAMILIES[family]()
-    rows, decoder = mixed_rows(processor), build_decoder(model, backend)
+    hears = getattr(model.config, "audio_config", None) is not None
+    rows, decoder = mixed_rows(processor, hears=hears), build_decoder(model, backend)
     sabotage(decoder)
     return largest_difference(model, rows, run_engine(decoder, rows, **settings))
 
@@ -44,7 +46,7 @@ def test_logits_match(family):
     assert difference(family) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", [*MAIN_FAMILIES, *OTHER_TOWERS, "mistral"])
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, *OTHER_TOWERS, "mistral", "gemma4 E2B with sound", "qwen3_asr"])
 @pytest.mark.parametrize("budget", [23, 90])
 def test_logits_match_when_prompts_are_cut_into_chunks(family, budget):
     assert difference(family, budget=budget) < TOLERANCE
@@ -241,6 +243,13 @@ def test_the_comparison_sees_a_row_reading_anothers_pages(family, monkeypatch):
 def test_the_comparison_sees_pictures_treated_as_text(family, vision, monkeypatch):
     monkeypatch.setattr(vision, "complete", lambda self, request, media: media)
     assert difference(family) > 0.1
+
+
+@pytest.mark.parametrize("family", ["gemma4 E4B with sound", "qwen3_asr"])
+def test_the_comparison_sees_one_sound_taken_for_another(family, monkeypatch):
+    encode = Sounds.encode
+    monkeypatch.setattr(Sounds, "encode", lambda self, inputs: [one.flip(0) for one in encode(self, inputs)])
+    assert 0.1 < difference(family) < torch.inf
 
 
 def test_a_vision_pass_keeps_to_its_budget_also_within_one_video():

@@ -16,7 +16,7 @@ from shardgen.engine.sizing import CacheSizer
 from shardgen.models.decoder import CacheSize
 from shardgen.types.prepared import PreparedRequest
 from support import tiny
-from support.media import picture
+from support.media import picture, tones
 from support.oracle import chat_inputs, logits_after
 
 
@@ -54,6 +54,8 @@ FAMILIES = {
     "qwen3.5 ending in a delta layer": partial(tiny.qwen3_5, layer_types=["full_attention", "linear_attention"] * 2),
     "qwen3.5 text": partial(text_only, tiny.qwen3_5),
     **{f"gemma4 {size}": partial(tiny.gemma4, size) for size in tiny.GEMMA_4},
+    **{f"gemma4 {size} with sound": partial(tiny.gemma4, size, hears=True) for size in ("E2B", "E4B")},
+    "qwen3_asr": tiny.qwen3_asr,
     "gemma4 text": partial(text_only, tiny.gemma4),
 }
 
@@ -64,12 +66,16 @@ def prepared(inputs, max_new_tokens=3, key=0):
     return PreparedRequest(key, inputs["input_ids"][0].tolist(), max_new_tokens, media, per_token)
 
 
-def mixed_rows(processor, longest_output=70):
+def mixed_rows(processor, longest_output=70, hears=False):
     """Inputs and output lengths. Prompts end on both sides of page borders, and outputs outlast sliding windows."""
     torch.manual_seed(1)
     outputs = {1: longest_output, 2: 3, 31: 5, 32: 2, 33: longest_output // 2, 130: 4}
     rows = [({"input_ids": torch.randint(256, (1, length))}, output) for length, output in outputs.items()]
-    if hasattr(processor, "tokenizer"):
+    if hears:
+        rows += [(chat_inputs(processor, "hear", sounds=[tones(s, s)]), 4) for s in (0.3, 5.17, 2)]
+    if hears and hasattr(processor, "image_processor"):
+        rows.append((chat_inputs(processor, "all", [picture(5)], sounds=[tones(1, 1.3), tones(2, 0.4)]), 5))
+    if hasattr(processor, "image_processor"):
         frames = [picture(seed, (64, 96)) for seed in range(4)]
         rows += [
             (chat_inputs(processor, "one", [picture(1, (150, 100))]), longest_output * 2 // 3),

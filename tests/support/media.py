@@ -1,6 +1,7 @@
-"""Pictures and clips made on the spot."""
+"""Pictures, clips and sounds made on the spot."""
 
 import io
+import wave
 
 import numpy as np
 from PIL import Image
@@ -39,3 +40,18 @@ def clip(frames, rate=10, stamps=None, format="matroska", codec="ffv1", rotation
 
 def noise_clip(seed=0, frames=20):
     return clip([picture(seed + number) for number in range(frames)])
+
+
+def tones(seed=0, seconds=1, rate=16000):
+    """A new note each fifth of a second, over noise. The samples are exact in 16 bits."""
+    rng, count = np.random.default_rng(int(seed * 100)), round(seconds * rate)
+    pitches = rng.uniform(200, 3000, count * 5 // rate + 1).repeat(rate // 5)[:count]
+    samples = 8000 * np.sin(2 * np.pi * pitches.cumsum() / rate) + rng.normal(0, 300, count)
+    return (np.rint(samples) / 2**15).astype(np.float32)
+
+
+def wav(samples, rate=16000):
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.rint(samples * 2**15).astype("<i2").tobytes())
+    return buffer.getvalue()

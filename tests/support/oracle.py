@@ -27,13 +27,15 @@ def assert_greedy(model, inputs, tokens):
     assert shortfall.max() <= NEAR_TIE
 
 
-def chat_inputs(processor, prompt, images=(), frames=(), **options):
+def chat_inputs(processor, prompt, images=(), frames=(), sounds=(), **options):
     """The processor's tensors for one user turn, with the video of `frames` before the `images`."""
     media = {"images": [list(images)], **options} if images else {}
     if frames:
         metadata = VideoMetadata(len(frames), fps=1, duration=len(frames), frames_indices=list(range(len(frames))))
         media |= {"videos": [[np.stack(frames)]], "video_metadata": [metadata], "do_sample_frames": False}
-    parts = [{"type": "video"}] * bool(frames) + [{"type": "image"}] * len(images) + [{"type": "text", "text": prompt}]
+    parts = [{"type": "video"}] * bool(frames) + [{"type": "image"}] * len(images) + [{"type": "audio"}] * len(sounds)
+    parts += [{"type": "text", "text": prompt}] if prompt else []
+    media |= {"audio": list(sounds)} if sounds else {}
     chat = [{"role": "user", "content": parts if hasattr(processor, "tokenizer") else prompt}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)

@@ -208,7 +208,7 @@ GEMMA_4["26B"] = GEMMA_4["31B"] | {
 GEMMA_WINDOW = 40
 
 
-def gemma4(size="E4B", **changes):
+def gemma4(size="E4B", hears=False, **changes):
     named = {f"{name}_token": f"<|{name}|>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")}
     tokenizer = byte_tokenizer(
         [*named.values(), "<|video|>", "<pad>"], None, extra_special_tokens=named, pad_token="<pad>"
@@ -219,7 +219,7 @@ def gemma4(size="E4B", **changes):
         transformers.Gemma4ImageProcessor(**patches),
         tokenizer,
         transformers.Gemma4VideoProcessor(**patches, num_frames=2),
-        chat_template=_parts_template(image="<|image|>", video="<|video|>"),
+        chat_template=_parts_template(image="<|image|>", video="<|video|>", audio="<|audio|>"),
     )
     text = TEXT_SIZES | {
         "vocab_size": len(tokenizer),
@@ -236,6 +236,8 @@ def gemma4(size="E4B", **changes):
         "tie_word_embeddings": False,  # tied, a random model only repeats its last token
     }
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16, "patch_size": 4}
+    audio = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 48}
+    audio |= {"subsampling_conv_channels": [128, 8], "initializer_range": 0.2}
     config = transformers.Gemma4Config(
         text_config=text | GEMMA_4[size] | changes,
         vision_config={
@@ -247,7 +249,7 @@ def gemma4(size="E4B", **changes):
             **dict.fromkeys(("standardize", "use_clipped_linears"), size in ("31B", "E2B")),
             "initializer_range": 0.2,
         },
-        audio_config=None,
+        audio_config=audio if hears else None,
         initializer_range=0.2,
         tie_word_embeddings=False,
         **{f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}|>") for kind in ("image", "video", "audio")},
@@ -264,6 +266,31 @@ def gemma4(size="E4B", **changes):
         layer.layer_scalar.fill_(0.7 + 0.2 * index)
         layer.self_attn.q_norm.weight.data *= 0.3  # attention is not scaled, so trained norms are small
     return model, processor
+
+
+def qwen3_asr():
+    """Like the real one's, its template has the system text and the sound, and no place for the user's text."""
+    named = {"audio_token": "<|audio_pad|>", "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>"}
+    tokenizer = byte_tokenizer(
+        [*named.values(), "<asr_text>"], None, extra_special_tokens=named, pad_token="<|im_end|>"
+    )
+    template = (
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+        "{% if part.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>"
+        "{% elif message.role == 'system' %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    processor = transformers.Qwen3ASRProcessor(transformers.Qwen3ASRFeatureExtractor(), tokenizer, template)
+    audio = {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "d_model": 32, "output_dim": 64}
+    config = transformers.Qwen3ASRConfig(
+        audio_config=audio | {"downsample_hidden_size": 8, "n_window_infer": 200, "initializer_range": 0.2},
+        text_config=TEXT_SIZES | {"model_type": "qwen3", "vocab_size": len(tokenizer), "head_dim": 16},
+        audio_token_id=tokenizer.convert_tokens_to_ids("<|audio_pad|>"),
+        **dict.fromkeys(("eos_token_id", "pad_token_id"), 258),
+        initializer_range=0.2,
+        tie_word_embeddings=False,
+    )
+    return randomised(transformers.AutoModelForMultimodalLM, config), processor
 
 
 def gemma4_unified(**changes):

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import fields, replace
@@ -19,6 +19,8 @@ from shardgen.api.tables import as_table, table_kind
 from shardgen.errors import BadJobError, JobError, suggestion
 from shardgen.inputs.columns import Columns, check_table_columns
 from shardgen.inputs.content import Content
+from shardgen.inputs.media_cells import are_documents
+from shardgen.inputs.parts import table_has_parts
 from shardgen.inputs.readings import SAMPLED_ROWS, check_reading
 from shardgen.inputs.rows import Row, RowMaker, row_of
 from shardgen.inputs.steps import StepGraph
@@ -27,10 +29,13 @@ from shardgen.kernels.process import tune_process
 from shardgen.llm.config import check_drafter, load, needs_delta_kernels
 from shardgen.llm.llm import LLM, RuntimeHooks
 from shardgen.llm.remarks import warn_of_settings
+from shardgen.media.document import DOCUMENT
 from shardgen.models.loading import LoadedModel
 from shardgen.outputs.answers import (
     FOR_EACH_SAMPLE,
     OPTIONAL_TYPES,
+    PART_TYPES,
+    PARTS,
     RowResult,
     answer_fields,
     answer_values,
@@ -38,6 +43,7 @@ from shardgen.outputs.answers import (
 )
 from shardgen.programs.driver import Finished, Pause, Program, drive
 from shardgen.programs.ordering import by_media
+from shardgen.programs.parts import PartsProgram
 from shardgen.programs.precedence import Precedence
 from shardgen.programs.steps import StepProgram
 from shardgen.settings import GeneratorSettings, TableSettings
@@ -46,6 +52,7 @@ from shardgen.types.answer import Answer, Result, Sample
 from shardgen.types.fields import as_keyword, validate
 from shardgen.types.params import GenerationParams
 from shardgen.types.parsed import parsed_answer
+from shardgen.types.parts import Part
 from shardgen.types.request import Request
 
 S = TypeVar("S", bound=GeneratorSettings)
@@ -101,9 +108,14 @@ class Generator:
         if unknown := list(StepGraph(dict(call)).named):
             raise BadJobError(f"require names {unknown[0]}, and requests have no columns; use generate_table")
         rows = (row_of(key, vars(request), call.ignore_option) for key, request in enumerate(listed))
-        answers = {finished.key: finished.answers[""] for finished in self._answer(rows, call)}
+        done = {finished.key: finished for finished in self._answer(rows, call)}
         return [
-            as_result(answers[key], one.id, call.json_schema is not None or bool(one.response_format))
+            as_result(
+                done[key].answers[""],
+                one.id,
+                call.json_schema is not None or bool(one.response_format),
+                done[key].parts,
+            )
             for key, one in enumerate(listed)
         ]
 
@@ -116,9 +128,11 @@ class Generator:
         paths start at `folder`.
         """
         source, call = as_table(table), self._for_one_call(TableSettings, settings)
-        columns = Columns.of(dict(call)).for_schema(schema := source.schema)
+        first = list(islice(source.rows((schema := source.schema).names), SAMPLED_ROWS))
+        documents = (row.get(name) for row in first for name in DOCUMENT.columns)
+        columns = Columns.of(dict(call)).for_schema(schema, lambda: are_documents(documents))
         check_table_columns(columns, schema)
-        first = list(islice(source.rows(schema.names), SAMPLED_ROWS))
+        has_parts = table_has_parts(columns, schema, first, call)
         check_reading("the table", schema, columns, first, Stores().at(os.fspath(folder)), as_keyword)
 
         def rows() -> Iterator[Row]:
@@ -129,8 +143,9 @@ class Generator:
 
         with closing(self._answer(by_media(rows()), call)) as finished_rows:
             shown = tqdm(finished_rows, total=len(source), unit="row", disable=not progress)
-            results = {finished.key: RowResult.of(finished.answers, token_ids=call.token_ids) for finished in shown}
-        wanted = [field for field in answer_fields(call) if call.token_ids or field.name != "token_ids"]
+            results = {one.key: RowResult.of(one.answers, token_ids=call.token_ids, parts=one.parts) for one in shown}
+        has_parts |= any(PARTS in result.values for result in results.values())
+        wanted = [field for field in answer_fields(call, (), has_parts) if call.token_ids or field.name != "token_ids"]
         return source.with_columns(result_columns([results[key] for key in range(len(source))], wanted))
 
     def _for_one_call(self, kind: type[S], changes: Mapping[str, Any]) -> S:
@@ -153,7 +168,7 @@ class Generator:
         precedence = Precedence(call)
         for params in precedence.defaults.values():
             self._llm.preparation.sampling(params)
-        return StepProgram(StepGraph(dict(call)), precedence, self._llm.takes_media)
+        return PartsProgram(StepProgram(StepGraph(dict(call)), precedence, self._llm.takes_media), call)
 
 
 class StreamingGenerator(Generator):
@@ -211,7 +226,7 @@ def _with_distinct_ids(rows: Iterable[Row | Pause]) -> Iterator[Row | Pause]:
         yield row
 
 
-def as_result(answer: Answer, id: Any, is_json: bool = False) -> Result:
+def as_result(answer: Answer, id: Any, is_json: bool = False, parts: Sequence[Part] = ()) -> Result:
     """In plain Python values, none of which it shares with the result of a duplicate."""
 
     def plain(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -223,6 +238,12 @@ def as_result(answer: Answer, id: Any, is_json: bool = False) -> Result:
     if samples := values["samples"]:
         extras = [name for name in ("reasoning", *OPTIONAL_TYPES) if any(sample.get(name) for sample in samples)]
         values["samples"] = [plain({name: sample[name] for name in (*FOR_EACH_SAMPLE, *extras)}) for sample in samples]
+    for part in parts:
+        own = vars(as_result(part.answers[""], None, is_json))
+        place = {name: getattr(part, name) for name in PART_TYPES} | {"text": own["generated_text"]}
+        values.setdefault(PARTS, []).append(
+            place | {name: own[name] for name in own if name not in ("id", "generated_text", PARTS)}
+        )
     return Result(id=id, **values)
 
 

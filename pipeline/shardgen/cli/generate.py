@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from typing import Any, TextIO
 
 from shardgen.errors import BadJobError, JobError, printable
+from shardgen.media.modalities import is_tiff
 from shardgen.outputs.answers import OPTIONAL_TYPES
 from shardgen.settings import SingleSettings
 from shardgen.types.answer import FAILED, Result, Sample
@@ -17,7 +18,7 @@ from shardgen.types.request import Request
 
 def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> None:
     settings = validate(SingleSettings, values)
-    if not (request.prompt or "").strip():
+    if not ((request.prompt or "").strip() or request.audio):
         raise BadJobError("the prompt is empty")
     from shardgen.api.generator import StreamingGenerator, as_result
     from shardgen.models.loading import silence_progress_bars
@@ -32,9 +33,12 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
     with redirect_stdout(sys.stderr):
         generator = StreamingGenerator(**{name: getattr(settings, name) for name in settings.model_fields_set})
         started = time.perf_counter()
-        output = generator.answer(request, on_text=None if as_json or settings.choice or settings.n > 1 else show)
+        has_parts = request.document or request.audio or settings.split or settings.sound
+        is_one_text = not (has_parts or any(map(is_tiff, request.images or ())) or settings.choice or settings.n > 1)
+        output = generator.answer(request, on_text=show if is_one_text and not as_json else None)
         result, seconds = as_result(output, None), time.perf_counter() - started
     if result.status in FAILED:
+        answer.show("" if as_json or is_one_text else result.generated_text or "", is_final=True)  # of the other parts
         raise (BadJobError if result.status == "invalid" else JobError)(result.error)
     if as_json:
         counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": output.completion_tokens}
@@ -53,12 +57,12 @@ def generate_one(request: Request, values: Mapping[str, Any], as_json: bool) -> 
         answer.show("\n\n".join(texts), is_final=True)
         for line in _probabilities(result, settings.choice or ()):
             print(printable(line), file=sys.stderr)
-    if result.error:
-        print(f"shardgen: {result.status}: {result.error}", file=sys.stderr)
+    if result.status != "ok":
+        print(f"shardgen: {result.status}: {result.error or result.cause}", file=sys.stderr)
 
 
 def _probabilities(result: Result, choices: Sequence[str]) -> Iterator[str]:
-    yield from (f"{share:8.4f}  {text}" for text, share in zip(choices, result.choice_probs or (), strict=True))
+    yield from (f"{share:8.4f}  {text}" for text, share in zip(choices, result.choice_probs or (), strict=False))
     for place, (token, logprob) in enumerate(zip(result.tokens or (), result.token_logprobs or (), strict=True)):
         tops = result.top_logprobs[place] if result.top_logprobs else ()
         others = ", ".join(f"{top['token']!r} {top['logprob']:.3f}" for top in tops)

@@ -29,7 +29,6 @@ from shardgen.types.fields import flag, validate
 from shardgen.types.params import CHECKS
 from shardgen.types.request import Request
 
-SAMPLE_ROWS = 1024
 ONLY_FOR_MANY = ["prompt", "batch_size", "max_padding_ratio", "pad_batch_power2", "fixed_batch_size"]
 ONLY_FOR_MANY += SingleSettings.in_group(CHECKS)  # what has been streamed cannot be taken back
 FOR_CHECK = ("model", "revision", "trust_remote_code", "device", "dtype", "quantize", "batch_size", "max_padded_tokens")
@@ -76,7 +75,7 @@ def run(job_file: str | None, **flags: Any) -> None:
 
 @main.command(cls=GroupedCommand, params=flags_for(JobSpec))
 @click.argument("job_file", metavar="[JOB.toml]", required=False)
-@click.option("--sample", type=click.IntRange(1), metavar="N", help=f"Rows to read. Default: {SAMPLE_ROWS}.")
+@click.option("--sample", type=click.IntRange(1), metavar="N", help="Rows to read. Default: 1024, or 64 with parts.")
 @click.option("--all", "read_all", is_flag=True, help="Read every row.")
 @click.option("--gpu", default="H200", metavar="NAME", help="Such as H100, or its memory in GiB. Default: H200.")
 @click.option("--earlier", metavar="OUTPUT", help="A trial's output. One from a GPU replaces the estimate of the cost.")
@@ -100,9 +99,7 @@ def plan(
         raise click.UsageError("give --sample or --all, not both")
     with _reporting_errors(), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as nowhere:
         spec = validate(JobSpec, {"output": nowhere} | gather(job_file, os.environ, flags))
-        made = make_plan(
-            spec, None if read_all else sample or SAMPLE_ROWS, gpu, earlier, None if scale == Scale() else scale
-        )
+        made = make_plan(spec, None if read_all else sample or 0, gpu, earlier, None if scale == Scale() else scale)
     _say([json.dumps(asdict(made))] if as_json else plan_lines(made))
 
 
@@ -110,14 +107,17 @@ def plan(
 @click.argument("text", metavar="PROMPT")
 @click.option("--image", "images", metavar="FILE", multiple=True, help="A picture to go with the prompt. Repeatable.")
 @click.option("--video", metavar="FILE", help="A clip to go with the prompt.")
+@click.option("--audio", metavar="FILE", help="A sound to go with the prompt, which may then be empty.")
+@click.option("--document", metavar="FILE", help="A PDF or a TIFF. The prompt is asked about each page.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with counts and times.")
-def generate(text: str, images: tuple[str, ...], video: str | None, as_json: bool, **flags: Any) -> None:
+def generate(text: str, images: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Answer one prompt, to try it. The text is streamed, and any thinking goes to standard error."""
     from shardgen.cli.generate import generate_one
 
+    media = {name: flags.pop(name) for name in ("video", "audio", "document")}
     with _reporting_errors():
         values = {name: value for name, value in gather(None, os.environ, flags).items() if name in flags}
-        generate_one(Request(text, images=images or None, video=video), values, as_json)
+        generate_one(Request(text, images=images or None, **media), values, as_json)
 
 
 @main.command()
@@ -171,15 +171,17 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
     "--format",
     "form",
     metavar="NAME",
-    help="jsonl, csv, openai, txt, webdataset or parquet. Default: by the file's name, else jsonl.",
+    help="jsonl, csv, openai, txt, clips, webdataset or parquet. Default: by the file's name, else jsonl.",
 )
-@click.option("-o", "--to", metavar="PATH", help="A file, or for tars and Parquet a folder. Default: standard output.")
+@click.option(
+    "-o", "--to", metavar="PATH", help="A file, or a folder for clips, tars and Parquet. Default: standard output."
+)
 @click.option(
     "--status",
     "statuses",
     type=click.Choice(STATUSES),
     multiple=True,
-    help="Take only such rows. Repeatable. Default: all, but for txt, webdataset and parquet only ok.",
+    help="Take only such rows. Repeatable. Default: all, but for txt, clips, webdataset and parquet only ok.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 @click.option("--extension", metavar="EXT", help="Of the sidecar or the tar's member. Default: txt.")
@@ -188,13 +190,15 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 )
 @click.option("--remove", metavar="REGEX", multiple=True, help="Cut this from the answers first. Repeatable.")
 @click.option("--keep-lines", is_flag=True, help="Keep a sidecar's line breaks. Most trainers read only one line.")
+@click.option("--each-part", is_flag=True, help="Write a line or a file for each page or stretch.")
 @click.option("--partial", is_flag=True, help="Export a job that is not finished.")
 def export(output: str, form: str | None, to: str | None, partial: bool, **flags: Any) -> None:
-    """Write the results as JSONL, CSV, sidecars, tars or a dataset.
+    """Write the results as JSONL, CSV, sidecars, clips or a dataset.
 
-    With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each image or video. With
-    webdataset, the input's tars are written again, with each answer as a member. With parquet, a folder gets the
-    input's rows with their media and answers. Exits 4 if a part of that could not be done.
+    With openai, the lines are OpenAI's batch output. With txt, a text file goes beside each media file. With clips,
+    a folder gets each stretch as a clip with its text. With webdataset, the input's tars are written again, with each
+    answer as a member. With parquet, a folder gets the input's rows with their media and answers. Exits 4 if a part of
+    that could not be done.
     """
     from shardgen.outputs.folder import OutputFolder
     from shardgen.stores.location import Stores

@@ -26,6 +26,10 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield f"Columns:  used: {', '.join(plan.columns_used) or 'none'}{carried}"
         read = f"a sample of {counted(plan.rows_read, 'row')}; --all reads every one" if plan.sampled else "every row"
         yield f"Read:     {read}"
+        if plan.parts:
+            in_all = f", so about {plan.parts * plan.rows // plan.rows_read:,} in all" if plan.sampled else ""
+            some = f"; {plan.parts_read:,} were prepared, and --all prepares each" * (plan.parts_read < plan.parts)
+            yield f"Parts:    {plan.parts:,}{in_all}{some}"
         if plan.skipped_rows:
             yield f"Skipped:  {plan.skipped_rows:,} ({plan.skipped_rows / plan.rows_read:.1%})"
         yield from _bad_rows(plan)
@@ -102,7 +106,7 @@ def _first_request(first: FirstRequest) -> Iterator[str]:
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; --json has all]\n{text[-half:]}"
     yield from (f"{'':8}| {line}" for line in text.split("\n"))
-    for index, media in enumerate(first.media or ["none: the model sees no picture or clip"]):
+    for index, media in enumerate(first.media or ["none: the model gets no media"]):
         yield f"{'' if index else 'Media:':10}{media}"
 
 

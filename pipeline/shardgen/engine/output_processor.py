@@ -11,6 +11,8 @@ from shardgen.types.prepared import Completion, SamplingParams, ThinkingMarkers
 
 # Qwen's and Gemma's.
 THINKING_MARKERS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
+# Qwen3-ASR names the language before this token, and writes the transcript after it.
+TRANSCRIPT_MARKER = "<asr_text>"
 # With less of the model's probability than this, the likeliest choice says little about what the model would answer.
 MIN_CHOICE_MASS = 0.01
 
@@ -29,6 +31,7 @@ class OutputProcessor:
         self._encoded = lru_cache(maxsize=256)(partial(tokenizer.encode, add_special_tokens=False))
         # Other special tokens are the model's words, such as the places on a page that an OCR model gives.
         self._unprinted = {*end_tokens, tokenizer.pad_token_id} & set(tokenizer.added_tokens_decoder)
+        self._transcribes = any(one.content == TRANSCRIPT_MARKER for one in tokenizer.added_tokens_decoder.values())
 
     def __call__(self, branches: Sequence[Completion], params: SamplingParams) -> Answer:
         """`branches` are all of one request's, in any order."""
@@ -84,6 +87,8 @@ class OutputProcessor:
         if markers and not completion.began_thinking:
             reasoning = reasoning.removeprefix(markers.label)
         text = params.prefix + text
+        if self._transcribes and TRANSCRIPT_MARKER in text:
+            reasoning, _, text = text.partition(TRANSCRIPT_MARKER)
         return text.strip() if params.strips else text, reasoning.strip(), thinking
 
 
@@ -100,7 +105,7 @@ def _verdict(completion: Completion, params: SamplingParams, text: str, still_th
         return Verdict("truncated", "token_limit", f"{problem} {len(completion.tokens)} tokens; raise max_new_tokens")
     if still_thinking:
         return Verdict("truncated", "unclosed_thinking", "the model ended without closing its thinking")
-    if text.strip() == params.prefix.strip():
+    if text.strip() in ("", params.prefix.strip()):
         return Verdict("empty", "empty_answer", "the model ended its answer without any text; try another prompt")
     if not (params.fault and (fault := params.fault(text))):
         return Verdict("ok")

@@ -53,7 +53,8 @@ class Workload:
         if previous and self.shares_prefixes:
             config, length = self.meta_model.model.config, min(previous.length, request.length - 1)
             ours, theirs = (np.asarray(one.token_array)[:length] for one in (request, previous))
-            visual = [] if is_same_row else [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
+            kinds = () if is_same_row else ("image", "video", "audio")
+            visual = [getattr(config, f"{kind}_token_id", None) for kind in kinds]
             shared = int(np.r_[(ours != theirs) | np.isin(ours, [token or -1 for token in visual]), True].argmax())
         if not (is_same_row and self.shares_prefixes):
             self.patches += sum(pictures)

@@ -68,7 +68,11 @@ def run_job(spec: JobSpec, *, on_event: Sink | None = None, isolate: bool | None
             if heartbeat.has_stalled and status.code == ExitCode.STOPPED:
                 # A liveness probe stopped the job. That must count as a failure, or it could repeat for ever.
                 status = status._replace(code=ExitCode.FAULT, message="stopped after its engine had stalled; run again")
-            elif spec.require_progress and status.code == ExitCode.STOPPED and not status.totals["rows_generated"]:
+            elif (
+                spec.require_progress
+                and status.code == ExitCode.STOPPED
+                and not any(status.totals[name] for name in ("rows_generated", "parts_generated"))
+            ):
                 status = status._replace(code=ExitCode.FAULT, message="stopped before it had saved a row; run again")
         except JobError as error:
             status = ExitStatus(error.exit_code, str(error), run.stats.totals())

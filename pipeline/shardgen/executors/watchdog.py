@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardgen.errors import JobError, Stopped
 from shardgen.job.context import RunContext
 from shardgen.kernels.machine import free_host_memory
-from shardgen.llm.in_flight import ANSWERED, InFlightRows, RowKeys
+from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, InFlightRows, RowKeys
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.run_records import write_crash_record
 from shardgen.stores.location import Location
@@ -58,7 +58,7 @@ class MemoryWatchdog:
     def tick(self) -> None:
         free, answered, rows = (
             free_host_memory(),
-            self._in_flight.cells[ANSWERED],
+            self._in_flight.cells[ANSWERED] + self._in_flight.cells[SUCCEEDED],  # the second also counts parts
             self._in_flight.keys(),
         )
         keys = {*rows.preparing, *rows.running}

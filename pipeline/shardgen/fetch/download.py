@@ -33,7 +33,7 @@ from shardgen.types.answer import Failure
 MAX_BYTES = 2**30
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
-VIDEO_TIMEOUTS = 10  # a whole clip may take this many times --fetch-timeout
+LONG_TIMEOUTS = 10  # a clip, a sound or a document may take this many times --fetch-timeout
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1, 10
 MAX_RETRY_AFTER_S = 300
 KEEP_ALIVE_S = 4
@@ -129,7 +129,7 @@ class Downloader:
     async def _with_redirects(self, link: Link, is_retry: bool) -> Body:
         hosts = [*self._settings.allow_host, *([host_of(link.url)] if link.is_own else [])]
         url, subject = link.url, f"the {link.kind} is a URL"
-        left = whole = self._settings.fetch_timeout * (VIDEO_TIMEOUTS if link.kind == "video" else 1)
+        left = whole = self._settings.fetch_timeout * (1 if link.kind == "image" else LONG_TIMEOUTS)
         for step in range(MAX_REDIRECTS + 1):
             must_be_public = require_allowed(url, hosts, subject)
             with self._slots.host(host_of(url)) as host:

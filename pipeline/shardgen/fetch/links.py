@@ -24,7 +24,7 @@ MAX_INFLATED_BYTES = 64 << 20
 
 class Link(NamedTuple):
     url: str
-    kind: str  # image or video
+    kind: str  # its modality
     is_own: bool = False  # on the input file's own server, which is allowed, and is waited for like any store
 
 

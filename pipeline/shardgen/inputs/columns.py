@@ -1,8 +1,9 @@
 """Which input columns make a request."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, one_line, suggestion, two_readings
 from shardgen.inputs.files import InputFile, JobInputs, LayoutCache, ReadOptions
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS, ImageFolder
-from shardgen.inputs.readers.base import FRAMES, IMAGES, KEY, VIDEOS, ScanOptions, is_reserved
-from shardgen.inputs.steps import MEDIA, StepGraph, check_keys
+from shardgen.inputs.readers.base import FRAMES, KEY, MEDIA_COLUMNS, ScanOptions, is_reserved
+from shardgen.inputs.steps import MEDIA, PART, StepGraph, check_keys
 from shardgen.inputs.template import BRACES_HINT
 from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES
 from shardgen.migration import Rules
@@ -65,6 +66,9 @@ class Columns:
         ignored = settings.get("ignore_column") or ()
         taken = {*renamed.values(), *map(others.get, renamed), *ignored, *(["prompt"] if graph.has_templates else [])}
         taken |= {"video_start", "video_end"} if "segment" in renamed else set()
+        # A template's {document} is an article's text.
+        taken |= set(MODALITIES["document"].columns) & graph.named.keys()
+        taken |= set() if rules.has_parts else {*MODALITIES["audio"].columns, *MODALITIES["document"].columns}
         named = dict(graph.named)
         named |= {settings[setting]: setting for setting in ("id_column", *RENAMING.values()) if settings.get(setting)}
         fields = {field: field for field in USUAL if field not in taken} | renamed
@@ -115,8 +119,12 @@ class Columns:
         finds_media = not self.media_members and set(self.ignored).isdisjoint(IMG2DATASET_FORMATS)
         return ReadOptions(scan, list(self.graph.named), cache, finds_media, self.earlier_jobs)
 
-    def for_schema(self, schema: pa.Schema) -> "Columns":
+    def for_schema(self, schema: pa.Schema, has_documents: Callable[[], bool]) -> "Columns":
         """Where a table has nothing else to ask, its conversations are its messages. Templates keep their media."""
+        documents = MODALITIES["document"].columns
+        if "document" not in self.renamed and self.present(schema, *documents) and not has_documents():
+            fields = {field: name for field, name in self.fields.items() if field not in documents}
+            return replace(self, fields=fields).for_schema(schema, has_documents)
         wants_media = (
             self.has_templates and self.rules.finds_more_media and not self.present(schema, "messages", *MEDIA_FIELDS)
         )
@@ -130,9 +138,15 @@ class Columns:
         if own := file.own_columns(self):
             return own
         if file.layout.is_table and not file.known:
-            return self.for_schema(file.schema)
+            return self.for_schema(file.schema, lambda: file.has_documents)
         has_own_id = self.named.get(self.id) == "id_column" or (file.layout.is_table and self.id in file.schema.names)
-        media, fields = {"images": IMAGES, "videos": VIDEOS}, self.fields
+        media, fields = {f"{kind}s": name for kind, name in MEDIA_COLUMNS.items()}, self.fields
+        if not self.rules.has_parts or not set(self.ignored).isdisjoint(file.media_columns):
+            media = {field: media[field] for field in ("images", "videos")}
+        if isinstance(file.known, ImageFolder):  # its other columns only describe the files
+            fields = {
+                field: name for field, name in fields.items() if field not in MEDIA_FIELDS or field in self.renamed
+            }
         if not file.layout.is_table:
             # Metadata describes the media, and instructs no one: many tars hold the prompt that made each picture.
             fields = {field: name for field, name in self.renamed.items() if field not in MEDIA_FIELDS}
@@ -169,7 +183,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
                 "paths or URLs, add a first line that says image; to put each in a prompt, use --prompt-template "
                 "'... {prompt}'"
             )
-        if file.rows and not has_prompts(columns.for_file(file), file.schema):
+        if file.rows and not has_prompts(own := columns.for_file(file), file.schema) and not _has_sound(own, file):
             if file.entry.is_folder or not file.layout.is_table:
                 kind = "media files" if file.entry.is_folder else "samples"
                 raise BadJobError(f"the {kind} in {file.location} need a prompt; give --prompt")
@@ -179,7 +193,7 @@ def check_columns(columns: Columns, files: Sequence[InputFile], all_files: bool)
 def check_table_columns(columns: Columns, schema: pa.Schema) -> None:
     _require_named(columns, schema.names)
     _check_expressions(columns, [schema])
-    if not has_prompts(columns, schema):
+    if not (has_prompts(columns, schema) or columns.present(schema, "audio", "audios")):
         raise _no_prompts("the table", columns, schema)
 
 
@@ -206,6 +220,8 @@ def _check_expressions(columns: Columns, schemas: Sequence[pa.Schema]) -> None:
         # Where files differ, an expression may well test for a key that some of them lack.
         if len(kinds := {schema.field(name).type for schema in schemas if name in schema.names}) == 1:
             check_keys(f"the column {name}", kinds.pop(), keys)
+    if columns.graph.of_part and PART in columns.graph.named:
+        raise BadJobError(f"{PART} names both a column of the input and a page or a scene; rename the column")
     is_in_doubt = columns.graph.measures_media and MEDIA not in (*columns.ignored, *columns.fields.values())
     if is_in_doubt and any(MEDIA in schema.names for schema in schemas):
         raise two_readings(
@@ -217,6 +233,13 @@ def _check_expressions(columns: Columns, schemas: Sequence[pa.Schema]) -> None:
 
 def has_prompts(columns: Columns, schema: pa.Schema) -> bool:
     return bool(columns.has_default_prompt or columns.has_templates or columns.present(schema, "prompt", "messages"))
+
+
+def _has_sound(columns: Columns, file: InputFile) -> bool:
+    """Sound needs no prompt, and a transcriber takes none."""
+    if isinstance(file.known, ImageFolder):
+        return any(len(batch[MEDIA_COLUMNS["audio"]].flatten()) for _, batch in islice(file.batches(), 1))
+    return bool(columns.present(file.schema, "audio", "audios"))
 
 
 def _no_prompts(subject: str, columns: Columns, schema: pa.Schema) -> BadJobError:

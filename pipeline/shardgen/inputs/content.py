@@ -26,6 +26,12 @@ class Content(NamedTuple):
     def media(self) -> list[MediaRef]:
         return [*(ref for turn in self.turns for ref in turn.media), *self.loose]
 
+    def with_media(self, old: MediaRef, new: MediaRef) -> "Content":
+        turns = [
+            Turn(turn.role, [new if one is old else one for one in turn.parts], turn.extras) for turn in self.turns
+        ]
+        return self._replace(turns=turns, loose=[new if ref is old else ref for ref in self.loose])
+
 
 def parse_content(cells: Mapping[str, Any], ignored: Collection[str] = (), only_media: bool = False) -> Content:
     """`cells` are by the field names of a `Request`. `ignored` are keys of messages that are no part of the request.
@@ -82,7 +88,7 @@ class _Parser:
         extras = _other_keys(message, "role", "content", *self._ignored)
         if extras.get("type") == "message":
             del extras["type"]
-        if key := min(extras.keys() & {*MEDIA_FIELDS, "audio"}, default=None):
+        if key := min(extras.keys() & {*MEDIA_FIELDS}, default=None):
             raise InvalidRowError("bad_messages", f"a message has the key {key}; give media as parts of its content")
         if "tool_calls" in extras:
             extras["tool_calls"] = list(map(_with_parsed_arguments, extras["tool_calls"]))
@@ -100,7 +106,7 @@ class _Parser:
             raise InvalidRowError(
                 "bad_messages", f"a message part's type must be one of text, {', '.join(MODALITIES)}, not {kind[:40]!r}"
             )
-        for key in (kind, f"{kind}_url", "bytes", "path", "url"):
+        for key in (kind, f"{kind}_url", f"input_{kind}", "bytes", "path", "url"):
             if not is_missing(value := part.get(key)):
                 keys = _other_keys(part, "type", key, *(["path"] if key == "bytes" else []))
                 return self._media(kind, {"bytes": value} if key == "bytes" else value, keys)

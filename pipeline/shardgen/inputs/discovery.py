@@ -13,6 +13,7 @@ from shardgen.inputs.formats import FormatChoice, skipped_for_suffix
 from shardgen.inputs.search import FileSearch, searches_for
 from shardgen.inputs.sources import FoundFile
 from shardgen.media.modalities import media_kind
+from shardgen.migration import was_skipped
 from shardgen.stores.location import Location, Stores
 
 
@@ -54,6 +55,8 @@ def find_files(
         except OSError as error:
             raise BadJobError(f"cannot list input {error.filename or text}: {error.strerror}") from error
         for file in sorted(found, key=lambda file: file.location.path.split("/")):
+            if not columns.rules.has_parts and was_skipped(file.location.name, media_kind(file.location.name)):
+                continue
             location, folder = file.location, resolved(file.location.parent)
             if folder == output:
                 raise BadJobError(f"input {location} lies in the output folder; choose another --output")

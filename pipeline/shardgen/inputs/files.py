@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
@@ -13,12 +13,15 @@ import pyarrow as pa
 
 from shardgen.errors import BadJobError, escaped
 from shardgen.inputs.layouts import KnownLayout, known_layout
+from shardgen.inputs.media_cells import are_documents
 from shardgen.inputs.readers import arrow, delimited, jsonl, lines, parquet, webdataset
-from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader, ScanOptions
+from shardgen.inputs.readers.base import LABELS, Batches, Cursor, Layout, Reader, ScanOptions, python_values
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import DamagedTarError
+from shardgen.media.document import DOCUMENT
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
+from shardgen.types.cells import has_value
 
 if TYPE_CHECKING:
     from shardgen.inputs.columns import Columns
@@ -110,6 +113,18 @@ class InputFile:
     @property
     def signature(self) -> str:
         return self.layout.signature
+
+    @cached_property
+    def has_documents(self) -> bool:
+        """Whether its column of that name holds PDFs, by its first values."""
+        names = [name for name in DOCUMENT.columns if name in self.layout.schema.names]
+        if self.entry.is_folder or any("binary" in str(self.schema.field(name).type) for name in names):
+            return True
+        with suppress(BadJobError), closing(self.batches(names)) as batches:
+            for _, batch in batches:
+                if cells := [cell for name in names for cell in python_values(batch[name]) if has_value(cell)]:
+                    return are_documents(cells)
+        return False
 
     def own_columns(self, columns: "Columns") -> "Columns | None":
         """For a subclass that knows which of its columns make a request."""

@@ -14,9 +14,10 @@ from shardgen.errors import BadJobError, and_others, counted, two_readings
 from shardgen.inputs.columns import Columns, has_prompts
 from shardgen.inputs.files import ARROW_SUFFIXES, TEXT_SUFFIXES, InputFile, ReadOptions, inspect_file
 from shardgen.inputs.layouts import IMG2DATASET_COLUMNS, IMG2DATASET_FORMATS, ImageFolder, is_metadata
+from shardgen.inputs.media_cells import media_in
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.tar import is_tar
-from shardgen.inputs.readings import media_in, rows_at
+from shardgen.inputs.readings import rows_at
 from shardgen.inputs.search import FileSearch, ending_of
 from shardgen.inputs.sources import FoundFile
 from shardgen.media.modalities import MEDIA_FIELDS, media_kind
@@ -25,7 +26,7 @@ from shardgen.types.fields import as_flag
 
 # Each as a message calls it.
 MEDIA, TARS, METADATA, PARQUET, ARROW, TEXT = (
-    *("pictures and clips", "tars", "metadata files", "Parquet files", "Arrow files", "JSONL and CSV files"),
+    *("media files", "tars", "metadata files", "Parquet files", "Arrow files", "JSONL and CSV files"),
 )
 RESULT_COLUMNS = ({"finish_reason", "generated_text"}, {"custom_id", "response", "error"})
 SHOWN_SUFFIXES = 8
@@ -76,7 +77,7 @@ class FormatChoice:
                 f"; {skipped_for_suffix(search)}. Name a .txt or .json file itself to read it" if search.skipped else ""
             )
             raise BadJobError(
-                f"input {search.input_location} has no Parquet, Arrow, JSONL, CSV, TSV, tar, image or video files{hint}"
+                f"input {search.input_location} has no Parquet, Arrow, JSONL, CSV, TSV, tar, PDF or media files{hint}"
             )
         for form in forms.keys() - {*chosen, *self._parts_of_others(forms, tables)} if len(forms) > 1 else ():
             self._pass_over(forms[form], "is of a form that this job does not read")
@@ -153,7 +154,9 @@ class FormatChoice:
             for _, batch in file.batches():
                 names = (name for column in file.known.columns(batch).values() for name in _listed(column))
                 listed |= {posixpath.normpath((file.location.parent / name).path) for name in names}
-        return [file.location for file in self._search.media() if file.location.path not in listed]
+        files = (file.location for file in self._search.media() if file.location.path not in listed)
+        kinds = set(map(media_kind, listed))  # a PDF or a sound beside a set of pictures is no part of it
+        return [file for file in files if media_kind(file.name) in {"image", "video", *kinds}]
 
     def _is_export(self, file: FoundFile) -> bool:
         opened = self._open(file) if suffix_of(file.entry.name) in TEXT_SUFFIXES else None

@@ -2,13 +2,13 @@
 
 import posixpath
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardgen.inputs.readers.base import IMAGES, KEY, VIDEOS, python_values
-from shardgen.media.modalities import MEDIA_FIELDS, media_kind
+from shardgen.inputs.readers.base import KEY, MEDIA_COLUMNS, python_values
+from shardgen.media.modalities import media_kind
 from shardgen.types.cells import media_values
 
 FILE_NAME_COLUMNS = ("file_name", "file_names")
@@ -17,22 +17,20 @@ IMG2DATASET_FORMATS = ("jpg", "png", "webp", "mp4")  # video2dataset writes the 
 
 
 class ImageFolder(NamedTuple):
-    """Each row names a picture or a clip beside the table. Its id is that file's path, as in a media folder."""
+    """Each row names a media file beside the table. Its id is that file's path, as in a media folder."""
 
     column: str
     folder: str  # of the table's source
 
     @property
     def added(self) -> dict[str, pa.DataType]:
-        return {KEY: pa.string(), IMAGES: pa.list_(pa.string()), VIDEOS: pa.list_(pa.string())}
+        return {KEY: pa.string()} | dict.fromkeys(MEDIA_COLUMNS.values(), pa.list_(pa.string()))
 
     def columns(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
         rows = [list(map(str, media_values(cell))) for cell in python_values(batch[self.column])]
-        values = {
-            KEY: [posixpath.join(self.folder, paths[0]) if len(paths) == 1 else None for paths in rows],
-            IMAGES: [[path for path in paths if media_kind(path) != "video"] for paths in rows],
-            VIDEOS: [[path for path in paths if media_kind(path) == "video"] for paths in rows],
-        }
+        values: dict[str, Any] = {KEY: [posixpath.join(self.folder, one[0]) if len(one) == 1 else None for one in rows]}
+        for modality, name in MEDIA_COLUMNS.items():
+            values[name] = [[path for path in paths if (media_kind(path) or "image") == modality] for paths in rows]
         return {name: pa.array(values[name], kind) for name, kind in self.added.items()}
 
 
@@ -59,7 +57,7 @@ def is_metadata(name: str) -> bool:
 
 def known_layout(name: str, source: str, schema: pa.Schema, named: Collection[str]) -> KnownLayout | None:
     names = set(schema.names)
-    if names & set(MEDIA_FIELDS):
+    if names & {"image", "images", "video", "videos"}:
         return None
     if is_metadata(name) and (column := next(filter(names.__contains__, FILE_NAME_COLUMNS), None)):
         return ImageFolder(column, posixpath.dirname(source))

@@ -79,7 +79,7 @@ class MediaShard(InputFile):
             else posixpath.basename(source)
             for source, file in zip(sources, files, strict=True)
         ]
-        for kind in MODALITIES:
+        for kind in (kind for kind in MODALITIES if self.columns.fields.get(kind, kind) in self.schema.names):
             values[self.columns.fields.get(kind, kind)] = [path if media_kind(path) == kind else None for path in paths]
         values[FOLDER] = [file and escaped(str(file.location.parent)) for file in files]
         problems = [
@@ -106,6 +106,11 @@ def media_shard_of(source: str, members: Members, found: Mapping[str, FoundFile]
     """At least one member must have been found."""
     root = next(found[member].root for member in members if member in found)
     signature = hashlib.sha256("\0".join(members).encode()).hexdigest()[:32]
-    names = (columns.id, *(columns.fields.get(kind, kind) for kind in MODALITIES), *sidecar_names(columns))
+    has = {"image", "video", *map(media_kind, members if columns.rules.has_parts else ())}
+    names = (
+        columns.id,
+        *(columns.fields.get(kind, kind) for kind in MODALITIES if kind in has),
+        *sidecar_names(columns),
+    )
     layout = Layout(len(members), pa.schema(dict.fromkeys(names, pa.string())), signature)
     return MediaShard(source, root, Entry(source, True, 0, signature), layout, None, members, found, columns)

@@ -4,13 +4,12 @@ Columns are judged by the values in a sample of rows. Each refusal names both re
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,21 +18,20 @@ from shardgen.inputs.columns import CONVERSATIONS, RENAMING, Columns
 from shardgen.inputs.conversations import parsed
 from shardgen.inputs.files import InputFile, RowReader
 from shardgen.inputs.layouts import IMG2DATASET_COLUMNS, Img2DatasetTable
+from shardgen.inputs.media_cells import Media, media_in
 from shardgen.inputs.media_shards import MediaShard
 from shardgen.inputs.readers.base import VIDEOS, folded, is_reserved, python_values
 from shardgen.inputs.segments import are_seconds, time_columns
 from shardgen.inputs.sidecars import read_sidecars
-from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES, kind_of_base64, kind_of_bytes, media_kind
+from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES, media_kind
 from shardgen.stores.location import Location
-from shardgen.types.cells import has_value, media_values
+from shardgen.types.cells import has_value
 
 Cells = Mapping[str, Any]
 Say = Callable[[str, str], str]  # a setting and its value, as the user would write them
 
 SAMPLED_ROWS, SAMPLED_SIDECARS = 256, 16
-OTHER_SUFFIXES = {"sound": re.compile(r"\.(wav|mp3|flac|ogg|opus|aac|m4a)$"), "array": re.compile(r"\.np[yz]$")}
-HOLDS = {name: modality.plural for name, modality in MODALITIES.items()}
-HOLDS |= {"sound": "sound", "array": "arrays", "document": "PDFs"}
+HOLDS = {name: modality.plural for name, modality in MODALITIES.items()} | {"array": "arrays"}
 # A URL often has no suffix. Then its column's name is all that there is to go by.
 MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip", re.IGNORECASE)
 NUMBERED = re.compile(r"(image|img|video)_?(\d+|[a-d])")
@@ -42,47 +40,9 @@ REQUEST_NAMES = {
     **dict.fromkeys(("system_prompt", "system_message"), "system"),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
     **dict.fromkeys(("tools", "functions", "response_format", "chat_template_kwargs", "continue_final_message"), ""),
-    **dict.fromkeys(("max_pixels", "nframes", "audio", "audios"), ""),
+    **dict.fromkeys(("max_pixels", "nframes"), ""),
 }
 TEXT_NAMES = {**dict.fromkeys((*CONVERSATIONS, "history"), "messages"), "instructions": "system"}
-
-
-class Media(NamedTuple):
-    kind: str  # empty for a URL that does not say
-    path: str | None = None  # if it is a file's
-    is_url: bool = False
-
-
-def media_in(value: Any, depth: int = 0) -> Media | None:
-    """The first picture, clip or the like that a cell holds or points to."""
-    if isinstance(value, str) and value.startswith(("[", "{")) and (inner := media_values(value)) != [value]:
-        value = inner
-    if isinstance(value, Mapping) and "sampling_rate" in value and "array" in value:
-        return Media("sound")
-    if isinstance(value, list | tuple | Mapping):
-        values = list(value.values() if isinstance(value, Mapping) else value)[:8] if depth < 6 else []
-        found = (media for one in values if (media := media_in(one, depth + 1)))
-        return next((media for media in found if media.kind or isinstance(value, list)), None)
-    if isinstance(value, bytes):
-        is_text = len(value) < 4096 and value.isascii()
-        return Media(kind) if (kind := kind_of_bytes(value)) else media_in(value.decode()) if is_text else None
-    if not isinstance(value, str):
-        kind = (
-            "image" if type(value).__module__.startswith("PIL.") else ("array" if getattr(value, "ndim", 0) > 2 else "")
-        )
-        return Media(kind) if kind else media_in(os.fspath(value)) if isinstance(value, os.PathLike) else None
-    if inline := re.match(r"data:(image|video|audio)/", value):
-        return Media(inline[1].replace("audio", "sound"))
-    if kind := kind_of_base64(value):
-        return Media(kind)
-    text = value[:4096].strip()
-    is_url = bool(re.match(r"(?i)(https?:)?//\S+\.|https?://", text))
-    name = (re.split("[?#]", text)[0] if is_url else text).lower()
-    if "\n" in text or (text.count(" ") > 3 and not (is_url or "/" in text)):  # prose that ends in a file's name
-        return None
-    kind = next((kind for kind, suffix in OTHER_SUFFIXES.items() if suffix.search(name)), None) or media_kind(name)
-    kind = None if name.endswith((".ts", ".mts")) else kind  # far more often TypeScript
-    return Media(kind or "", None, True) if is_url else Media(kind, text) if kind else None
 
 
 def rows_at(file: InputFile, start: int) -> list[Cells]:
@@ -127,7 +87,8 @@ def check_file(file: InputFile, columns: Columns, say: Say) -> None:
 
 def _check_tar(file: InputFile, columns: Columns, say: Say) -> None:
     subject, has_media = str(file.location), columns.present(file.schema, *MEDIA_FIELDS)
-    for name in (name for name in file.members_met if name not in columns.ignored):
+    met = file.layout.dialect.get("unused", ()) if has_media else file.members_met
+    for name in (name for name in met if name not in columns.ignored):
         unused = "If it is no part of the request", f"add {say('ignore_column', name)}"
         if not has_media:
             raise two_readings(
@@ -135,8 +96,8 @@ def _check_tar(file: InputFile, columns: Columns, say: Say) -> None:
                 ("If that is a picture or a clip", f"add {say('image_column', name)} or {say('video_column', name)}"),
                 unused,
             )
-        if OTHER_SUFFIXES["sound"].search(f".{name}") and VIDEOS not in has_media:
-            used = "If the model is to hear it", "it cannot be run, as only pictures and clips are supported"
+        if media_kind(f"a.{name}") == "audio" and VIDEOS not in has_media:
+            used = "If the model is to hear it", f"add {say('audio_column', name)}, and name the other media likewise"
             raise two_readings(f"the samples of {subject} have sound, in their {name}", used, unused)
     # video2dataset has cut its clips already.
     if VIDEOS in has_media and not set(file.schema.names) >= IMG2DATASET_COLUMNS:
@@ -218,10 +179,13 @@ class _Table:
             # Any text may happen to look like a path, and any list of links has some pictures.
             if 4 * len(found) < len(cells):
                 found = [(row, media) for row, media in found if not (media.path or media.is_url)]
+            # Beside a text, the name of a PDF only says where that came from.
+            if not self._is_one_request:
+                found = [(row, one) for row, one in found if one.kind != "document" or not (one.path or one.is_url)]
             for kind in (media.kind for row, media in found if self._is_left_out(name, row, media)):
                 flags = [self.say(f"{one}_column", name) for one in MODALITIES if kind in (one, "")]
                 if not flags:
-                    action = "convert it, as only pictures and clips are supported"
+                    action = "convert it, as only pictures, clips, sound and documents are supported"
                 elif self.columns.present(self.schema, *(field for field in MEDIA_FIELDS if field.startswith(kind))):
                     action = f"add {' or '.join(flags)}, or for several put them in one list"
                 else:
@@ -231,9 +195,9 @@ class _Table:
 
     @property
     def has_clips(self) -> bool:
-        names = self.columns.present(self.schema, "video", "videos", "messages")
+        names = self.columns.present(self.schema, "video", "videos", "audio", "audios", "messages")
         cells = (cell for name in names for cell in _cells(self.rows, name))
-        return any((media := media_in(cell)) and media.kind in ("video", "") for cell in cells)
+        return any((media := media_in(cell)) and media.kind in ("video", "audio", "") for cell in cells)
 
     def check_times(self) -> None:
         say, unused = self.say, self._unused()

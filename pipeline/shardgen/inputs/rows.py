@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
@@ -24,6 +24,7 @@ from shardgen.types.answer import Answers, Failure
 from shardgen.types.cells import has_value, is_missing
 from shardgen.types.media import InputFolder, MediaRef
 from shardgen.types.params import MAX_TOKENS, REQUEST_OPTIONS
+from shardgen.types.parts import Part
 
 OPTION_FIELDS = {*REQUEST_OPTIONS, "continue_final_message", "is_completion"}
 NO_COLUMNS = pa.schema([])
@@ -39,6 +40,10 @@ class Row:
     id: Any = None  # fixes its random draws
     earlier: Answers = field(default_factory=dict)  # in a retry
     held_bytes: int = 0  # what the caller keeps until the row has its answers
+    part: Mapping[str, Any] = field(default_factory=dict)  # if it stands for a part of a row: what `part` then names
+    parts: Sequence[Part] = ()  # as an earlier run has left them
+    # By a part's index, after a crash: how many suspects it may run among, or why it is given up.
+    suspects: Mapping[int, int | Failure] = field(default_factory=dict)
 
     @property
     def media(self) -> list[MediaRef]:

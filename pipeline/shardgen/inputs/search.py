@@ -214,7 +214,7 @@ def _companions(names: list[str], pattern: str) -> set[str]:
     """Media files that belong to another: a picture's mask, and a clip's sound as video2dataset saves it."""
     masks = set() if "label" in pattern else set(filter(MASKS.fullmatch, names))
     sounds = {name for name in names if name.lower().endswith(".m4a")}
-    clips = {_stem(name) for name in names if media_kind(name) == "video" and name not in sounds} if sounds else ()
+    clips = {_stem(name) for name in names if media_kind(name) == "video"} if sounds else ()
     return masks | {name for name in sounds if _stem(name) in clips}
 
 

@@ -22,6 +22,7 @@ OF_AN_ANSWER = (
 )
 MEDIA = "media"
 MEDIA_ATTRIBUTES = ("width", "height", "duration")
+PART, PART_ATTRIBUTES = "part", ("index", "page", "text", "start", "end")
 
 
 class Reference(NamedTuple):
@@ -63,7 +64,8 @@ class StepGraph:
         self.named: dict[str, str] = {}  # the input's columns that it uses, each with the setting that names it
         self.in_templates: dict[str, bool] = {}  # those that the model sees, each with whether a row must have it
         self.column_paths: set[tuple[str, ...]] = set()  # as its expressions name them, such as ("meta", "size")
-        self.measures_media = False
+        self.measures_media, self._has_steps = False, has_steps
+        self.of_part: set[str] = set()  # those of PART_ATTRIBUTES that it uses
         if self.where and (found := self._references(self.where, None, "where")):
             raise BadJobError(f"where (--where) is decided before any answer, so use an ask's `when` for {min(found)}")
         self.steps = {name: self._step(name, ask) for name, ask in asks.items()}
@@ -117,7 +119,7 @@ class StepGraph:
                     step.needs |= (
                         {reference.ask} if slot in template.required and reference.column != "status" else set()
                     )
-                else:
+                elif not self._is_of_part(slot.split(".")):
                     self.named[slot] = setting
                     self.in_templates[slot] = self.in_templates.get(slot, False) or slot in template.required
         conditions = self._references(when, name, "ask") if when else {}
@@ -145,9 +147,15 @@ class StepGraph:
                 found[name] = self._known(Reference(own, column, keys))._replace(keys=())
             elif reference := self._reference([name, *keys], None if is_check else own):
                 found[name] = reference._replace(keys=())
-            else:
+            elif not self._is_of_part([name, *keys[:1]]):
                 self.named.setdefault(name, setting)
                 self.column_paths.add((name, *keys))
+        return found
+
+    def _is_of_part(self, path: Sequence[str]) -> bool:
+        """Notes it, if so. Any other use of that name is a column's."""
+        if found := self._has_steps and len(path) == 2 and path[0] == PART and path[1] in PART_ATTRIBUTES:
+            self.of_part.add(path[1])
         return found
 
     def _reference(self, path: Sequence[str], own: str | None) -> Reference | None:

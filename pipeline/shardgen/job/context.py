@@ -9,7 +9,7 @@ from shardgen.errors import ExitCode, JobError, Stopped, describe, without_secre
 from shardgen.job.cancellation import Cancellation
 from shardgen.job.messages import Message
 from shardgen.job.stats import JobStats
-from shardgen.llm.in_flight import InFlightRows, RowKeys, shard_and_row
+from shardgen.llm.in_flight import InFlightRows, RowKeys, place_of
 from shardgen.outputs.run_records import CrashRecord
 from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
@@ -56,8 +56,8 @@ class RunContext:
         return f"{self.worker.run_id}-{self.worker.index}.json"
 
     def crash_record(self, cause: str, certain: bool, rows: RowKeys) -> CrashRecord:
-        preparing, running = ([shard_and_row(key) for key in keys] for keys in rows)
-        tags = {str(shard): self.crash_tags.get(shard, "") for shard, _ in preparing + running}
+        preparing, running = (list(map(place_of, keys)) for keys in rows)
+        tags = {str(shard): self.crash_tags.get(shard, "") for shard, *_ in preparing + running}
         return CrashRecord(cause, certain, preparing, running, tags)
 
     def exit_code_of(self, raised: BaseException) -> tuple[ExitCode, str | None]:

@@ -19,8 +19,10 @@ from shardgen.llm.in_flight import row_key
 from shardgen.outputs.previous import PreviousResults
 from shardgen.programs.driver import Finished
 from shardgen.types.answer import FAILED, Verdict, verdict_of
+from shardgen.types.parts import has_answers
 
 FAILURE_SHARE = 0.95
+TRIAL_PARTS = 4  # of each row that is tried again
 
 
 class EarlyStop:
@@ -38,7 +40,7 @@ class EarlyStop:
                 earlier = PreviousResults(state).take(rows.start, rows.stop)
                 for row in rows:
                     self._first[row_key(state.shard.number, row)] = (
-                        earlier[row].result.status in FAILED if row in earlier else None
+                        earlier[row].result.is_lost if row in earlier else None
                     )
         self._unknown = list(self._first.values()).count(None)
 
@@ -55,14 +57,15 @@ class EarlyStop:
         if len(self._watched) < FIRST_ROWS:
             self._watched.add(key)
 
-    def add(self, key: int, verdict: Verdict) -> None:
+    def add(self, finished: Finished, verdict: Verdict) -> None:
+        key, has_failed = finished.key, _has_failed(finished, verdict)
         if key in self._watched:
-            if verdict.status in FAILED:
+            if has_failed:
                 self._failed += 1
                 self._causes.add(verdict.cause, verdict.error or verdict.status)
             self._seen += 1
         if self._first.get(key, False) is None:
-            self._first[key], self._unknown = verdict.status in FAILED, self._unknown - 1
+            self._first[key], self._unknown = has_failed, self._unknown - 1
             if (
                 not self._unknown
                 and len(self._first) == FIRST_ROWS
@@ -75,7 +78,7 @@ class EarlyStop:
         """Raises if the job's first rows fail here and now."""
         worked = 0
         for finished in first_rows:
-            worked += verdict_of(finished.answers).status not in FAILED
+            worked += not _has_failed(finished, verdict_of(finished.answers))
             if FIRST_ROWS - worked <= self._share * FIRST_ROWS:
                 self._is_cleared = True
                 return
@@ -98,3 +101,8 @@ class EarlyStop:
             f"stopped early, as {failed} of the job's first {FIRST_ROWS} rows failed "
             f"(--max-failed 1 goes on regardless).{commonest_cause(self._causes)}"
         )
+
+
+def _has_failed(finished: Finished, verdict: Verdict) -> bool:
+    """A bad page in a book that is otherwise answered says nothing against the settings."""
+    return verdict.status in FAILED and not has_answers(finished.parts)

@@ -75,7 +75,8 @@ class ProgressReporter:
         """Rows and tokens a second, since the model loaded."""
         if not self._llm or not (seconds := self.generation_s):
             return 0, 0
-        return self._stats.answered / seconds, self._llm.generated_tokens / seconds
+        rows = self._stats.answered + self._stats.parts.open_share - self._stats.parts.earlier_share
+        return max(0, rows) / seconds, self._llm.generated_tokens / seconds
 
     def report(self) -> None:
         with self._lock:
@@ -93,6 +94,8 @@ class ProgressReporter:
                 rows_done=max(0, stats.rows - stats.rows_left),
                 rows_left=stats.rows_left,
                 rows_unsaved=stats.unsaved,
+                parts_done=stats.parts.done,
+                parts_left=stats.parts.left,
                 **dict(zip(("new_rows", "new_failed", "new_truncated"), new, strict=True)),
                 memory_bytes=resident_memory(),
                 **measured,
@@ -104,7 +107,7 @@ class ProgressReporter:
             seconds,
             llm.generated_tokens,
             max(0, seconds - llm.clock.seconds),
-            self._stats.answered + llm.clock.steps,
+            self._stats.answered + self._stats.parts.answered + llm.clock.steps,
         )
         has_moved = (now.tokens, now.steps) != (self._snapshots[-1].tokens, self._snapshots[-1].steps)
         if has_moved or llm.is_waiting_for_downloads:
@@ -116,7 +119,9 @@ class ProgressReporter:
         span = max(seconds - before.seconds, 1e-9)
         waiting = min(1, max(0, now.waited - before.waited) / span)
         return {
-            "seconds_left": round(self._stats.rows_left / rows_speed, 1) if rows_speed else None,
+            "seconds_left": round(max(0, self._stats.rows_left - self._stats.parts.open_share) / rows_speed, 1)
+            if rows_speed
+            else None,
             "rows_per_second": round(rows_speed, 3),
             "tokens_per_second": round(token_speed, 1),
             "input_wait_share": round(min(1, now.waited / seconds), 3),

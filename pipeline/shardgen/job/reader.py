@@ -1,6 +1,7 @@
 """Reading a worker's tasks as one stream of rows, across shard borders."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, groupby
 from operator import itemgetter
 
@@ -22,7 +23,7 @@ from shardgen.job.tasks import Task, Work
 from shardgen.job.writer import OpenShard, OutputWriter, RowBatch
 from shardgen.llm.in_flight import row_key, shard_and_row
 from shardgen.outputs.fingerprint import OVERRIDES, settings_used
-from shardgen.outputs.previous import PreviousResults
+from shardgen.outputs.previous import PreviousResult, PreviousResults
 from shardgen.outputs.results import UNCOUNTED
 from shardgen.outputs.run_records import crash_tag, find_suspects
 from shardgen.outputs.schema import columns_left_out, input_columns
@@ -31,6 +32,7 @@ from shardgen.programs.driver import Pause
 from shardgen.programs.ordering import by_media
 from shardgen.stores.base import Entry
 from shardgen.types.answer import Failure
+from shardgen.types.parts import Part
 
 # Roughly what a result from an earlier run takes in memory.
 RESULT_BYTES = 1024
@@ -84,7 +86,8 @@ class TaskReader:
 
     def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
         """Holds back the rows suspected of a crash, and yields them in groups that are tagged with their first key."""
-        sizes, groups = self._suspects.group_sizes, dict[int, list[Row]]()
+        # A row's program keeps its suspected parts apart from each other, so that row runs alone.
+        sizes, groups = self._suspects.group_sizes | dict.fromkeys(self._suspects.parts, 1), dict[int, list[Row]]()
         for item in items:
             if not (sizes and isinstance(item, Row) and (size := sizes.get(shard_and_row(item.key)))):
                 yield None, item
@@ -136,6 +139,9 @@ class TaskReader:
                     row.id = self._seeds.of(values, index, file)
                 if old := retried.get(first + index):
                     row.earlier = old.answers(list(work.precedence.defaults))
+                if work.has_parts:
+                    row.parts = self._earlier_parts(previous.parts_of(first + index, earlier.get(first + index)))
+                    row.suspects = self._suspects.parts.get((shard.number, first + index), {})
                 if crash := self._suspects.confirmed.get((shard.number, first + index)):
                     row.content, row.values = Failure("crash", crash), {}
                 elif not old:
@@ -151,6 +157,13 @@ class TaskReader:
             self._writer.add_batch(
                 RowBatch(opened, range(stop, stop), {}, row_hash.digest(), uses, {}, {}, True, input_rows)
             )
+
+    def _earlier_parts(self, found: Mapping[Part, PreviousResult | None]) -> list[Part]:
+        names, redoes = list(self._work.precedence.defaults), self._work.round.redoes
+        return [
+            replace(part, answers=old.result.answers(names), is_final=not redoes(old)) if old else part
+            for part, old in found.items()
+        ]
 
     def _batches(self, file: InputFile, task: Task) -> Batches:
         """A damaged tar ends early, and the job goes on."""

@@ -10,6 +10,7 @@ from shardgen.inputs.discovery import Listing, find_files, input_roots
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
 from shardgen.inputs.hub import follow_versions, is_hub_name
 from shardgen.inputs.media_shards import MediaShard, media_shard_of, sidecar_names
+from shardgen.inputs.parts import files_have_parts
 from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.sidecars import require_sidecars, with_sidecar
 from shardgen.inputs.sources import FoundFile, locations_of, name_sources
@@ -163,7 +164,8 @@ def _resume(
         resumed.record = record = replace(record, settings={**record.settings, OVERRIDES: overrides_of(spec)})
     # The schema and the chat format are frozen for as long as any result has them.
     if not any(state.saved for state in old.values()) and (not is_tied or changes or resumed.outdated):
-        answers = answer_fields(spec, request_options - overridden_options(spec).keys() - set(spec.ignore_option))
+        options_in_use = request_options - overridden_options(spec).keys() - set(spec.ignore_option)
+        answers = answer_fields(spec, options_in_use, files_have_parts(opened, columns, spec))
         resumed.record = replace(record, schema=schema_text(unify_schema(opened, columns, answers)), chat_format=None)
     existing.states = {
         shard.number: replace(old.get(shard.number, ShardState(shard)), shard=shard) for shard in manifest.shards

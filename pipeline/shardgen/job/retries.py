@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from shardgen.outputs.answers import PARTS
 from shardgen.outputs.previous import PreviousResult
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.state import ShardState
@@ -19,7 +20,8 @@ class Round(NamedTuple):
         return sum(count for status, count in metadata.counts.items() if self._redoes(status, metadata))
 
     def redoes(self, earlier: PreviousResult) -> bool:
-        has_room = self.has_steps or earlier.result.values["completion_tokens"] <= self.limit
+        values = earlier.result.values
+        has_room = self.has_steps or bool(values.get(PARTS)) or values["completion_tokens"] <= self.limit
         return has_room and self._redoes(earlier.result.status, earlier.metadata)
 
     def _redoes(self, status: str, metadata: FileMetadata) -> bool:

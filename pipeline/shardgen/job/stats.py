@@ -11,8 +11,32 @@ from shardgen.types.answer import DONE, FAILED, STATUSES
 from shardgen.types.events import SAVINGS, Emit
 
 MANY_TRUNCATED_SHARE = 0.1
-SUMMED = ("rows_generated", "prompt_tokens", "completion_tokens", *SAVINGS, "generation_s")
+SUMMED = ("rows_generated", "parts_generated", "prompt_tokens", "completion_tokens", *SAVINGS, "generation_s")
 NOTHING_MEASURED = {**dict.fromkeys(SAVINGS, 0), "generation_s": 0.0}
+
+
+class PartCounts:
+    """The parts of the rows that this run has split."""
+
+    def __init__(self) -> None:
+        self.done = self.left = 0
+        self.answered = self.saved = 0  # in this run
+        # In rows: what is done of the unfinished ones, and how much of all rows' work earlier runs had done.
+        self.open_share = self.earlier_share = 0.0
+        self._open: dict[int, list[int]] = {}  # by a row's key: its parts, and those of them that are done
+
+    def open(self, key: int, count: int, done: int) -> None:
+        self._open[key], self.done, self.left = [count, done], self.done + done, self.left + count - done
+        self.open_share, self.earlier_share = self.open_share + done / count, self.earlier_share + done / count
+
+    def add(self, key: int) -> None:
+        self._open[key][1] += 1
+        self.done, self.left, self.answered = self.done + 1, self.left - 1, self.answered + 1
+        self.open_share += 1 / self._open[key][0]
+
+    def close(self, key: int) -> None:
+        if counts := self._open.pop(key, None):
+            self.open_share = self.open_share - counts[1] / counts[0] if self._open else 0
 
 
 class JobStats:
@@ -24,7 +48,7 @@ class JobStats:
         self._by_shard: dict[int, Counter[str]] = {}
         self.counts: dict[str, int] = dict.fromkeys(STATUSES, 0)  # of all this run's shards, whenever they were done
         self._saved = dict.fromkeys(("rows_generated", "prompt_tokens", "completion_tokens"), 0)
-        self.causes = CauseCounts()
+        self.causes, self.parts = CauseCounts(), PartCounts()
         self.damaged: dict[int, str] = {}  # by shard: why its tar could not be read to its end
 
     @property
@@ -61,7 +85,7 @@ class JobStats:
 
     def totals(self, measured: Mapping[str, float] = NOTHING_MEASURED) -> dict[str, Any]:
         """For `job_end`."""
-        return {**self._saved, "counts": dict(self.counts), **measured}
+        return {**self._saved, "parts_generated": self.parts.saved, "counts": dict(self.counts), **measured}
 
     def check_results(self, emit: Emit) -> None:
         """At the end of a job: warns of many truncated rows, and raises if too many failed."""

@@ -13,7 +13,7 @@ from shardgen.job.resume import changed_error, resume
 from shardgen.job.retries import choose_round
 from shardgen.job.shares import assign
 from shardgen.media.reach import media_roots
-from shardgen.outputs.answers import NEEDED_COLUMNS
+from shardgen.outputs.answers import NEEDED_COLUMNS, PARTS
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Shard
@@ -67,6 +67,7 @@ class Work:
         self.resumed = resume(run, output, cache, others_running, may_defer=is_first_pass)
         self.record, self.manifest = self.resumed.record, self.resumed.manifest
         self.schema = parse_schema(self.record.schema)
+        self.has_parts = PARTS in self.schema.names
         self.overridden_options = overridden_options(run.spec)
         # A job's columns are fixed by its first run.
         unfit = [name for name, column in NEEDED_COLUMNS.items() if column not in self.schema.names]

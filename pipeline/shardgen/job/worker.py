@@ -3,12 +3,13 @@
 from collections import abc
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardgen.errors import BrokenDeviceError, JobError, Stopped, one_line
 from shardgen.inputs.rows import Row
 from shardgen.job.context import RunContext
-from shardgen.job.early_stop import EarlyStop
+from shardgen.job.early_stop import TRIAL_PARTS, EarlyStop
 from shardgen.job.lease import Lease
 from shardgen.job.messages import Totals
 from shardgen.job.progress import ProgressReporter
@@ -17,7 +18,8 @@ from shardgen.job.tasks import Work
 from shardgen.job.writer import OutputWriter
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.run_records import write_crash_record
-from shardgen.programs.driver import Finished, Pause, drive
+from shardgen.programs.driver import Finished, Pause, Program, drive
+from shardgen.programs.parts import PartsProgram
 from shardgen.programs.steps import StepProgram
 
 if TYPE_CHECKING:
@@ -59,18 +61,20 @@ class Worker:
         self._progress.start_timing(self._llm)
         early_stop = EarlyStop(work, self._run.spec.max_failed)
         writer = OutputWriter(self._run, work, early_stop, self._note_saved)
-        llm, program = self._llm, StepProgram(work.columns.graph, work.precedence, self._llm.takes_media)
+        llm, steps = self._llm, StepProgram(work.columns.graph, work.precedence, self._llm.takes_media)
+        program = PartsProgram(steps, work.settings, work.has_parts)
+        saving = replace(program, on_split=writer.add_split, on_part=writer.add_part) if work.has_parts else program
 
-        def answered(rows: Iterable[Row | Pause]) -> closing[abc.Generator[Finished, None, None]]:
+        def answered(rows: Iterable[Row | Pause], program: Program) -> closing[abc.Generator[Finished, None, None]]:
             return closing(drive(llm.open(), program, rows, self._run.cancellation.check))
 
         with writer.running(), self._run.cancellation.interruptible():
             for rows in TaskReader(self._run, work, writer, early_stop).streams():
-                with answered(rows) as finished_rows:
+                with answered(rows, saving) as finished_rows:
                     for finished in finished_rows:
                         writer.add_result(finished)
                 if early_stop.needs_verdict:
-                    with answered(early_stop.first_rows()) as finished_rows:
+                    with answered(early_stop.first_rows(), replace(program, most_parts=TRIAL_PARTS)) as finished_rows:
                         early_stop.decide(finished_rows)
         if writer.has_open_shards:
             raise Stopped

@@ -6,9 +6,10 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -20,11 +21,13 @@ from shardgen.job.early_stop import EarlyStop
 from shardgen.job.messages import RowFailed, RowsCheckpointed, ShardPublished
 from shardgen.job.tasks import Task, Work
 from shardgen.llm.in_flight import ANSWERED, SUCCEEDED, shard_and_row
-from shardgen.outputs.answers import RowResult
+from shardgen.outputs.answers import PARTS, RowResult, part_values
 from shardgen.outputs.folder import ListedFile
 from shardgen.outputs.manifest import shard_name
 from shardgen.outputs.results import (
     FILES,
+    PARTS_CHECKPOINT,
+    SPLIT,
     UNCOUNTED,
     FileMetadata,
     ResultFileWriter,
@@ -38,11 +41,31 @@ from shardgen.programs.steps import after_retrying
 from shardgen.stores.location import Location
 from shardgen.types.answer import FAILED, Verdict, verdict_of
 from shardgen.types.media import FileRead
+from shardgen.types.parts import Part, Split, fewest_reads, has_answers
 
 # While a store is slow, the model waits once this many results have piled up.
 MAX_QUEUED = 8192
 MAX_QUEUED_BATCHES = 64
 FIRST_CHECKPOINT_S = 5  # at the earliest, so that a short job writes none
+
+
+@dataclass
+class UnsavedParts:
+    """What an unfinished row has gained since the last checkpoint."""
+
+    parts: dict[int, Part] = field(default_factory=dict)  # by index
+    is_list: bool = False  # whether all of the row's are among them
+    reads: list[FileRead] = field(default_factory=list)
+
+    @property
+    def answered(self) -> int:
+        return sum(bool(part.answers) for part in self.parts.values())
+
+    def as_result(self, token_ids: bool) -> RowResult:
+        parts = [part_values(part, token_ids) for part in self.parts.values()]
+        return RowResult(
+            {"status": SPLIT if self.is_list else "", "cause": None, PARTS: parts}, fewest_reads(self.reads)
+        )
 
 
 @dataclass(eq=False)
@@ -53,6 +76,7 @@ class OpenShard:
     batches: deque["RowBatch"] = field(default_factory=deque)  # not yet in the result file
     newest: "RowBatch | None" = None
     unsaved: dict[int, RowResult] = field(default_factory=dict)  # by row
+    unsaved_parts: dict[int, UnsavedParts] = field(default_factory=dict)  # by row
     checkpoints: list[Location] = field(default_factory=list)  # of this run
 
 
@@ -70,6 +94,10 @@ class RowBatch:
     is_last: bool = False  # of its task
     input_rows: int = UNCOUNTED  # of the whole file
 
+    def sidecars(self, row: int) -> list[FileRead]:
+        reads = self.input_values.get(READS)
+        return [] if reads is None else [FileRead(*read) for read in json.loads(reads[row - self.rows.start].as_py())]
+
 
 class OutputWriter:
     """Takes the `Worker`'s results in any order, checkpoints them, and publishes each shard in row order."""
@@ -80,7 +108,7 @@ class OutputWriter:
         """`on_saved` gets the numbers of the open shards, at the start and after each save."""
         self._run, self._work, self._stats, self._on_saved = run, work, run.stats, on_saved
         self._early_stop = early_stop
-        self._inbox: queue.SimpleQueue[RowBatch | tuple[Finished, Verdict] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._batches_sent = self._batches_taken = 0
         self._open: dict[int, OpenShard] = {}  # by number, oldest first
         self._awaited: dict[tuple[int, int], RowBatch] = {}  # by shard and row
@@ -115,13 +143,21 @@ class OutputWriter:
         """Call this before adding any of the batch's results."""
         self._wait_while(lambda: self._batches_sent - self._batches_taken > MAX_QUEUED_BATCHES)
         self._batches_sent += 1
-        self._inbox.put(batch)
+        self._inbox.put(partial(self._register, batch))
 
     def add_result(self, finished: Finished) -> None:
-        self._early_stop.add(finished.key, verdict := verdict_of(finished.answers))
-        self._inbox.put((finished, verdict))
+        self._early_stop.add(finished, verdict := verdict_of(finished.answers))
+        self._inbox.put(partial(self._accept, finished, verdict))
         self._run.in_flight.cells[ANSWERED] += 1
         self._run.in_flight.cells[SUCCEEDED] += verdict.status not in FAILED
+        self._wait_while(lambda: self._inbox.qsize() > MAX_QUEUED)
+
+    def add_split(self, key: int, parts: Sequence[Part], split: Split) -> None:
+        self._inbox.put(partial(self._accept_split, key, parts, split.reads))
+
+    def add_part(self, key: int, part: Part) -> None:
+        self._inbox.put(partial(self._accept_part, key, part))
+        self._run.in_flight.cells[SUCCEEDED] += has_answers([part])
         self._wait_while(lambda: self._inbox.qsize() > MAX_QUEUED)
 
     def _wait_while(self, is_full: Callable[[], bool]) -> None:
@@ -146,7 +182,8 @@ class OutputWriter:
         due, ended, is_first = started + interval, False, True
         while not ended:
             ended, stopping = self._drain_inbox(), cancellation.requested
-            if is_first and self._stats.answered > self._stats.failed:  # save the first answer soon, for users to see
+            # Save the first answer soon, for users to see.
+            if is_first and (self._stats.answered > self._stats.failed or self._stats.parts.answered):
                 due, is_first = min(due, max(time.monotonic(), started + FIRST_CHECKPOINT_S)), False
             with_failures = not self._early_stop.is_failing or (ended and not stopping)
             # On a stop, do not wait for the engine: it may be deep in one operation, and be killed there.
@@ -167,10 +204,7 @@ class OutputWriter:
                 message = self._inbox.get(timeout=POLL_S)
                 if message is None:
                     return True
-                if isinstance(message, RowBatch):
-                    self._register(message)
-                else:
-                    self._accept(*message)
+                message()
         return False
 
     def _register(self, batch: RowBatch) -> None:
@@ -192,30 +226,62 @@ class OutputWriter:
             place = {name: values[name][index].as_py() for name in ("source", "row")}
             self._run.send(RowFailed(verdict.cause, verdict.error or ""))
             self._run.emit("row_failed", "warning", shard=number, **place, **verdict._asdict())
-        if old := batch.retried.get(row):
+        if (old := batch.retried.get(row)) and not finished.parts:  # each part has kept its own better answer
             answers = after_retrying(self._work.columns.graph, old.answers(list(answers)), answers)
-        sidecars = [FileRead(*read) for read in json.loads(values[READS][index].as_py())] if READS in values else ()
-        result = RowResult.of(answers, finished.spent, sidecars, self._run.spec.token_ids)
+        parts = finished.parts if self._work.has_parts else ()
+        result = RowResult.of(answers, finished.spent, batch.sidecars(row), self._run.spec.token_ids, parts)
+        batch.shard.unsaved_parts.pop(row, None)
+        self._stats.parts.close(finished.key)
         batch.results[row] = batch.shard.unsaved[row] = result
         self._stats.add(number, result, old)
 
+    def _accept_split(self, key: int, parts: Sequence[Part], reads: Sequence[FileRead]) -> None:
+        self._stats.parts.open(key, len(parts), sum(part.is_final for part in parts))
+        bare = {part.index: replace(part, answers={}) for part in parts}
+        unsaved = self._unsaved_parts(key)
+        unsaved.parts, unsaved.is_list = bare, True
+        unsaved.reads += reads
+
+    def _accept_part(self, key: int, part: Part) -> None:
+        self._stats.parts.add(key)
+        if verdict_of(part.answers).status not in FAILED or has_answers([part]):  # a rerun tries the others again
+            (unsaved := self._unsaved_parts(key)).parts[part.index] = part
+            unsaved.reads += [read for answer in part.answers.values() for read in answer.reads]
+
+    def _unsaved_parts(self, key: int) -> UnsavedParts:
+        batch, row = self._awaited[shard_and_row(key)], shard_and_row(key)[1]
+        return batch.shard.unsaved_parts.setdefault(row, UnsavedParts(reads=batch.sidecars(row)))
+
     def _checkpoint(self, with_failures: bool) -> None:
-        output, saved = self._work.output, []
+        saved = []
         for shard in self._open.values():
-            rows = sorted(row for row, result in shard.unsaved.items() if with_failures or result.status not in FAILED)
-            if rows:
-                name = f"{shard_name(*shard.task.shard[1:3])}.{uuid.uuid4().hex[:16]}.checkpoint"
-                shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
-                with closing(ResultFileWriter(output, checkpoint_schema(self._work.schema))) as file:
-                    file.append({"row": pa.array(rows, pa.int64())}, [shard.unsaved[row] for row in rows])
-                    file.publish(shard.checkpoints[-1], self._metadata(shard, file))
-                self._stats.note_saved([shard.unsaved.pop(row) for row in rows])
-                saved.append((shard.task.shard, len(rows), dict(file.counts)))
+            rows = sorted(row for row, result in shard.unsaved.items() if with_failures or not result.is_lost)
+            counts = self._write_checkpoint(shard, {row: shard.unsaved[row] for row in rows}) if rows else {}
+            self._stats.note_saved([shard.unsaved.pop(row) for row in rows])
+            if parts := sorted(shard.unsaved_parts.items()):
+                results = {row: one.as_result(self._run.spec.token_ids) for row, one in parts}
+                self._write_checkpoint(shard, results, PARTS_CHECKPOINT)
+                shard.unsaved_parts = {}
+            if rows or parts:
+                saved.append((shard.task.shard, len(rows), sum(one.answered for _, one in parts), counts))
+        self._stats.parts.saved = self._stats.parts.answered
         self._on_saved(list(self._open))
-        for (number, source, *_), count, counts in saved:  # last, so that a closed log costs no rows
+        for (number, source, *_), count, part_count, counts in saved:  # last, so that a closed log costs no rows
             self._run.send(RowsCheckpointed(number, counts))
-            self._run.emit("checkpoint", shard=number, source=source, rows=count, counts=counts)
+            self._run.emit("checkpoint", shard=number, source=source, rows=count, parts=part_count, counts=counts)
         self._work.cache.save_if_due()
+
+    def _write_checkpoint(
+        self, shard: OpenShard, results: Mapping[int, RowResult], ending: str = ".checkpoint"
+    ) -> dict[str, int]:
+        """Returns its rows by status."""
+        output, name = self._work.output, f"{shard_name(*shard.task.shard[1:3])}.{uuid.uuid4().hex[:16]}{ending}"
+        shard.checkpoints.append(output.metadata_folder / "checkpoints" / name)
+        with closing(ResultFileWriter(output, checkpoint_schema(self._work.schema))) as file:
+            file.append({"row": pa.array(list(results), pa.int64())}, list(results.values()))
+            counts = {} if ending == PARTS_CHECKPOINT else dict(file.counts)
+            file.publish(shard.checkpoints[-1], replace(self._metadata(shard, file), counts=counts))
+        return counts
 
     def _write_finished(self) -> bool:
         """Moves the oldest shard's finished batches into its result file. Returns whether that was published."""

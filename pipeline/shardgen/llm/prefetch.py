@@ -15,12 +15,14 @@ import torch
 
 from shardgen.errors import JobError
 from shardgen.kernels.machine import usable_cores
+from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.preparation import Preparation
 from shardgen.media.budget import DecodeBudget
 from shardgen.media.clip_cache import ClipCache
 from shardgen.media.opening import RowMedia
 from shardgen.prepare.preparer import NOTHING_READY
 from shardgen.types.answer import Failure
+from shardgen.types.parts import Split, SplitRequest
 from shardgen.types.prepared import PreparedRequest
 from shardgen.types.request import Submission
 
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 CLOSING_S = 1
 # Enough to prepare large photographs as fast as an H200 captions them.
 MAX_THREADS = 16
+# Finding a film's cuts takes minutes, so that has threads of its own.
+MAX_SPLITTING_THREADS = 8
 # A window that is not full is handed over this long after its first row. Full ones make tighter groups.
 FILLING_S = 1
 # Rows whose downloads are waiting, under way or done. Many, so that slow hosts leave room for the others.
@@ -60,11 +64,17 @@ class Prefetcher:
     """Fills the next window on other threads, while the engine works on the one before it."""
 
     def __init__(
-        self, preparation: Preparation, prepare: Callable[[Submission, RowMedia], Prepared], size: WindowSize
+        self,
+        preparation: Preparation,
+        prepare: Callable[[Submission, RowMedia], Prepared],
+        size: WindowSize,
+        in_flight: InFlightRows,
     ) -> None:
         self._preparation, self._prepare_row, self._size = preparation, prepare, size
         self._threads = min(usable_cores(), MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._threads, "prepare", initializer=_use_one_core)
+        self._splitters = ThreadPoolExecutor(min(self._threads, MAX_SPLITTING_THREADS), "split")
+        self._in_flight, self._splits = in_flight, set[Future[Split | Failure]]()
         self._budget = DecodeBudget(size.decode_bytes, preparation.stores.waiting)
         self._clips = ClipCache(preparation.stores)
         self._fetcher: Fetcher | None = None
@@ -83,7 +93,8 @@ class Prefetcher:
 
     @property
     def is_fetching(self) -> bool:
-        return self._fetching_rows > 0
+        """Or splitting, which the watchdog looks after."""
+        return self._fetching_rows > 0 or bool(self._splits)
 
     def submit(self, submission: Submission) -> None:
         order, self._is_flushing = next(self._orders), False
@@ -101,6 +112,21 @@ class Prefetcher:
             self._wait_until(lambda: len(self._local) < 2 * self._threads and not self._is_full())
             self._count(order, submission, 1, is_fetched=False)
             self._start(order, submission, None)
+
+    def split(self, request: SplitRequest) -> "Future[Split | Failure]":
+        """Its outcome goes into no window, so the row's parts can fill the next one."""
+        self._splits.add(outcome := Future[Split | Failure]())
+        outcome.add_done_callback(self._splits.discard)
+
+        def start(fetched: "Future[Fetched] | None") -> None:
+            with suppress(RuntimeError):  # the pool has been shut down
+                self._splitters.submit(self._split, request, fetched, outcome)
+
+        if links := self._preparation.links([request]):
+            self._started_fetcher().fetch(links).add_done_callback(start)
+        else:
+            start(None)
+        return outcome
 
     def flush(self) -> None:
         """Waits until the engine has taken all that was submitted, except for downloads that are slow to come."""
@@ -148,7 +174,9 @@ class Prefetcher:
     def _shut_down(self) -> None:
         if self._fetcher:
             self._fetcher.close()
+        self._splitters.shutdown(wait=False, cancel_futures=True)
         self._pool.shutdown(cancel_futures=True)
+        self._splitters.shutdown()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         with self._room:
@@ -173,13 +201,32 @@ class Prefetcher:
             with self._budget.row() as reserve, ExitStack() as stack:
                 downloads = stack.enter_context(self._started_fetcher().taking(fetched.result())) if fetched else {}
                 self._add(
-                    order, submission, self._prepare_row(submission, RowMedia(downloads, reserve, self._clips.get))
+                    order,
+                    submission,
+                    self._prepare_row(submission, RowMedia(downloads, reserve, self._clips.get, self._beat)),
                 )
         except BaseException as error:  # not the row's fault, so the next rows would meet it too
             with self._room:
                 self.error, self._is_closed = self.error or error, True
         finally:
             self._count(order, submission, -1, is_fetched=fetched is not None)
+
+    def _split(
+        self, request: SplitRequest, fetched: "Future[Fetched] | None", outcome: "Future[Split | Failure]"
+    ) -> None:
+        try:
+            with self._in_flight.preparing(request.key), ExitStack() as stack:
+                downloads = stack.enter_context(self._started_fetcher().taking(fetched.result())) if fetched else {}
+                split = self._preparation.split(request, RowMedia(downloads, clips=self._clips.get, beat=self._beat))
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(split)
+
+    def _beat(self) -> None:
+        if self._is_closed:
+            raise JobError("the requests were abandoned")
+        self._in_flight.beat()
 
     def _count(self, order: int, submission: Submission, change: int, is_fetched: bool) -> None:
         with self._room:

@@ -14,7 +14,7 @@ from shardgen.caches import Cache
 from shardgen.engine.choices import Choices
 from shardgen.engine.output import PROMPT_TAIL
 from shardgen.engine.output_processor import thinking_markers
-from shardgen.errors import BadJobError, InvalidRowError, row_guard, unfit_options
+from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, row_guard, unfit_options
 from shardgen.fetch.links import Link
 from shardgen.media.opening import RowMedia
 from shardgen.models.loading import LoadedModel
@@ -25,6 +25,7 @@ from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.answer import Failure
 from shardgen.types.params import CHECKS, GenerationParams, RequestParams
+from shardgen.types.parts import Split, SplitRequest
 from shardgen.types.prepared import PreparedRequest, SamplingParams
 from shardgen.types.request import GenerationRequest
 
@@ -54,7 +55,7 @@ class Preparation:
         """Raises BadJobError for settings that the model cannot follow."""
         return self._compiled(params)[1]
 
-    def links(self, requests: Sequence[GenerationRequest]) -> list[Link]:
+    def links(self, requests: Sequence[GenerationRequest | SplitRequest]) -> list[Link]:
         """What has to be downloaded for them. Nothing for a request that is going to be refused."""
         links = []
         for request in requests:
@@ -91,6 +92,17 @@ class Preparation:
                 outcome = replace(outcome, key=next(self._keys), params=sampling, identity=request.id)
             outcomes[index] = outcome
         return [outcomes[index] for index in range(len(requests))]
+
+    def split(self, request: SplitRequest, row: RowMedia) -> Split | Failure:
+        try:
+            with row_guard("media_undecodable", "its media cannot be split"):
+                return self.preparer.visuals.split(request, row)
+        except InvalidRowError as error:
+            return Failure.of(error)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return Failure("out_of_memory", f"out of memory while splitting its media ({describe(error)})")
 
     def _compile(self, params: RequestParams) -> tuple[RequestParams, SamplingParams]:
         """A choice's limit is the length of its longest spelling."""

@@ -61,8 +61,8 @@ class Session:
         self._has_answers: set[int] = set()
         self._finished: list[tuple[int, list[Answer]]] = []
         self._engine.on_launch = self._note_running
-        self.prefetcher = Prefetcher(llm.preparation, self._prepare, llm.window)
-        self.submit, self.flush = self.prefetcher.submit, self.prefetcher.flush
+        self.prefetcher = Prefetcher(llm.preparation, self._prepare, llm.window, self._in_flight)
+        self.submit, self.split, self.flush = self.prefetcher.submit, self.prefetcher.split, self.prefetcher.flush
 
     def poll(self) -> list[tuple[int, list[Answer]]]:
         """Takes the next window if the engine has room, and runs one step."""

@@ -1,1 +1,1 @@
-"""Finding, opening and decoding pictures and clips. `modalities.py` lists the kinds."""
+"""Finding, opening and decoding media. `modalities.py` lists the kinds."""

@@ -18,10 +18,11 @@ from PIL import ExifTags, Image, ImageSequence, PngImagePlugin, UnidentifiedImag
 
 from shardgen.errors import InvalidRowError
 from shardgen.media.colours import mapped, needs_mapping, with_profile
-from shardgen.media.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
+from shardgen.media.limits import MAX_PIXELS, MAX_PNG_TEXT_BYTES, MAX_ROW_PIXELS, require_within
 from shardgen.media.modality import Fit, Modality, Wanted
 from shardgen.media.opening import MediaPolicy, explain_unknown, open_media
 from shardgen.types.media import MediaRef, MediaSize
+from shardgen.types.parts import MAX_PARTS
 from shardgen.values import Range
 
 MAX_BYTES = 2**30
@@ -67,7 +68,7 @@ def load_image(ref: MediaRef, policy: MediaPolicy, pixels_before: int = 0, fit: 
         with _LOADING:
             return _in_srgb(_as_seen(value), value.info)
     with open_media(ref, policy, MAX_BYTES) as stream:
-        image = _identify(stream)
+        _turn_to(image := _identify(stream), ref.page)
         if (pixels := image.width * image.height) > MAX_PIXELS:
             raise ValueError(
                 f"it is too large: {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
@@ -76,8 +77,6 @@ def load_image(ref: MediaRef, policy: MediaPolicy, pixels_before: int = 0, fit: 
         policy.row.reserve(pixels_before + pixels)
         if image.format == "JPEG":
             _require_no_gap(stream)
-        if image.format == "TIFF":
-            _require_one_page(image)
         if image.format in COLOUR_TAGS:
             _read_colour_tags(image, stream, COLOUR_TAGS[image.format])
         if fit and image.format in ("JPEG", "MPO") and (size := fit.of(*image.size)):
@@ -105,6 +104,8 @@ def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
     with ExitStack() as stack:
         is_open = isinstance(ref.data, Image.Image)
         image = ref.data if is_open else _identify(stack.enter_context(open_media(ref, policy, MAX_BYTES)))
+        if ref.page:
+            _turn_to(image, ref.page)
         turn = None
         # Pillow decodes a whole PNG to look for EXIF after its pixels, and has turned a TIFF's size already.
         if image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info):
@@ -160,15 +161,32 @@ def _read_colour_tags(image: Image.Image, stream: IO[bytes], pattern: bytes) -> 
         image.info["nclx_profile"] = {"color_primaries": ord(tags[1]), "transfer_characteristics": ord(tags[2])}
 
 
-def _require_one_page(image: Image.Image) -> None:
-    """A TIFF's further pictures may also be smaller copies or masks of the first, which it then marks as such."""
-    pages = 0
-    with suppress(OSError, SyntaxError, TypeError):  # the next one's header is damaged
-        for frame in islice(ImageSequence.Iterator(image), MAX_ROW_MEDIA):
-            pages += not frame.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101  # type: ignore[attr-defined]
-    if pages > 1:
-        raise InvalidRowError("media_unsupported", f"the image is a TIFF of {pages} pages; give each as a picture")
-    image.seek(0)
+def count_pages(stream: IO[bytes]) -> int:
+    stream.seek(0)
+    return len(_page_frames(_identify(stream)))
+
+
+def _page_frames(image: Image.Image, most: int = MAX_PARTS + 1) -> list[int]:
+    """A TIFF's further pictures may also be smaller copies or masks of a page, which it then marks as such."""
+    frames = list[int]()
+    try:
+        for frame in islice(ImageSequence.Iterator(image), 4 * MAX_PARTS) if image.format == "TIFF" else ():
+            if not frame.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:  # type: ignore[attr-defined]
+                frames.append(image.tell())
+            if len(frames) == most:
+                break
+    except (OSError, SyntaxError, TypeError):  # the next header is damaged. Among pages, that one is a page which fails
+        frames += [frames[-1] + 1] if len(frames) > 1 else []
+    return frames or [0]
+
+
+def _turn_to(image: Image.Image, page: int | None) -> None:
+    if image.format == "TIFF":
+        frames = _page_frames(image, page or 2)
+        if not page and len(frames) > 1:
+            problem = "the image is a TIFF of several pages; give it as the row's only one, or in the column document"
+            raise InvalidRowError("media_unsupported", problem)
+        image.seek(frames[page - 1] if page else 0)
 
 
 def _identify(stream: IO[bytes]) -> Image.Image:
@@ -264,5 +282,7 @@ IMAGE = Modality(
     preview=load_image,
     shape=lambda image: (1, image.height, image.width),
     padded=padded,
-    for_processor=lambda images: (list(images), {}),
+    for_processor=lambda images: ([list(images)], {}),
+    processor="image_processor",
+    argument="images",
 )

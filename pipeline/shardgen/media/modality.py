@@ -34,12 +34,14 @@ class Wanted(NamedTuple):
     fps: float = 1
     max_frames: int = 1
     frame_multiple: int = 1
-    parts: int = 1  # how many the row has. They share its limits
+    in_row: int = 1  # how many the row has. They share its limits
+    page_size: Callable[[float, float], Size] | None = None  # at which to render a page of this shape
+    max_seconds: float = 30  # of sound
 
 
 @dataclass(frozen=True)
 class Modality:
-    """Its name is also its column, its type of message part, its placeholder, and its processor's prefix."""
+    """Its name is also its column, its type of message part, and its placeholder."""
 
     name: str
     plural: str  # as messages call them
@@ -55,6 +57,8 @@ class Modality:
     shape: Callable[[Any], tuple[int, int, int]]  # of what was decoded: frames, height and width
     padded: Callable[[Any], Any]  # the same, made large enough for any processor
     for_processor: Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]  # its argument, and options for that
+    processor: str  # the attribute of a model's processor that takes it
+    argument: str  # and its keyword there
 
     @property
     def columns(self) -> tuple[str, str]:

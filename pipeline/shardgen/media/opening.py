@@ -1,4 +1,4 @@
-"""Opening a picture or a clip, wherever it is, if the job may reach it."""
+"""Opening a file of media, wherever it is, if the job may reach it."""
 
 import base64
 import io
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from shardgen.errors import InvalidRowError, JobError, describe, is_mount_fault, is_out_of_memory, shown
-from shardgen.fetch.links import Downloads, Link
+from shardgen.fetch.links import Body, Downloads, Link
 from shardgen.media.budget import Reserve
 from shardgen.media.clip_cache import PIECE_BYTES
 from shardgen.media.limits import require_within
@@ -31,6 +31,7 @@ class RowMedia:
     downloads: Downloads = field(default_factory=dict)
     reserve: Reserve = field(default=lambda pixels: None)
     clips: Callable[[str, int | None], Any] | None = None  # as `ClipCache.get`
+    beat: Callable[[], None] = field(default=lambda: None)  # long work calls this, so that it is not taken for a hang
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class MediaPolicy:
 @contextmanager
 def open_media(ref: MediaRef, policy: MediaPolicy, max_bytes: int) -> Iterator[IO[bytes]]:
     """Whatever goes wrong while the file is being decoded becomes an InvalidRowError that names it."""
-    name, stream = f"{ref.modality} {shown(ref.path or 'bytes')}", None
+    name, stream = f"{'document' if ref.page else ref.modality} {shown(ref.path or 'bytes')}", None
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(_inline(ref, max_bytes) if ref.data else _open(ref, policy, max_bytes, stack))
@@ -74,7 +75,8 @@ def explain_unknown(stream: IO[bytes], noun: str) -> ValueError:
 
 
 def _inline(ref: MediaRef, max_bytes: int) -> IO[bytes]:
-    data = ref.data
+    if isinstance(data := ref.data, Body):
+        return data.open()
     if isinstance(data, str):  # JSON holds bytes as base64
         if "," in data:
             raise ValueError("its base64 has several pieces; only data:video/jpeg takes frames with commas between")
@@ -91,7 +93,7 @@ def _open(ref: MediaRef, policy: MediaPolicy, max_bytes: int, stack: ExitStack) 
             raise InvalidRowError(*download)
         return download.open()
     try:
-        return _open_file(place, policy, noun, max_bytes, stack)
+        return _open_file(place, policy, "document" if ref.page else noun, max_bytes, stack)
     except FileNotFoundError:
         hint = " (write / between folders, not a backslash)" if "\\" in path else ""
         raise InvalidRowError("media_not_found", f"{noun} file not found: {place}{hint}") from None
@@ -99,7 +101,7 @@ def _open(ref: MediaRef, policy: MediaPolicy, max_bytes: int, stack: ExitStack) 
 
 def _open_file(location: Location, policy: MediaPolicy, noun: str, max_bytes: int, stack: ExitStack) -> IO[bytes]:
     """What has been read goes to the policy's `reads`, at the latest when `stack` closes."""
-    clips = policy.row.clips if location.origin and noun == "video" else None
+    clips = policy.row.clips if location.origin and noun != "image" else None
     # Before any byte is read, so that a change meanwhile leaves a stamp that is out of date.
     if (entry := clips(str(location), None) if clips else location.stat()) is None:
         raise FileNotFoundError

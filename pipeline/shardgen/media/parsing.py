@@ -1,8 +1,10 @@
 """Reading a media value, in any of the forms that rows have, as a `MediaRef`. Nothing else takes one apart."""
 
+import io
 import math
 import os
 import re
+import wave
 from collections.abc import Mapping, Sequence
 from datetime import time, timedelta
 from decimal import Decimal
@@ -10,6 +12,7 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
 from shardgen.errors import InvalidRowError
@@ -42,6 +45,8 @@ def parse_media(
     modality: str, value: Any, folder: Folder = ".", keys: Mapping[str, Any] = {}
 ) -> tuple[MediaRef, list[str]]:
     """`keys` stand beside the value in its message part or its row. Also returns those that are not supported."""
+    if modality == "audio" and isinstance(value, Mapping):
+        value = _as_file(value)
     if isinstance(value, Mapping):
         keys = {name: inner for name, inner in {**value, **keys}.items() if name not in ("url", "bytes", "path")}
     options, unused = _options(MODALITIES[modality], keys)
@@ -58,6 +63,21 @@ def values_in(modality: str, one: Any, several: Any) -> list[Any]:
     values = media_values(one)
     is_frames = modality == "video" and len(values) > 1 and all(map(_is_still, values))
     return ([values] if is_frames else values) + media_values(several)
+
+
+def _as_file(sound: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's `input_audio` has base64 `data`, and `datasets` decodes sound to an `array`."""
+    rest = {key: value for key, value in sound.items() if key not in ("data", "format", "array", "sampling_rate")}
+    if sound.get("array") is None:
+        return rest | ({"bytes": sound["data"]} if sound.get("data") else {})
+    samples = np.asarray(sound["array"])
+    if samples.ndim != 1 or samples.dtype.kind != "f" or not sound.get("sampling_rate"):
+        raise InvalidRowError("bad_value", "the audio's array must be one channel of floats, with a sampling_rate")
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, int(sound["sampling_rate"]), 0, "NONE", ""))
+        peak = max(1, np.abs(samples := np.nan_to_num(samples)).max(initial=0))
+        file.writeframes(np.rint(samples / peak * (2**15 - 1)).astype("<i2").tobytes())
+    return rest | {"bytes": buffer.getvalue()}
 
 
 def _is_still(value: Any) -> bool:

@@ -2,15 +2,11 @@
 
 import re
 
-OTHER_MEDIA = {
-    "sound": rb"RIFF....WAVE|fLaC|OggS|ID3[\x02-\x04]|\xff[\xfb\xf3]|....ftypM4A",
-    "array": rb"\x93NUMPY",
-    "document": rb"%PDF-",
-}
+OTHER_MEDIA = {"array": rb"\x93NUMPY"}
 # Downloads and checkouts leave these in the place of a table, a picture or a clip.
 OTHER_FORMATS = {
     rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL picture, which needs `pip install pillow-jxl-plugin`, or is damaged",
-    rb"%PDF": "a PDF",
+    rb"%PDF": "a PDF, which belongs in the column document",
     rb"PK\x03\x04": "an Excel workbook or a zip archive; save it as CSV UTF-8, or unpack it",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV UTF-8",
     rb"\x1f\x8b": "compressed; unpack it, or if it is a table, end its name with .gz",

@@ -34,8 +34,8 @@ class Timeline:
 
     def __init__(self, stream: IO[bytes], from_file_start: bool = False) -> None:
         """Times count from the first frame, or else as on a player's clock, where the sound may start earlier."""
-        self._stream, self._container = stream, _open(stream)
-        self._has_timestamps = True
+        self._stream, self._container = stream, open_container(stream)
+        self.can_seek = True  # unless it lacks timestamps, or they start again
         self._shown: Shown
         self._next: Shown | None
         self._worth_seeking = Fraction(1)  # seconds ahead; it grows with the key frames' distance
@@ -50,7 +50,7 @@ class Timeline:
             self.duration = self._find_end() - self._origin
             if max(own, self._video.frames * self._step) > self.duration + 1 and self._ends_in_zeros():
                 raise ValueError("it is cut off, and ends in zeros")
-            if from_file_start and self._has_timestamps and file_start < self._origin:
+            if from_file_start and self.can_seek and file_start < self._origin:
                 self.duration, self._origin = self.duration + self._origin - file_start, file_start
             self.file_duration = max(declared, self.duration)  # the sound may also end later
             self._rewind()
@@ -58,19 +58,30 @@ class Timeline:
             self.close()
             raise
 
+    @property
+    def rate(self) -> Fraction:
+        return 1 / self._step
+
     def close(self) -> None:
         self._container.close()
 
     def at(self, seconds: Fraction) -> Shown:
         """The frame on screen at that time, and when it appeared. Times must be asked for in order."""
         target, before = self._origin + seconds, self._shown.time
-        if self._has_timestamps and self._next and target - self._next.time > self._worth_seeking:
+        if self.can_seek and self._next and target - self._next.time > self._worth_seeking:
             self._seek(target)
             if self._shown.time <= before:  # it only led back
                 self._worth_seeking = target - self._shown.time
         while self._next and self._next.time <= target:
             self._shown, self._next = self._next, next(self._frames, None)
         return Shown(self._shown.time - self._origin, self._shown.frame)
+
+    def frames(self, start: Fraction) -> Iterator[Shown]:
+        """Every frame, from the one that is on screen at `start`."""
+        yield self.at(start)
+        while self._next:
+            self._shown, self._next = self._next, next(self._frames, None)
+            yield Shown(self._shown.time - self._origin, self._shown.frame)
 
     def _require_whole(self) -> None:
         if "mp4" in self._container.format.name and len(index := self._video.index_entries):
@@ -88,7 +99,7 @@ class Timeline:
     def _reopen(self) -> None:
         """Not every format can seek, even to its start."""
         self._container.close()
-        self._container = _open(self._stream)
+        self._container = open_container(self._stream)
         self._video = _video_stream(self._container)
         self._step = 1 / Fraction(self._video.guessed_rate or FALLBACK_RATE)
 
@@ -123,7 +134,7 @@ class Timeline:
     def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Shown]:
         time = -self._step
         for frame in frames:
-            stamp = frame.best_effort_timestamp if self._has_timestamps else None
+            stamp = frame.best_effort_timestamp if self.can_seek else None
             time = time + self._step if stamp is None else self._seconds(stamp)
             yield Shown(time, frame)
 
@@ -140,7 +151,7 @@ class Timeline:
         end, count, has_jumped = self._read_to_end(may_jump)
         if end > self._origin and has_clock and not has_jumped:
             return end
-        self._has_timestamps, self._origin = False, Fraction(0)
+        self.can_seek, self._origin = False, Fraction(0)
         return max(1, count) * self._step
 
     def _read_to_end(self, may_jump: bool) -> tuple[Fraction, int, bool]:
@@ -169,7 +180,7 @@ class Timeline:
         return int(seconds / self._seconds(1))
 
 
-def _open(stream: IO[bytes]) -> InputContainer:
+def open_container(stream: IO[bytes], noun: str = "a video") -> InputContainer:
     stream.seek(0)
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
     options = {"protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
@@ -178,7 +189,7 @@ def _open(stream: IO[bytes]) -> InputContainer:
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
-        raise explain_unknown(stream, "a video") from None
+        raise explain_unknown(stream, noun) from None
 
 
 def _decoder_with_alpha(video: av.VideoStream) -> Any:

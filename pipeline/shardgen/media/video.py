@@ -42,6 +42,11 @@ class FrameSampling(NamedTuple):
     total_pixels: int = MAX_PIXELS  # processors keep far fewer than this
     side_multiple: int = 1
     fit: Fit | None = None
+    is_part: bool = False  # which may end with the clip's sound, long after its last frame
+
+    @classmethod
+    def for_one_frame(cls, ref: MediaRef) -> "FrameSampling":
+        return cls(1, 1, None, ref.options.video_start, ref.options.video_end, is_part=ref.is_part)
 
     @property
     def start(self) -> Fraction:
@@ -49,7 +54,7 @@ class FrameSampling(NamedTuple):
 
     def stretch(self, duration: Fraction, file_duration: Fraction) -> Fraction:
         """The length of what is shown of a clip. Its file may go on, with sound alone."""
-        is_late = (self.end or 0) > file_duration + END_SLACK_S
+        is_late = (self.end or 0) > file_duration + END_SLACK_S and not self.is_part
         if self.start >= duration or is_late:
             name, time = ("video_start", self.start) if self.start >= duration else ("video_end", self.end or 0)
             raise InvalidRowError(
@@ -97,14 +102,15 @@ def decode(ref: MediaRef, policy: MediaPolicy, wanted: Wanted, pixels_before: in
     options = ref.options
     sampling = FrameSampling(
         options.fps or wanted.fps,
-        min(options.max_frames or wanted.max_frames, MAX_FRAMES // wanted.parts),
+        min(options.max_frames or wanted.max_frames, MAX_FRAMES // wanted.in_row),
         options.nframes,
         options.video_start,
         options.video_end,
         options.max_pixels or MAX_PIXELS,
-        min(options.total_pixels or MAX_PIXELS, MAX_PIXELS // wanted.parts),
+        min(options.total_pixels or MAX_PIXELS, MAX_PIXELS // wanted.in_row),
         wanted.side_multiple if options.max_pixels or options.total_pixels else 1,
         wanted.fit,
+        ref.is_part,
     )
     return load_video(ref, policy, sampling, pixels_before).filled_to(wanted.frame_multiple)
 
@@ -117,7 +123,7 @@ def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
     if ref.frames:
         size = IMAGE.measure(ref.frames[0], policy)
         return size._replace(duration=options.fps and len(ref.frames) / options.fps)
-    sampling = FrameSampling(1, 1, None, options.video_start, options.video_end)
+    sampling = FrameSampling.for_one_frame(ref)
     is_segment = options.video_start is not None or options.video_end is not None
     with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment)) as timeline:
         first, length = timeline.first, sampling.stretch(timeline.duration, timeline.file_duration)
@@ -126,7 +132,7 @@ def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
 
 
 def middle_frame(ref: MediaRef, policy: MediaPolicy) -> Image.Image:
-    sampling = FrameSampling(1, 1, None, ref.options.video_start, ref.options.video_end)
+    sampling = FrameSampling.for_one_frame(ref)
     return Image.fromarray(load_video(ref, policy, sampling).frames[0])
 
 
@@ -188,7 +194,7 @@ def _pixels(frame: "av.VideoFrame", width: int, height: int) -> NDArray[Any]:
         deep: NDArray[Any] = frame.to_ndarray(format="rgb48le", **options)
         return mapped(deep, frame.color_trc, frame.color_primaries)
     # Players take an untagged clip that is larger than a DVD's for BT.709. FFmpeg takes every one for BT.601.
-    if frame.colorspace == UNSPECIFIED_COLOURS and not frame.format.is_rgb and _is_hd(frame.width, frame.height):
+    if frame.colorspace == UNSPECIFIED_COLOURS and not frame.format.is_rgb and is_hd(frame.width, frame.height):
         options["src_colorspace"] = "ITU709"
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
         return np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba", **options))))
@@ -207,7 +213,7 @@ def _from_ycgco(frame: "av.VideoFrame", width: int, height: int) -> NDArray[np.u
     return np.asarray(np.rint(channels.clip(0, 255)), np.uint8)
 
 
-def _is_hd(width: int, height: int) -> bool:
+def is_hd(width: int, height: int) -> bool:
     return max(width, height) >= 1280 or min(width, height) > 576
 
 
@@ -229,18 +235,17 @@ def _for_processor(clips: Sequence[Clip]) -> tuple[list[Any], dict[str, Any]]:
 
     # Channels first: that is how a processor reads a shape that could be either, such as three rows of pixels.
     frames = [clip.frames.transpose(0, 3, 1, 2) for clip in clips]
-    return frames, {"video_metadata": list(map(metadata, clips)), "do_sample_frames": False}
+    return [frames], {"video_metadata": list(map(metadata, clips)), "do_sample_frames": False}
 
 
 VIDEO = Modality(
     name="video",
     plural="clips",
-    # Sound in a video's container is listed too, so that its row says what it is.
     suffixes=(
-        *(".mp4", ".m4v", ".m4a", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
+        *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
         *(".wmv", ".flv", ".3gp", ".ogv"),
     ),
-    signature=rb"....ftyp(?!M4A)|RIFF....AVI |\x1a\x45\xdf\xa3|FLV\x01|\0\0\x01\xba|G.{187}G.{187}G",
+    signature=rb"....ftyp(?!M4[AB])|RIFF....AVI |\x1a\x45\xdf\xa3|FLV\x01|\0\0\x01\xba|G.{187}G.{187}G",
     part_types=("video_url",),
     options={  # the names are those of Qwen's message format
         "max_pixels": Range(int, 1),
@@ -256,4 +261,6 @@ VIDEO = Modality(
     shape=lambda clip: clip.frames.shape[:3],
     padded=Clip.padded,
     for_processor=_for_processor,
+    processor="video_processor",
+    argument="videos",
 )

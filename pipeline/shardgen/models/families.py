@@ -23,6 +23,7 @@ from shardgen.models.vision.general import GeneralVision
 from shardgen.models.vision.qwen2_5_vl import Qwen25VLVision
 from shardgen.models.vision.qwen3_vl import Qwen3VLVision
 from shardgen.models.vision.smolvlm import SmolVLMVision
+from shardgen.models.vision.sound import Qwen3ASRSound
 
 QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 QWEN_3_5 = ("qwen3_5", "qwen3_5_moe")
@@ -38,6 +39,7 @@ VISION_ENCODERS: dict[str, type[Vision]] = {
     "qwen2_5_vl": Qwen25VLVision,
     "smolvlm": SmolVLMVision,
     "gemma4": Gemma4Vision,
+    "qwen3_asr": Qwen3ASRSound,
 }
 POSITION_RULES: dict[str, PositionRule] = dict.fromkeys((*QWEN_VL, *QWEN_3_5), three_axes) | {
     "gemma4": two_way_pictures

@@ -80,6 +80,11 @@ class LoadedModel:
     def text_config(self) -> Any:
         return self.model.config.get_text_config()
 
+    @property
+    def hears(self) -> bool:
+        """Every Gemma 4's processor takes sound, but only the small models do."""
+        return getattr(self.model.config, "audio_config", None) is not None
+
     @cached_property
     def vocabulary_size(self) -> int:
         return len(self.model.get_input_embeddings().weight)
@@ -350,6 +355,8 @@ def _classes_for(name: str, config: Any, trust_remote_code: bool) -> tuple[Any, 
             or "AutoModelForImageTextToText" in remote_classes
         ):
             return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        if config.model_type == "qwen3_asr":
+            return transformers.AutoModelForMultimodalLM, transformers.AutoProcessor
         if "AutoModelForCausalLM" in remote_classes:  # which tries the tokenizer when there is no processor
             return transformers.AutoModelForCausalLM, transformers.AutoProcessor
         # BERT and its kin have a causal class too, which means nothing unless they were trained as decoders.

@@ -91,7 +91,7 @@ class PagedDecoder:
             "mix_experts_fp8": Fp8Experts in experts,
             "router": experts,
             "vision_stream": self.vision and self.device.type == "cuda",
-            "vision_attention": self.vision and self.vision.names,
+            "vision_attention": self.vision and "pixel_values" in (self.vision.names or ()),
             "linear_fp8 norm_fp8 gate_fp8 quantize": has_fp8(model.backbone),
         }
         used = [name for names in has if has[names] for name in names.split()]

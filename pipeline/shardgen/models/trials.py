@@ -56,7 +56,7 @@ def _trials(model: Any, packs: bool, rows: int, step_tokens: int, kind: str) -> 
         yield Trial("delta_step", min(rows, MAX_STATE_ROWS), heads)
         yield Trial("delta_prefill", step_tokens, heads)
 
-    if model.config.model_type in VISION_ENCODERS:
+    if model.config.model_type in VISION_ENCODERS and hasattr(model.config, "vision_config"):
         yield from _vision_trials(
             model, rows, kind, next((one for one in modules if getattr(one, "k_proj", None)), None)
         )

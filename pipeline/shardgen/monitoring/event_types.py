@@ -106,6 +106,8 @@ class ShardSkipped(ShardStart):
 class Checkpoint(_AboutShard):
     """A checkpoint has durably saved `rows` more rows."""
 
+    parts: int
+    """Pages and stretches that it has saved of rows that are not finished."""
     counts: Counts
 
 
@@ -184,6 +186,9 @@ class Progress(_Reuse):
     rows_left: int
     rows_unsaved: int
     """This worker's finished rows that are in no checkpoint yet."""
+    parts_done: int
+    """Like `parts_left`, this counts the pages and stretches of the rows that this worker has split so far."""
+    parts_left: int
     seconds_left: float | None
     rows_per_second: float | None
     """Like `tokens_per_second` and `input_wait_share`, an average since the model loaded, and null until then."""
@@ -195,7 +200,7 @@ class Progress(_Reuse):
     bottleneck: Literal["model", "input"] | None
     """`input` if the model waited for more than a fifth of those 30 seconds, and otherwise `model`."""
     stalled_s: float
-    """Seconds since the last step, token or row. Waiting for a download does not count."""
+    """Seconds since the last step, token or row. Waiting for a download, or for a row to be split, does not count."""
     new_rows: int
     """Like `new_failed` and `new_truncated`, a count since the previous `progress` event."""
     new_failed: int
@@ -214,6 +219,7 @@ class JobEnd(_Reuse):
     counts: Counts
     """Rows by status, including earlier runs. The other numbers cover only this run."""
     rows_generated: int
+    parts_generated: int
     prompt_tokens: int
     completion_tokens: int
     generation_s: float

@@ -22,6 +22,8 @@ from shardgen.stores.location import Stores
 EXPORTS = {
     "-o results.jsonl": "To get JSONL or CSV",
     "--format txt": "To put a .txt beside each file",
+    "--format txt --extension md": "To put the text beside each document",
+    "--format clips -o clips/": "To write each part as a clip, with its text",
     "--format webdataset -o tars/": "To write the tars again with the answers",
 }
 SHOWN_FAILURES = 10
@@ -39,6 +41,7 @@ class TerminalView:
         self._task = self._bar.add_task("loading the model")
         self._failures, self._output = 0, None
         self._speeds: dict[int, tuple[float, float]] = {}  # by worker: rows and tokens per second
+        self._parts: dict[int, tuple[int, int]] = {}  # by worker: done and left
 
     def __call__(self, event: Event) -> None:
         match event["event"]:
@@ -54,6 +57,10 @@ class TerminalView:
                 self._speeds[event["worker"]] = event["rows_per_second"], event["recent_tokens_per_second"]
                 rows, tokens = map(sum, zip(*self._speeds.values(), strict=True))
                 text = f"{rows:.2f} rows/s, {tokens:.0f} tokens/s"
+                self._parts[event["worker"]] = event["parts_done"], event["parts_left"]
+                done, to_do = map(sum, zip(*self._parts.values(), strict=True))
+                if done + to_do:
+                    text = f"{done:,}/{done + to_do:,} parts, {tokens:.0f} tokens/s"
                 if len(self._speeds) > 1:
                     text += f" from {len(self._speeds)} workers"
                 if event["bottleneck"] == "input":
@@ -90,7 +97,8 @@ class TerminalView:
             self._say(f"Rows: {counts}.")
         if rows := event["rows_generated"]:
             tokens, seconds = counted(event["completion_tokens"], "token"), event["generation_s"]
-            self._say(f"This run: {counted(rows, 'row')} and {tokens} in {seconds:.1f} s.")
+            parts = f", {counted(event['parts_generated'], 'part')}" if event["parts_generated"] else ""
+            self._say(f"This run: {counted(rows, 'row')}{parts} and {tokens} in {seconds:.1f} s.")
         elif not event["exit_code"]:
             self._say("Nothing was left to do.")
         if not event["exit_code"]:
@@ -128,8 +136,11 @@ class TerminalView:
 
 def _suitable_export(manifest: Manifest) -> str:
     """A key of EXPORTS."""
+    if manifest.job and manifest.job.settings.get("split"):
+        return "--format clips -o clips/"
     if all(file.members for file in manifest.files.values()):
-        return "--format txt"
+        has_pdfs = any(name.lower().endswith(".pdf") for file in manifest.files.values() for name in file.members)
+        return "--format txt --extension md" if has_pdfs else "--format txt"
     return (
         "-o results.jsonl"
         if any(file.is_counted for file in manifest.files.values())

@@ -12,6 +12,7 @@ from shardgen.types.answer import FAILED, WORST_FIRST, Answer, Answers, Sample, 
 from shardgen.types.media import FileRead
 from shardgen.types.params import GenerationParams
 from shardgen.types.parsed import as_type, parsed_answer, parsed_type
+from shardgen.types.parts import Part, has_answers
 
 TOP_LOGPROB = pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float32()})
 # Every job has these. With asks they are the first ask's, but the status, cause and error are the worst one's.
@@ -42,6 +43,9 @@ COLUMN_TYPES = USUAL_TYPES | OPTIONAL_TYPES
 ANSWER_COLUMNS = (*COLUMN_TYPES, "samples")
 FOR_EACH_ASK = ("generated_text", "status", "finish_reason", "error", "cause", "prompt_tokens", "completion_tokens")
 FOR_EACH_SAMPLE = ("text", "status", "finish_reason", "completion_tokens", "logprob")
+PARTS = "parts"
+# A part has these, and then the job's answer columns. Its `generated_text` is called `text`.
+PART_TYPES = {"index": pa.int32(), "page": pa.int32(), "start": pa.float64(), "end": pa.float64()}
 # By the option of an OpenAI line: the column that its result needs.
 NEEDED_COLUMNS = {"n": "samples", "logprobs": "logprob", "top_logprobs": "top_logprobs"}
 
@@ -60,6 +64,7 @@ class RowResult(NamedTuple):
         spent: tuple[int, int] = (0, 0),
         sidecars: Sequence[FileRead] = (),
         token_ids: bool = True,
+        parts: Sequence[Part] = (),
     ) -> "RowResult":
         """A shard's results may wait in memory for its slowest row, so unwanted token ids are dropped here."""
         values: dict[str, Any] = {}
@@ -70,8 +75,11 @@ class RowResult(NamedTuple):
                 values = values | {column_of(column, name): value for column, value in columns.items()}
         if "" not in answers:
             values |= verdict_of(answers)._asdict()
+        if parts:
+            values[PARTS] = [part_values(part, token_ids) for part in parts]
         reads = {read[:2] + read[3:4]: read for answer in answers.values() for read in (*answer.reads, *sidecars)}
         is_answered = any(one.status not in FAILED for answer in answers.values() for one in answer.samples)
+        is_answered |= has_answers(parts)
         return cls(values, list(reads.values()) if is_answered else (), spent)
 
     @property
@@ -82,6 +90,19 @@ class RowResult(NamedTuple):
     def cause(self) -> Cause | None:
         return cast("Cause | None", self.values["cause"])
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has failed, and has no part with an answer either."""
+        return self.status in FAILED and all(part["text"] is None for part in self.values.get(PARTS) or ())
+
+    @property
+    def parts(self) -> dict[Part, "RowResult"]:
+        """Each as if it were a row. One that has not been asked about has no status."""
+        return {
+            Part(*(one[name] for name in PART_TYPES)): RowResult({**one, "generated_text": one.get("text")}, self.reads)
+            for one in self.values.get(PARTS) or ()
+        }
+
     def answers(self, names: Sequence[str]) -> Answers:
         """`names` are those of the job's asks."""
         answers = {}
@@ -91,6 +112,11 @@ class RowResult(NamedTuple):
             values |= {column: self.values[stored] for column, stored in columns.items() if stored in self.values}
             answers[name] = _answer_from(values)._replace(reads=self.reads)
         return answers
+
+
+def part_values(part: Part, token_ids: bool) -> dict[str, Any]:
+    values = dict(RowResult.of(part.answers, token_ids=token_ids).values) if part.answers else {}
+    return {name: getattr(part, name) for name in PART_TYPES} | {"text": values.pop("generated_text", None)} | values
 
 
 def column_of(column: str, ask: str) -> str:
@@ -109,13 +135,19 @@ def answer_values(answer: Answer, token_ids: bool = True) -> dict[str, Any]:
     return values
 
 
-def answer_fields(settings: TableSettings, line_options: Collection[str] = ()) -> list[pa.Field]:
+def answer_fields(
+    settings: TableSettings, line_options: Collection[str] = (), has_parts: bool = False
+) -> list[pa.Field]:
     """`line_options` are the names of those that the input's OpenAI lines use."""
     by_ask = settings.params_by_ask
     fields = list(pa.schema(USUAL_TYPES)) + _optional_fields(next(iter(by_ask.values())), settings, line_options)
     for name in filter(None, by_ask):
         usual = [pa.field(column, USUAL_TYPES[column]) for column in (*FOR_EACH_ASK, *_extras(by_ask[name], settings))]
         fields += [one.with_name(column_of(one.name, name)) for one in usual + _optional_fields(by_ask[name], settings)]
+    if has_parts:
+        fields.append(
+            pa.field(PARTS, pa.list_(pa.struct([*PART_TYPES.items(), fields[0].with_name("text"), *fields[1:]])))
+        )
     return fields
 
 
@@ -124,11 +156,19 @@ def result_columns(results: Sequence[RowResult], fields: Sequence[pa.Field]) -> 
 
 
 def _column(results: Sequence[RowResult], field: pa.Field) -> list[Any]:
+    if field.name == PARTS:
+        parsed = [one for one in field.type.value_type if one.name.partition("_")[0] == "parsed"]
+        return [
+            [{**part.values, **{one.name: _column([part], one)[0] for one in parsed}} for part in parts.values()]
+            if (parts := result.parts)
+            else None
+            for result in results
+        ]
     column, _, ask = field.name.partition("_")
     if column != "parsed":
         return [result.values.get(field.name) for result in results]
     text, status = column_of("generated_text", ask), column_of("status", ask)
-    texts = (result.values[text] if result.values[status] == "ok" else None for result in results)
+    texts = (result.values[text] if result.values.get(status) == "ok" else None for result in results)
     return [as_type(parsed_answer(text), field.type) for text in texts]
 
 

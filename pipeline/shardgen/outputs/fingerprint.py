@@ -14,7 +14,6 @@ from shardgen.inputs.files import parse_schema
 from shardgen.inputs.layouts import IMG2DATASET_FORMATS
 from shardgen.inputs.readers.openai import GUIDED
 from shardgen.inputs.rows import Row
-from shardgen.media.modalities import MODALITIES
 from shardgen.migration import BEFORE_SETTINGS, Rules, rules_of
 from shardgen.outputs.results import FileMetadata
 from shardgen.outputs.verification_cache import VerificationCache
@@ -106,9 +105,7 @@ def settings_used(row: Row) -> set[str]:
     if "max_new_tokens" not in row.options:
         uses.add("max_new_tokens")
     for ref in content.media:
-        uses |= (
-            {"processor_option", "fps", "max_frames"} if MODALITIES[ref.modality].has_times else {"processor_option"}
-        )
+        uses |= {"processor_option", "fps", "max_frames"} if ref.modality == "video" else {"processor_option"}
     return uses
 
 
@@ -169,6 +166,7 @@ def _answer_settings(spec: JobSpec, cache: VerificationCache, stores: Stores) ->
         if name not in FOR_SOME_ROWS and field.default and settings[name] == field.default:
             settings[name] = None
     settings |= dict.fromkeys(spec.replaced_limits)
+    settings |= dict.fromkeys(() if spec.split == "scenes" else ("min_scene", "max_scene"))
     settings |= {"media_placeholders": "auto"} if spec.media_placeholders is None else {}
     # To ignore any other name only lets rows run that were refused, so it may be added to a job that has begun.
     read = {*USUAL, *IMG2DATASET_FORMATS}

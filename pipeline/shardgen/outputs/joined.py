@@ -20,6 +20,7 @@ from shardgen.inputs.readers.base import (
     DIGESTED,
     FOLDER,
     FRAMES,
+    MEDIA_COLUMNS,
     PROBLEM,
     READS,
     Batches,
@@ -30,7 +31,7 @@ from shardgen.inputs.rows import rows_in
 from shardgen.inputs.sources import locations_of
 from shardgen.media.modalities import MEDIA_FIELDS, MODALITIES
 from shardgen.media.parsing import TIMES, parse_media, values_in
-from shardgen.outputs.joined_media import COLUMNS, MEDIA_TYPE, MediaValue, digest_of_media, media_value
+from shardgen.outputs.joined_media import MEDIA_TYPE, MediaValue, digest_of_media, media_value
 from shardgen.outputs.results import SavedFile, read_reads
 from shardgen.outputs.schema import PREFIX
 from shardgen.stores.location import Location
@@ -79,7 +80,9 @@ class JoinedFile(InputFile):
     def own_columns(self, columns: Columns) -> Columns:
         """What instructed the earlier job is only data now, unless a flag names it."""
         fields = {name: column for name, column in columns.renamed.items() if name not in MEDIA_FIELDS}
-        media = {MODALITIES[kind].columns[1]: COLUMNS[kind] for kind in COLUMNS if not is_ignored(kind, columns)}
+        media = {
+            MODALITIES[kind].columns[1]: MEDIA_COLUMNS[kind] for kind in MEDIA_COLUMNS if not is_ignored(kind, columns)
+        }
         roots = tuple(dict.fromkeys([*(columns.roots or ()), *self.roots, *self.media_roots]))
         with_bytes = [*self.from_input, *columns.media_members.values()]
         return replace(columns, fields=fields | media | {"video": FRAMES}, roots=roots, with_bytes=with_bytes)
@@ -152,7 +155,9 @@ class JoinedFile(InputFile):
             # Another picture makes another row, even if its answer is the same.
             DIGESTED + "status": [digest_of_media([one for kind in own for one in own[kind]]) for own in media],
         }
-        lists = {name: pa.array([own.get(kind, []) for own in media], MEDIA_TYPE) for kind, name in COLUMNS.items()}
+        lists = {
+            name: pa.array([own.get(kind, []) for own in media], MEDIA_TYPE) for kind, name in MEDIA_COLUMNS.items()
+        }
         return lists | {name: pa.array(values, pa.string()) for name, values in texts.items()}
 
     def _media_of(self, answers: pa.RecordBatch, inputs: pa.RecordBatch) -> Iterator[RowMedia | Failure]:
@@ -173,7 +178,8 @@ class JoinedFile(InputFile):
                 yield row.content
             else:
                 yield {
-                    kind: [media_value(ref, stores) for ref in row.media if ref.modality == kind] for kind in COLUMNS
+                    kind: [media_value(ref, stores) for ref in row.media if ref.modality == kind]
+                    for kind in MEDIA_COLUMNS
                 }
 
     def _as_wanted(self, media: RowMedia, arrays: Mapping[str, pa.Array], index: int) -> RowMedia | Failure:
@@ -192,7 +198,8 @@ class JoinedFile(InputFile):
         except InvalidRowError as error:
             return Failure.of(error)
         if self.wanted.renamed.keys() & {*TIMES, "segment"}:
-            media["video"] = [value | dict.fromkeys(TIMES) for value in media["video"]]
+            for kind in ("video", "audio"):
+                media[kind] = [value | dict.fromkeys(TIMES) for value in media[kind]]
         return media
 
     def _folder_of(self, id: str) -> str:

@@ -13,12 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 from shardgen.errors import is_utf8
-from shardgen.inputs.readers.base import IMAGES, VIDEOS
 from shardgen.media.reach import UNTIDY_URL
 from shardgen.stores.location import URL, Location, Stores
 from shardgen.types.media import MediaOptions, MediaRef
 
-COLUMNS = {"image": IMAGES, "video": VIDEOS}  # by modality
 FILE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
 OPTIONS = {option.name: pa.float64() for option in fields(MediaOptions)}
 # The frames of a clip that is given as pictures are its `url`, as in a message.

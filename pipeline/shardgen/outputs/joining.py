@@ -10,6 +10,7 @@ from shardgen.inputs.columns import Columns
 from shardgen.inputs.files import InputFile, ReadOptions, inspect_file
 from shardgen.inputs.readers.base import (
     FRAMES,
+    MEDIA_COLUMNS,
     Layout,
     ScanOptions,
     is_reserved,
@@ -17,7 +18,7 @@ from shardgen.inputs.readers.base import (
 from shardgen.inputs.sources import locations_of
 from shardgen.media.modalities import MODALITIES
 from shardgen.outputs.joined import JoinedFile, is_ignored
-from shardgen.outputs.joined_media import COLUMNS, MEDIA_TYPE
+from shardgen.outputs.joined_media import MEDIA_TYPE
 from shardgen.outputs.results import SavedFile
 from shardgen.outputs.schema import PREFIX, answer_fields_in, columns_with_bytes
 
@@ -55,9 +56,11 @@ def join(
     for name in (*(place for place in ("source", "row") if place not in renamed), *answers):
         from_results[name] = name
         fields.append(stored.schema.field(name))
-    fields += [*(pa.field(name, MEDIA_TYPE) for name in COLUMNS.values()), pa.field(FRAMES, pa.string())]
+    fields += [*(pa.field(name, MEDIA_TYPE) for name in MEDIA_COLUMNS.values()), pa.field(FRAMES, pa.string())]
 
-    sources = {kind: [renamed.get(name, name) for name in _media_sources(kind, original, own)] for kind in COLUMNS}
+    sources = {
+        kind: [renamed.get(name, name) for name in _media_sources(kind, original, own)] for kind in MEDIA_COLUMNS
+    }
     shown = [name for kind in sources for name in sources[kind] if not (wanted and is_ignored(kind, wanted))]
     for kind in sources:
         if wanted and (ignored := [name for name in sources[kind] if name in shown and name in wanted.ignored]):

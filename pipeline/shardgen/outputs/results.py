@@ -41,6 +41,9 @@ ROW_GROUP_ROWS = 16384
 ROW_GROUP_BYTES = 16 << 20
 BLOCK_BYTES = 8 << 20
 UNCOUNTED = -1
+# A checkpoint with this ending has parts of rows that are not finished, and no row's result. Each of its rows has the
+# parts that were answered since the last one. A row with the status SPLIT lists all of its parts.
+PARTS_CHECKPOINT, SPLIT = ".parts.checkpoint", "split"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ class SavedFile(NamedTuple):
     @property
     def is_checkpoint(self) -> bool:
         return self.file.entry.name.endswith(".checkpoint")
+
+    @property
+    def has_only_parts(self) -> bool:
+        return self.file.entry.name.endswith(PARTS_CHECKPOINT)
 
 
 def read_metadata(file: ListedFile) -> FileMetadata | None:

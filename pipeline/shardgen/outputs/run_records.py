@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from shardgen.outputs.folder import OutputFolder, Part
 from shardgen.stores.location import Location, map_requests
+from shardgen.types.answer import Failure
 
 Record = TypeVar("Record")
+Place = tuple[int, ...]  # a shard and a row, and for a part its index too
 LAST_RUN = "last-run.json"
 # Up to this many suspects run one at a time. More run in groups first, as a full batch singly would take too long.
 MAX_GROUP = 32
@@ -34,7 +37,7 @@ class CrashRecord:
 
     cause: str
     certain: bool  # the process faulted or hung, and was not just killed
-    preparing: Sequence[Sequence[int]]  # [shard, row]
+    preparing: Sequence[Sequence[int]]  # each a `Place`
     running: Sequence[Sequence[int]]
     tags: Mapping[str, str]  # by shard: its input and settings then. If they change, the record no longer counts
 
@@ -49,10 +52,20 @@ def crash_tag(fingerprint: str, input_signature: str, round: int) -> str:
 
 @dataclass
 class CrashSuspects:
-    """The rows that may have crashed a worker, and those that are known to. Keys are (shard, row)."""
+    """The rows that may have crashed a worker, and those that are known to."""
 
-    group_sizes: dict[tuple[int, int], int] = field(default_factory=dict)  # how many suspects each may run among
-    confirmed: dict[tuple[int, int], str] = field(default_factory=dict)  # with the row's error
+    group_sizes: dict[Place, int] = field(default_factory=dict)  # how many suspects each may run among
+    confirmed: dict[Place, str] = field(default_factory=dict)  # with the row's error
+
+    @cached_property
+    def parts(self) -> dict[Place, dict[int, int | Failure]]:
+        """By row, and then by a part's index: how many suspects it may run among, or why it is given up."""
+        found: dict[Place, dict[int, int | Failure]] = {}
+        confirmed = {place: Failure("crash", cause) for place, cause in self.confirmed.items()}
+        for place, value in (self.group_sizes | confirmed).items():
+            if len(place) == 3:
+                found.setdefault(place[:2], {})[place[2]] = value
+        return found
 
 
 def read_records(output: OutputFolder, part: Part, kind: type[Record]) -> dict[Location, Record]:
@@ -93,13 +106,13 @@ def find_suspects(records: Sequence[CrashRecord], tags: Mapping[int, str]) -> Cr
     If the crash in which it was alone is `certain`, one more is enough.
     """
     suspects = CrashSuspects()
-    crashes: Counter[tuple[int, int]] = Counter()
-    alone: dict[tuple[int, int], list[CrashRecord]] = {}
-    fewest: dict[tuple[int, int], int] = {}  # the fewest rows in flight in any of a row's crashes
-    suspected: set[tuple[int, int]] = set()
+    crashes: Counter[Place] = Counter()
+    alone: dict[Place, list[CrashRecord]] = {}
+    fewest: dict[Place, int] = {}  # the fewest rows in flight in any of a row's crashes
+    suspected: set[Place] = set()
     for record in records:
         preparing, running = (
-            {(shard, row) for shard, row in rows if shard in tags and record.tags.get(str(shard)) == tags[shard]}
+            {(shard, *rest) for shard, *rest in rows if shard in tags and record.tags.get(str(shard)) == tags[shard]}
             for rows in (record.preparing, record.running)
         )
         crashes.update(preparing | running)

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from shardgen.errors import BadJobError
-from shardgen.inputs.files import InputFile, RowReader, inspect_file
+from shardgen.inputs.files import InputFile, RowReader, inspect_file, parse_schema
 from shardgen.inputs.hashing import RowHash
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.readers.tar import DamagedTarError
-from shardgen.outputs.answers import column_of
+from shardgen.outputs.answers import PARTS, column_of
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.manifest import Manifest, Shard, shard_name
 from shardgen.outputs.results import UNCOUNTED, FileMetadata, SavedFile, read_metadata, read_results
@@ -68,7 +68,7 @@ class ShardState:
         """By status: the published rows, and those that only checkpoints hold, among the shard's first `rows`."""
         low, high = (self.shard.start + count for count in (self.published_rows, rows or self.rows))
         statuses: dict[int, str] = {}
-        for file, _ in self.checkpoints if low < high else ():
+        for file, _ in (one for one in self.checkpoints if low < high and not one.has_only_parts):
             with suppress(BadJobError):  # another worker has deleted it
                 for _, batch in read_batches(file.location, file.entry, columns=["row", "status"]):
                     statuses |= zip(*(column.to_pylist() for column in batch.columns), strict=True)
@@ -92,13 +92,15 @@ class OutputState:
         states = self.states.values()
         counts = [metadata.counts for state in states for _, metadata in state.saved]
         has_answers = any(status not in FAILED for by_status in counts for status in by_status)
+        has_answers |= any(saved.has_only_parts for state in states for saved in state.checkpoints)
         if has_answers or (any(counts) and all(state.complete for state in states)):
             return True
-        # A row has its worst answer's status, and its other answers may be good.
-        asks = list(self.manifest.job.asks) if self.manifest.job else []
+        # A row has its worst answer's status, and its other answers or parts may be good.
+        asks = list(job.asks) if (job := self.manifest.job) else []
+        has_parts = job is not None and bool(job.schema) and PARTS in parse_schema(job.schema).names
         results = (result for state in states for saved in state.saved for _, result in read_results(saved))
         with suppress(BadJobError):  # another worker has just replaced a file
-            return len(asks) > 1 and any(
+            return (len(asks) > 1 or has_parts) and any(
                 result.values[column_of("generated_text", ask)] is not None for result in results for ask in asks
             )
         return True
@@ -194,7 +196,7 @@ def replaced_members(output_state: OutputState, media_shard: str, sizes: Mapping
     members = output_state.manifest.files[media_shard].members
     resized = {row: name for row, (name, size) in enumerate(members.items()) if sizes.get(name, size) != size}
     saved = [saved for state in output_state.states_of(media_shard) for saved in state.saved] if resized else []
-    results = (pair for file in saved for pair in read_results(file))
+    results = (pair for file in saved if not file.has_only_parts for pair in read_results(file))
     answered = {row for row, result in results if result.status not in FAILED and not result.reads}
     return [name for row, name in resized.items() if row in answered]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardgen.errors import InvalidRowError
-from shardgen.media.modalities import MODALITIES
+from shardgen.media.modalities import MODEL_MODALITIES
 from shardgen.types.conversation import NOTES, Conversation, Turn
 
 TRIAL_TEXT = "Trial7391"
@@ -25,12 +25,13 @@ class ChatTemplate:
 
     def __init__(self, processor: Any, owner: Any) -> None:
         """`owner` is the processor or its tokenizer, whichever has the template."""
-        self._owner, names = owner, (*MODALITIES, "vision_start", "vision_end")
+        self._owner, names = owner, (*MODEL_MODALITIES, "vision_start", "vision_end")
         self._tokens = {name: str(getattr(processor, f"{name}_token", None) or "") for name in names}
         self._takes_parts: dict[str, bool] = {}
         for role in TRIALS:
             usual = self._takes_parts.get("user", hasattr(processor, "tokenizer"))
             self._takes_parts[role] = next((form for form in (usual, not usual) if self._works(role, form)), usual)
+        self.has_user_text = self._works("user", self._takes_parts["user"])
 
     def render(self, conversation: Conversation, options: Mapping[str, Any]) -> str:
         def rendered(with_placeholders: bool) -> str:
@@ -41,11 +42,11 @@ class ChatTemplate:
         if all(self._has_parts(turn) or turn.parts == turn.texts for turn in conversation.turns):
             return rendered(False)
         # JoyCaption's template writes the picture's token itself.
-        counts = {self._tokens[kind]: n for kind in MODALITIES if (n := len(conversation.media(kind)))}
+        counts = {self._tokens[kind]: n for kind in MODEL_MODALITIES if (n := len(conversation.media(kind)))}
         for text in map(rendered, (False, True)):
             if all(token and text.count(token) == count for token, count in counts.items()):
                 return text
-        problem = f"the model's chat template has no place for the row's {sum(counts.values())} pictures or clips"
+        problem = f"the model's chat template has no place for the row's {sum(counts.values())} pieces of media"
         raise InvalidRowError("media_unsupported", problem)
 
     def _works(self, role: str, as_parts: bool) -> bool:

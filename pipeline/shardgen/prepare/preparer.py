@@ -12,7 +12,7 @@ import torch
 from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_out_of_memory, row_guard
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.media.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
-from shardgen.media.modalities import MODALITIES
+from shardgen.media.modalities import MODEL_MODALITIES
 from shardgen.media.opening import RowMedia
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.chat_template import ChatTemplate, require_rendered
@@ -32,6 +32,7 @@ from shardgen.types.request import GenerationRequest
 
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 NOTHING_READY = RowMedia()
+NO_PROMPTS = "this model only transcribes, and takes no prompt; give names and terms to expect with --system"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,11 @@ class ModelInputs:
     end_tokens: frozenset[int]
     context_length: int | None
     vocabulary_size: int
+    hears: bool
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "ModelInputs":
-        limits = loaded.end_tokens, loaded.context_length, loaded.vocabulary_size
+        limits = loaded.end_tokens, loaded.context_length, loaded.vocabulary_size, loaded.hears
         return cls(loaded.processor, loaded.tokenizer, loaded.model.dtype, loaded.model.device, *limits)
 
 
@@ -75,7 +77,7 @@ class Preparer:
         self._processor, self._tokenizer = loaded.processor, loaded.tokenizer
         self._device, self._dtype = loaded.device, loaded.dtype
         self.takes_media = self._processor is not self._tokenizer
-        self.visuals = VisualLoader(self._processor, settings, stores)
+        self.visuals = VisualLoader(self._processor, settings, stores, loaded.hears)
         owners = (self._processor, self._tokenizer)
         templated = next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
         self.template = str(templated.chat_template) if templated else ""
@@ -83,7 +85,7 @@ class Preparer:
         self._control = ControlTokens(self._processor, self._tokenizer, self.template, loaded.end_tokens)
         self._max_characters = min(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * (loaded.context_length or MAX_TOKENS))
         self._special = frozenset(self._tokenizer.added_tokens_decoder)
-        names = (str(getattr(self._processor, f"{kind}_token", None) or "") for kind in MODALITIES)
+        names = (str(getattr(self._processor, f"{kind}_token", None) or "") for kind in MODEL_MODALITIES)
         self._placeholders = [self._tokenizer.convert_tokens_to_ids(name) for name in names if name]
 
     @cached_property
@@ -104,6 +106,11 @@ class Preparer:
             ):
                 return None
         return {name: tensor.dtype for name, tensor in tensors.items()}
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A transcriber's template has no place for the user's text."""
+        return self._chat is None or self._chat.has_user_text or not self._loaded.hears
 
     def choices(self, params: GenerationParams) -> ChoiceTokens:
         prompt, gap = "?\n", ""
@@ -191,6 +198,7 @@ class Preparer:
             return PreparedRequest(0, self._checked(tokens), limit, {}, per_token)
 
         def process(**media: Any) -> Mapping[str, Any]:
+            media = {"audio": None, **media} if self._loaded.hears else media  # Qwen3-ASR's has no default for it
             return dict(processor(text=[text], add_special_tokens=not complete, return_tensors="pt", **media))
 
         first = processed.first if media else None
@@ -210,6 +218,8 @@ class Preparer:
         """The prompt, and whether it has all of its special tokens."""
         if params.raw:
             text = self._raw_text(conversation)
+        elif not self.takes_prompts and any(turn.texts for turn in conversation.turns if turn.role == "user"):
+            raise InvalidRowError("bad_messages", NO_PROMPTS)
         else:
             text = self._render(shielded := self._control.shielded(conversation), params)
             require_rendered(shielded, text, partial(self._render, params=params), self.template)
@@ -238,7 +248,7 @@ class Preparer:
             pieces = list(text.pieces)
             pieces[1::2] = self._control.shield(pieces[1::2])
             text = "".join(pieces)
-        for kind in MODALITIES:
+        for kind in MODEL_MODALITIES:
             token, count = str(getattr(self._processor, f"{kind}_token", None) or ""), len(conversation.media(kind))
             if self.takes_media and token and text.count(token) != count:
                 raise InvalidRowError(

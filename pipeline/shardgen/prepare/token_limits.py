@@ -6,6 +6,7 @@ Media that the processor would leave within the limit is not touched.
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from shardgen.errors import InvalidRowError
+from shardgen.media.document import MAX_PAGE_PIXELS, scaled
 from shardgen.media.image import FITTED, fitted_size
 from shardgen.media.modality import Fit, Size
 from shardgen.media.video import Clip
@@ -42,6 +44,10 @@ class TokenLimit:
     def apply(self, media: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """A row's pictures or clips, and options for the processor."""
         return media, {}
+
+    def page_size(self, width: float, height: float) -> Size:
+        """At which to render a page of that shape, so that it has all the detail that the model will get."""
+        return scaled(width, height, min(self.tokens * TOKEN_PIXELS, MAX_PAGE_PIXELS))
 
     def shrunk(self, media: Media, count: Count) -> Media:
         """A picture loses pixels, and a clip frames."""
@@ -94,6 +100,12 @@ class Grid(TokenLimit):
         down, across = module.smart_resize(height=height, width=width, **named)
         return across, down
 
+    def page_size(self, width: float, height: float) -> Size:
+        largest = scaled(width, height, MAX_PAGE_PIXELS)
+        with suppress(ValueError):  # a strip, which will be padded
+            return self._fitted(*largest, 1) or self._natural(*largest, 1)
+        return super().page_size(width, height)
+
     def _fitted(self, width: int, height: int, frames: int) -> Size | None:
         side, each = self._side, max(1, self.tokens // -(-frames // self._frames_a_token))
         if math.prod(self._natural(width, height, frames)) <= each * side**2:
@@ -132,6 +144,14 @@ class SmolVLMTiles(TokenLimit):
         while self._own("do_image_splitting") and along > 1 and along * _tiles_across(along, share, tile) + 1 > most:
             along -= 1
         return media, {"size": {"longest_edge": along * tile}} if along < usual else {}
+
+    def page_size(self, width: float, height: float) -> Size:
+        shape = Image.new("1", scaled(width, height, 2**20))
+        longest = self.apply([shape])[1].get("size", self._own("size"))["longest_edge"]
+        if not self._own("do_image_splitting"):  # the one tile is square, so the shorter edge has to fill it
+            longest = min(longest, self._own("max_image_size")["longest_edge"] * max(width / height, height / width))
+        scale = longest / max(width, height)
+        return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 class InternVLTiles(TokenLimit):

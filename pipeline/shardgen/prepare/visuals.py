@@ -1,4 +1,4 @@
-"""A conversation's pictures and clips, as the model's processor takes them."""
+"""A conversation's media, as the model's processor takes them."""
 
 import math
 import os
@@ -12,21 +12,25 @@ import torch
 
 from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, row_guard, suggestion
 from shardgen.fetch.links import Link
+from shardgen.media.audio import RATE, USUAL_SECONDS
 from shardgen.media.decoded import DecodedMedia
 from shardgen.media.image import needs_padding, pixels_of
 from shardgen.media.limits import MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
-from shardgen.media.modalities import MODALITIES
+from shardgen.media.modalities import MODALITIES, MODEL_MODALITIES, modality_of
 from shardgen.media.modality import Wanted
 from shardgen.media.opening import MediaPolicy, RowMedia
 from shardgen.media.reach import Reach, media_roots
+from shardgen.media.splitting import Splitter
 from shardgen.prepare.pixel_bytes import AS_BYTES, TENSORS, normalisation_of
 from shardgen.prepare.token_limits import Media, TokenLimit, token_limit
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.conversation import Conversation
 from shardgen.types.media import MAX_FRAMES, FileRead, MediaRef, MediaSize
+from shardgen.types.parts import Split, SplitRequest
 from shardgen.types.prepared import Normalisation
 from shardgen.types.request import GenerationRequest
+from shardgen.values import page_ranges
 
 Output = TypeVar("Output")
 Tensors = Mapping[str, Any]
@@ -35,6 +39,8 @@ Options = Mapping[str, Mapping[str, Any]]  # by kind of media
 # For processors that name no sampling of their own.
 DEFAULT_FPS = 1
 DEFAULT_MAX_FRAMES = 32
+# The processors that take more sound at a time than the usual.
+HEARD_SECONDS = {"Qwen3ASRProcessor": 1200}
 # Before a row's pictures take more pixels than this, all their headers are read.
 UNCHECKED_PIXELS = 2**26
 BYTES_A_PIXEL = 4  # as Pillow keeps RGB
@@ -72,24 +78,35 @@ class Visuals:
         arguments: dict[str, Any] = {}
         for kind, media in self.media.items():
             limited, for_limit = self.limits[kind].apply(media) if kind in self.limits else (media, {})
-            values, for_media = MODALITIES[kind].for_processor(limited)
+            (values, for_media), name = MODALITIES[kind].for_processor(limited), MODALITIES[kind].argument
             options = {**self.options[kind], **for_limit, **for_media}
             # A model's own processor may take its options only flat.
-            arguments |= {f"{kind}s": [values]} | ({f"{kind}s_kwargs": options} if len(self.media) > 1 else options)
+            arguments |= {name: values} | ({f"{name}_kwargs": options} if len(self.media) > 1 else options)
         return arguments
 
 
 class VisualLoader:
-    """Decodes a conversation's pictures and clips for the preparer."""
+    """Decodes a conversation's media for the preparer."""
 
-    def __init__(self, processor: Any, settings: GeneratorSettings, stores: Stores) -> None:
-        self._parts = {kind: getattr(processor, f"{kind}_processor", None) for kind in MODALITIES}
-        self._options = _options_by_kind(settings.processor_option, self._parts)
+    def __init__(self, processor: Any, settings: GeneratorSettings, stores: Stores, hears: bool = False) -> None:
+        self._parts = {kind: getattr(processor, one.processor, None) for kind, one in MODEL_MODALITIES.items()}
+        extractor = self._parts.pop("audio")
+        self._options = {**_options_by_kind(settings.processor_option, self._parts), "audio": {}}
+        self._parts["audio"] = extractor if hears and getattr(extractor, "sampling_rate", None) == RATE else None
+        self._heard_seconds = HEARD_SECONDS.get(type(processor).__name__, USUAL_SECONDS)
+        if settings.sound and not (self.takes("audio") and self.takes("video")):
+            raise BadJobError("sound (--sound) cannot apply: it needs a model that takes both video and sound")
+        if settings.split and not (self.takes("audio") or self.takes("video")):
+            raise BadJobError("split (--split) cannot apply: this model takes neither video nor sound")
+        pages = page_ranges(settings.pages) if settings.pages else None
+        self._splitter = Splitter(
+            pages, settings.split, settings.min_scene, settings.max_scene, settings.sound, self._heard_seconds
+        )
         if (settings.fps or settings.max_frames) and not self.takes("video"):
             raise BadJobError("fps and max_frames cannot apply: this model takes no video")
         self._processor, self._limits = processor, dict[str, TokenLimit]()
         self._normalisations: dict[str, Normalisation] = {}  # by each kind that the processor leaves as bytes
-        for kind in MODALITIES:
+        for kind in ("image", "video"):
             tokens = getattr(settings, name := f"max_{kind}_tokens")
             is_asked = tokens not in (0, GeneratorSettings.model_fields[name].default)
             if is_asked and not self.takes(kind):
@@ -106,21 +123,22 @@ class VisualLoader:
         self._roots = media_roots(settings.media_root, stores)
 
     def takes(self, kind: str) -> bool:
-        return self._parts[kind] is not None
+        return self._parts.get(kind) is not None
 
     def check(self, conversation: Conversation) -> None:
-        if kind := next((ref.modality for ref in conversation.media() if not self.takes(ref.modality)), None):
-            raise InvalidRowError("media_unsupported", f"the row has {kind} input, which this model does not take")
+        for ref in conversation.media():
+            self._require_taken(ref.modality)
         images, videos = conversation.media("image"), conversation.media("video")
         if images and videos and "pixel_values" in self._parts["video"].model_input_names:  # type: ignore[union-attr]
             raise InvalidRowError("media_unsupported", "this model takes images or a video in one row, not both")
-        require_within(len(images) + len(videos), MAX_ROW_MEDIA, "pictures and clips", "the row")
+        require_within(len(conversation.media()), MAX_ROW_MEDIA, "pictures and clips", "the row")
         require_within(sum(len(part.files) for part in videos), MAX_FRAMES, "frames", "the row")
         require_within(sum(part.options.nframes or 0 for part in videos), MAX_FRAMES, "frames", "the row")
 
-    def links(self, request: GenerationRequest) -> list[Link]:
-        """What `load` and `measure` need to have been downloaded."""
-        self.check(request.conversation)
+    def links(self, request: GenerationRequest | SplitRequest) -> list[Link]:
+        """What `load`, `measure` and `split` need to have been downloaded."""
+        if isinstance(request, GenerationRequest):
+            self.check(request.conversation)
         links = []
         for file in (file for ref in request.media for file in ref.files):
             # `load` meets the same fault, after the files before this one.
@@ -131,9 +149,12 @@ class VisualLoader:
     def measure(self, media: Sequence[MediaRef], row: RowMedia) -> tuple[list[MediaSize], list[FileRead]]:
         require_within(len(media), MAX_ROW_MEDIA, "pictures and clips", "the row")
         reads = list[FileRead]()
-        return [
-            MODALITIES[ref.modality].measure(ref, MediaPolicy(self._reach(ref), row, reads)) for ref in media
-        ], reads
+        return [modality_of(ref).measure(ref, MediaPolicy(self._reach(ref), row, reads)) for ref in media], reads
+
+    def split(self, request: SplitRequest, row: RowMedia) -> Split:
+        if (ref := request.ref).modality != "document":  # a text model may be asked about a page's text
+            self._require_taken(ref.modality)
+        return self._splitter(request, MediaPolicy(self._reach(ref), row))
 
     def load(self, conversation: Conversation, row: RowMedia) -> Visuals:
         media, reads, pixels = dict[str, list[Any]](), list[FileRead](), 0
@@ -142,7 +163,7 @@ class VisualLoader:
         @cache
         def check_headers() -> None:
             rest = pictures[len(media.get("image", ())) :]
-            total = pixels + sum(pixels_of(ref, MediaPolicy(self._reach(ref), row)) for ref in rest)
+            total = pixels + sum(pixels_of(ref, MediaPolicy(self._reach(ref), row)) for ref in rest if not ref.page)
             require_within(total, MAX_ROW_PIXELS, "pixels", "the row's set of pictures")
 
         def reserve(total: int) -> None:
@@ -174,13 +195,17 @@ class VisualLoader:
         small |= {name: tensors[name].bool() for name in tensors.keys() & {"pixel_attention_mask"} if hows}
         return {**tensors, **small}, hows
 
+    def _require_taken(self, kind: str) -> None:
+        if not self.takes(kind):
+            raise InvalidRowError("media_unsupported", f"the row has {kind} input, which this model does not take")
+
     def _reach(self, ref: MediaRef) -> Reach:
         return Reach.of(ref.folder, self._stores, self._roots, self._hosts)
 
     def _decoded(self, ref: MediaRef, wanted: Wanted, row: RowMedia, pixels_before: int) -> tuple[Any, list[FileRead]]:
-        modality, policy = MODALITIES[ref.modality], MediaPolicy(self._reach(ref), row)
+        modality, policy = modality_of(ref), MediaPolicy(self._reach(ref), row)
         return self.decoded.once(
-            ref.content,
+            None if ref.is_part else ref.content,  # which no neighbour is likely to want
             (ref.modality, ref.file_path and os.fspath(ref.folder), ref.options, wanted),
             lambda: (modality.decode(ref, policy, wanted, pixels_before), policy.reads),
             lambda pair: BYTES_A_PIXEL * math.prod(modality.shape(pair[0])),
@@ -194,13 +219,14 @@ class VisualLoader:
         tokens = Visuals({kind: [media]}, self._options, self._limits).through(process)["input_ids"]
         return int(tokens.flatten().bincount().max())
 
-    def _wanted(self, kind: str, parts: int) -> Wanted:
-        wanted = Wanted(self._limits[kind].fit if kind in self._limits else None, self._side_multiple(kind))
-        if not MODALITIES[kind].has_times:
-            return wanted
+    def _wanted(self, kind: str, count: int) -> Wanted:
+        limit = self._limits.get(kind)
+        wanted = Wanted(limit.fit if limit else None, self._side_multiple(kind), max_seconds=self._heard_seconds)
+        if kind != "video":
+            return wanted._replace(page_size=limit.page_size if limit else None)
         # Qwen's tower takes frames in pairs, and its processor refuses a lone one.
         multiple = self._of_video("temporal_patch_size") or 1
-        return wanted._replace(fps=self._fps, max_frames=self._max_frames, frame_multiple=multiple, parts=parts)
+        return wanted._replace(fps=self._fps, max_frames=self._max_frames, frame_multiple=multiple, in_row=count)
 
     def _side_multiple(self, kind: str) -> int:
         """Qwen's processors round each side to this, also upwards."""

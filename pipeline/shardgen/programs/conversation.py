@@ -8,13 +8,13 @@ from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.inputs.content import Content, parse_content
-from shardgen.media.modalities import MODALITIES
+from shardgen.media.modalities import MODEL_MODALITIES
 from shardgen.types.conversation import AnswerText, Conversation, FilledTemplate, Turn
 from shardgen.types.media import MediaRef
 from shardgen.types.params import RequestParams
 
 LAST_ROLES = ("user", "assistant", "system", "tool", "function", "ipython")
-PLACEHOLDER = re.compile(f"<({'|'.join(MODALITIES)})>")  # as in LLaVA's and ShareGPT's data
+PLACEHOLDER = re.compile(f"<({'|'.join(MODEL_MODALITIES)})>")  # as in LLaVA's and ShareGPT's data
 
 
 def build_conversation(
@@ -34,6 +34,8 @@ def build_conversation(
     if not params.raw and (always or (params.media_placeholders is None and takes_media)):
         _fill_placeholders([turn for turn in turns if turn.role != "assistant"], loose, always)
     first_user.parts[:0] = loose
+    for turn in turns if any(ref.with_sound for ref in content.media) else ():
+        turn.parts = [one for part in turn.parts for one in _with_its_sound(part)]
     if all(isinstance(part, str) and not part.strip() for part in turns[-1].parts):
         raise InvalidRowError("missing_value", "the last of the messages is blank")
 
@@ -81,8 +83,14 @@ def _turns(content: Content, prompt: str | None, default: str | None) -> list[Tu
             raise InvalidRowError("bad_messages", "the row has both messages and another prompt; give only one")
         return [Turn(turn.role, list(turn.parts), turn.extras) for turn in content.turns]
     if not (text or default):
+        if content.loose and all(ref.modality == "audio" for ref in content.loose):  # as a transcriber takes it
+            return [Turn("user", [])]
         raise InvalidRowError("missing_value", "the prompt is blank or missing; fill it in, or set --prompt")
     return [Turn("user", [content.prompt if text else default or ""])]
+
+
+def _with_its_sound(part: str | MediaRef) -> list[str | MediaRef]:
+    return [part, part._replace(modality="audio")] if isinstance(part, MediaRef) and part.with_sound else [part]
 
 
 def _fill_placeholders(turns: list[Turn], loose: list[MediaRef], always: bool) -> None:
@@ -98,8 +106,8 @@ def _fill_placeholders(turns: list[Turn], loose: list[MediaRef], always: bool) -
     in_parts = {ref.modality for turn in turns for ref in turn.media}
     # Data sets put a placeholder at either end of a text, so there it stands for media that is missing.
     at_ends = {split[at] for split in pieces.values() for at, end in ((1, 0), (-2, -1)) if split[1:] and not split[end]}
-    missing = set(found) - in_parts if always else set() if in_parts or loose else at_ends
-    kinds = [kind for kind in MODALITIES if kind in found and (given[kind] or kind in missing)]
+    missing = set(found) - in_parts if always else set() if in_parts or loose else at_ends - {"audio"}
+    kinds = [kind for kind in MODEL_MODALITIES if kind in found and (given[kind] or kind in missing)]
     for kind in kinds:
         if found.count(kind) != given[kind]:
             problem = f"the row's text has {found.count(kind)} <{kind}>, and its {kind}s are {given[kind]}"

@@ -7,7 +7,7 @@ from shardgen.errors import InvalidRowError
 from shardgen.inputs.content import as_text
 from shardgen.inputs.expressions import Expression
 from shardgen.inputs.rows import Row
-from shardgen.inputs.steps import MEDIA, MEDIA_ATTRIBUTES, Reference, Step
+from shardgen.inputs.steps import MEDIA, MEDIA_ATTRIBUTES, PART, PART_ATTRIBUTES, Reference, Step
 from shardgen.inputs.template import as_meant, as_slot
 from shardgen.types.answer import Answer, Answers, Sample
 from shardgen.types.conversation import AnswerText
@@ -59,6 +59,8 @@ def expression_values(
     for name in expression.names:
         if name in references:
             values[name] = answer_part(answers[references[name].ask], references[name])
+        elif name == PART and name not in row.values:
+            values[name] = dict.fromkeys(PART_ATTRIBUTES) | dict(row.part)
         elif name != MEDIA:
             value = as_meant(row.values[name], row.schema, name)
             values[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -69,7 +71,10 @@ def filled_template(step: Step, row: Row, index: int, answers: Answers | None) -
     """None if the step asks the row's own prompt. Without `answers`, each is shown by its name."""
     if not step.templates:
         return None
-    template, values = step.templates[index], dict(row.values)
+    template, values = (
+        step.templates[index],
+        {f"{PART}.{name}": value for name, value in row.part.items()} | dict(row.values),
+    )
     for slot in step.references.keys() & template.columns:
         reference = step.references[slot]
         part = f"{{{slot}}}" if answers is None else answer_part(answers[reference.ask], reference)

@@ -13,9 +13,9 @@ from shardgen.inputs.content import Content
 from shardgen.inputs.expressions import Expression
 from shardgen.inputs.operations import is_found
 from shardgen.inputs.rows import Row
-from shardgen.inputs.steps import MEDIA, Reference, Step, StepGraph
+from shardgen.inputs.steps import MEDIA, PART, Reference, Step, StepGraph
 from shardgen.programs.conversation import build_conversation
-from shardgen.programs.driver import Steps
+from shardgen.programs.driver import Asking
 from shardgen.programs.precedence import Precedence
 from shardgen.programs.row_values import RowMediaSizes, UnmeasuredError, expression_values, filled_template
 from shardgen.types.answer import DONE, FAILED, WORST_FIRST, Answer, Answers, Failure, Sample, after_retry
@@ -32,8 +32,12 @@ class StepProgram:
         """With `is_dry` no model answers, so each step is taken once, whatever its conditions on other answers."""
         self.graph, self.precedence, self.takes_media, self.is_dry = graph, precedence, takes_media, is_dry
 
-    def __call__(self, row: Row) -> Steps:
+    def __call__(self, row: Row) -> Asking:
         return _RowSteps(self, row).run()
+
+    def refusal(self, row: Row) -> Failure | None:
+        """Why nothing is asked about a row, as far as that is known before it is split."""
+        return _RowSteps(self, row).refusal(knows_part=False)
 
 
 class _RowSteps:
@@ -49,14 +53,18 @@ class _RowSteps:
         self._media = RowMediaSizes(len(row.media))
         self._reads: Sequence[FileRead] = ()  # for measuring
 
-    def run(self) -> Steps:
-        row, graph = self._row, self._graph
-        failure = None
+    def refusal(self, knows_part: bool = True) -> Failure | None:
+        row, graph, failure = self._row, self._graph, None
+        is_known = knows_part or not (graph.of_part and graph.where and PART in graph.where.names)
         with suppress(UnmeasuredError):  # a row whose cells could not be read is not filtered
-            failure = self._unless(graph.where, "where") if len(row.values) == len(graph.named) else None
+            failure = self._unless(graph.where, "where") if is_known and len(row.values) == len(graph.named) else None
         if isinstance(row.content, Failure) and not (failure and failure.status == "skipped"):
-            failure = row.content
-        if failure:
+            return row.content
+        return failure
+
+    def run(self) -> Asking:
+        row, graph = self._row, self._graph
+        if failure := self.refusal():
             yield []
             return dict.fromkeys(graph.steps, Answer.failed(failure))
         if row.earlier:
@@ -65,7 +73,7 @@ class _RowSteps:
         while True:
             answers = yield list(requests.values())
             for answer in answers:
-                if answer.samples[0].cause == "where":
+                if answer.samples[0].cause in ("where", "blank"):
                     return dict.fromkeys(graph.steps, answer._replace(reads=self._reads))
             for name, answer in zip(requests, answers, strict=True):
                 self._take(graph.steps[name], answer)

@@ -5,6 +5,7 @@ Output folders store them, so what they cover must stay as it is.
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import IO
 
 import xxhash
 
@@ -44,6 +45,14 @@ def digest_of(data: bytes) -> str:
     view = memoryview(data)
     blocks = {number: view[number * BLOCK_BYTES :][:BLOCK_BYTES] for number in _blocks(len(data))}
     return _digest(len(data), {number: xxhash.xxh3_128_digest(block) for number, block in blocks.items()})
+
+
+def digest_of_stream(stream: IO[bytes], beat: Callable[[], None]) -> str:
+    digest, _ = xxhash.xxh3_128(), stream.seek(0)
+    while block := stream.read(BLOCK_BYTES):
+        beat()
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def digest_now(read: FileRead, location: Location, entry: Entry) -> str:

@@ -25,6 +25,8 @@ FAULTS: dict[Cause, Status] = {
     "where": "skipped",
     "when": "skipped",
     "needs_answer": "skipped",
+    "blank": "skipped",
+    "no_pages": "skipped",
 }
 
 
@@ -161,6 +163,7 @@ class Result:
     parsed: Any = None
     attempts: int = 0
     earlier_attempts: list[dict[str, Any]] | None = None
+    parts: list[dict[str, Any]] | None = None
 
 
 def token_text(data: bytes) -> str:

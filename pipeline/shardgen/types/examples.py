@@ -13,7 +13,7 @@ from shardgen.errors import shown
 from shardgen.values import read_json_file
 
 MAX_BYTES = 32 << 20  # of one picture or clip
-MEDIA_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "bytes")
+MEDIA_KEYS = ("image", "video", "audio", "image_url", "video_url", "audio_url", "url", "path", "bytes")
 
 
 def read_examples(value: Any) -> Any:
@@ -27,7 +27,7 @@ def read_examples(value: Any) -> Any:
 
 def _inlined(value: Any, folder: Path, is_media: bool = False) -> Any:
     if isinstance(value, Mapping):
-        is_part = is_media or str(value.get("type")).removeprefix("input_").startswith(("image", "video"))
+        is_part = is_media or str(value.get("type")).removeprefix("input_").startswith(("image", "video", "audio"))
         return {key: _inlined(inner, folder, is_part and key in MEDIA_KEYS) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [_inlined(inner, folder, is_media) for inner in value]

@@ -1,8 +1,8 @@
-"""A picture or a clip in a request, and the files that were read for it."""
+"""A picture, a clip, a sound or a document in a request, and the files that were read for it."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -32,14 +32,27 @@ class MediaOptions:
 
 
 class MediaRef(NamedTuple):
-    """One picture or clip, as `parse_media` has read it from a row. It has `data`, a `path` or `frames`."""
+    """One piece of media, as `parse_media` has read it from a row, or a part of that.
+
+    It has `data`, a `path` or `frames`.
+    """
 
     modality: str  # a key of MODALITIES
-    data: Any = None  # bytes, base64 text or a PIL image
+    data: Any = None  # bytes, base64 text, a PIL image, or the `Body` of a row that has been split
     path: str | None = None  # or a URL. Beside data, it is only a name for messages
     folder: str | os.PathLike[str] = "."  # where a relative path starts
     options: MediaOptions = MediaOptions()
     frames: tuple["MediaRef", ...] = ()  # of a clip that is given as pictures
+    # Splitting sets the rest.
+    is_part: bool = False
+    page: int | None = None  # from 1. A page of a document is an image
+    digest: str = ""  # of that document
+    with_sound: bool = False  # whether the model gets a clip's own sound too
+    can_seek: bool = True  # in its sound
+
+    def between(self, start: float, end: float) -> "MediaRef":
+        first, last = (Fraction(round(time * 10**6), 10**6) for time in (start, end))
+        return self._replace(options=replace(self.options, video_start=first, video_end=last), is_part=True)
 
     @property
     def files(self) -> tuple["MediaRef", ...]:
@@ -68,7 +81,7 @@ class MediaSize(NamedTuple):
 class FileRead(NamedTuple):
     """A file that an answer was made from. Output folders store these."""
 
-    kind: str  # image, video or sidecar
+    kind: str  # a modality, or sidecar
     path: str  # from the row's folder, if it lies there
     stamp: str  # as `Entry` has it; empty for a sidecar that was not there
     digest: str

@@ -32,7 +32,7 @@ class GenerationParams(Settings):
     media_placeholders: bool | None = setting(
         None,
         PROMPT,
-        "Whether each <image> or <video> in a text marks a place for media. Default: where the row has such media.",
+        "Whether each <image>, <video> or <audio> in a text marks media's place. Default: where the row has such.",
     )
     template_option: Options = setting(
         {}, PROMPT, "A variable of the chat template, with a JSON value.", "repeatable", metavar="KEY=VALUE"

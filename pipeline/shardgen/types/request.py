@@ -34,6 +34,9 @@ class Request(_Options):  # type: ignore[misc]
     images: Sequence[Media] | None = None
     video: Media | None = None
     videos: Sequence[Media | Sequence[Media]] | None = None
+    audio: Media | None = None
+    audios: Sequence[Media] | None = None
+    document: Media | None = None  # a PDF or a TIFF, whose pages are asked about one by one
     video_start: float | str | None = None  # seconds, or [HH:]MM:SS
     video_end: float | str | None = None
     max_new_tokens: int | None = None

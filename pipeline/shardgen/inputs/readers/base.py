@@ -32,6 +32,8 @@ OPTIONS = "shardgen:options"  # of an OpenAI request: its DIGESTED_OPTIONS, as a
 BODY = "shardgen:body"  # of an OpenAI request: what else it asks for, as a JSON object
 FRAMES = "shardgen:frames"  # of a tar's sample: one clip's pictures
 KEY, IMAGES, VIDEOS = "shardgen:key", "shardgen:images", "shardgen:videos"  # where a layout fixes the id and the media
+AUDIOS, DOCUMENTS = "shardgen:audios", "shardgen:documents"
+MEDIA_COLUMNS = {"image": IMAGES, "video": VIDEOS, "audio": AUDIOS, "document": DOCUMENTS}  # by modality
 CONTENT = "shardgen:content"  # a digest of the whole row, which stands for all of its columns
 # With a column's name after it: what the digest takes for a value, where a release has corrected how that is read.
 DIGESTED = "shardgen:digested:"
@@ -96,8 +98,8 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
 
 
 def is_reserved(name: str) -> bool:
-    reserved = PROBLEM, CAUSE, READS, SOURCE, FOLDER, ENDPOINT, OPTIONS, BODY, KEY, IMAGES, VIDEOS, FRAMES, CONTENT
-    return name in reserved or name.startswith(DIGESTED)
+    reserved = PROBLEM, CAUSE, READS, SOURCE, FOLDER, ENDPOINT, OPTIONS, BODY, KEY, FRAMES, CONTENT
+    return name in reserved or name in MEDIA_COLUMNS.values() or name.startswith(DIGESTED)
 
 
 def python_values(array: pa.Array) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardgen.errors import escaped
 from shardgen.inputs.readers.tar import Member, TarSample
-from shardgen.media.modalities import media_kind
+from shardgen.media.modalities import MODALITIES, media_kind
 
 # What comes between the key and the suffix, in a name that a program has made: seg, left, image_2, frames.10 or 7.
 PART = re.compile(r"(?P<words>(?:[a-z][a-z_-]*\.)*[a-z_-]*)(?P<number>\d*)")
@@ -16,20 +16,22 @@ class SampleMedia(NamedTuple):
     images: Sequence[Member] = ()
     videos: Sequence[Member] = ()
     frames: Sequence[Member] = ()  # of one clip
+    audios: Sequence[Member] = ()
+    documents: Sequence[Member] = ()
 
 
 def media_of(sample: TarSample, named: Mapping[str, str]) -> SampleMedia:
     """`named` has, by kind, what a flag has picked. Without one, a field such as `seg.png` beside `jpg` is a label."""
     if named:
-        images, videos = (_picked(sample, named.get(kind, "").lower()) for kind in ("image", "video"))
+        images, videos, *others = (_picked(sample, named.get(kind, "").lower()) for kind in MODALITIES)
         is_frames = len(videos) > 1 and all(_kind(member) == "image" for member in videos)
-        return SampleMedia(images, frames=videos) if is_frames else SampleMedia(images, videos)
+        return SampleMedia(images, (), videos, *others) if is_frames else SampleMedia(images, videos, (), *others)
     media = _all_media(sample)
     media = _in_order([member for member in media if "." not in member.field] or media)
-    images, videos = ([member for member in media if _kind(member) == kind] for kind in ("image", "video"))
+    images, videos, *others = ([member for member in media if _kind(member) == kind] for kind in MODALITIES)
     if len(images) > 1 and all(re.fullmatch(r"frames?[._-]?\d+", _stem(member)) for member in images):
         return SampleMedia(videos=videos, frames=images)
-    return SampleMedia(images, videos)
+    return SampleMedia(images, videos, (), *others)
 
 
 def merged_names(sample: TarSample) -> str | None:
@@ -65,11 +67,13 @@ def _in_order(members: list[Member]) -> list[Member]:
 
 
 def _all_media(sample: TarSample) -> list[Member]:
-    return [member for member in sample.members if _kind(member)]
+    """Beside a picture or a clip, a sound or a PDF is only its source, or its track."""
+    media = [member for member in sample.members if _kind(member)]
+    return [member for member in media if _kind(member) in ("image", "video")] or media
 
 
 def _kind(member: Member) -> str | None:
-    return None if member.field.endswith("m4a") else media_kind(f"a.{member.field}")
+    return media_kind(f"a.{member.field}")
 
 
 def _stem(member: Member) -> str:

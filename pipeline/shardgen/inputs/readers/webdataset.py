@@ -8,12 +8,15 @@ import pyarrow as pa
 
 from shardgen.errors import escaped
 from shardgen.inputs.readers.base import (
+    AUDIOS,
     BATCH_BYTES,
     BATCH_ROWS,
     CONTENT,
+    DOCUMENTS,
     FRAMES,
     IMAGES,
     KEY,
+    MEDIA_COLUMNS,
     PROBLEM,
     VIDEOS,
     Batches,
@@ -34,7 +37,7 @@ from shardgen.stores.location import Location
 # The job's columns, and the size of a sample, are learnt from this much of one tar.
 HEAD_SAMPLES, HEAD_BYTES = 64, 4 << 20
 HEAD_PIECE_BYTES = 256 << 10
-MEDIA_COLUMNS = (IMAGES, VIDEOS, FRAMES)  # in the order of `SampleMedia`
+SAMPLE_COLUMNS = (IMAGES, VIDEOS, FRAMES, AUDIOS, DOCUMENTS)  # in the order of `SampleMedia`
 MEDIA_TYPE = pa.list_(pa.large_binary())
 
 
@@ -145,7 +148,7 @@ def _read_head(location: Location, entry: Entry, options: ScanOptions) -> Head |
     batch, fields = _batch(samples, options, None), {member.field for sample in samples for member in sample.members}
     media = [media_of(sample, options.members) for sample in samples]
     used = {member.field for own in media for members in own for member in members}
-    has_media = {name: any(own[index] for own in media) for index, name in enumerate(MEDIA_COLUMNS)}
+    has_media = {name: any(own[index] for own in media) for index, name in enumerate(SAMPLE_COLUMNS)}
     schema = {
         field.name: _for_later_samples(batch[field.name], field.name == options.id)
         for field in batch.schema
@@ -156,7 +159,7 @@ def _read_head(location: Location, entry: Entry, options: ScanOptions) -> Head |
     # What a compressed tar holds is mostly compressed already, and its padding takes no room.
     payload = sum(member.header.size for sample in samples for member in sample.members)
     size = entry.size if is_whole else payload if codec_of(location.name) else end
-    picked = {"image": has_media[IMAGES], "video": has_media[VIDEOS] or has_media[FRAMES]}
+    picked = {kind: has_media[name] or (kind == "video" and has_media[FRAMES]) for kind, name in MEDIA_COLUMNS.items()}
     shown = [name for kind, name in options.members.items() if picked[kind]] or sorted(used)
     return Head(pa.schema(schema), max(1, size / len(samples)), shown, unused)
 
@@ -175,7 +178,7 @@ def _batch(samples: Sequence[TarSample], options: ScanOptions, columns: list[str
     for name in dict.fromkeys(name for row in rows for name in row if not is_reserved(name)):
         arrays[name] = array_of([row.get(name) for row in rows])
     media = [media_of(sample, options.members) for sample in samples]
-    for index, name in enumerate(MEDIA_COLUMNS):
+    for index, name in enumerate(SAMPLE_COLUMNS):
         arrays[name] = pa.array([[member.data for member in own[index]] for own in media], MEDIA_TYPE)
     arrays[CONTENT] = pa.array([sample.digest.digest() for sample in samples], pa.binary())
     return pa.record_batch(arrays | {PROBLEM: pa.array(problems, pa.string())})

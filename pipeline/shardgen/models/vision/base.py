@@ -25,7 +25,7 @@ ENCODED_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 
 
 class VisionInput(NamedTuple):
-    """The smallest input of a vision encoder: a picture, a tile, or a frame or two."""
+    """The smallest input of a vision encoder: a picture, a tile, a frame or two, or a sound."""
 
     token: int | tuple[int, ...]  # the placeholder whose embeddings it supplies, or any of several
     patches: int
@@ -140,7 +140,7 @@ class Vision(ABC):
 
 
 def _form(item: VisionInput) -> Hashable:
-    return item.pixels.shape[1:], item.normalisation
+    return item.pixels.shape[1:], item.layout.ndim, item.normalisation
 
 
 def runs_of(request: PreparedRequest, token: int | tuple[int, ...]) -> list[list[int]]:

@@ -1,4 +1,7 @@
-"""Gemma 4's tower: Gemma's own layers with a rotation for each axis, and average pooling at the end."""
+"""Gemma 4's tower: Gemma's own layers with a rotation for each axis, and average pooling at the end.
+
+The two small models also hear.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +14,10 @@ from shardgen.kernels.batch import Pictures
 from shardgen.kernels.layers import Rotation
 from shardgen.models.backend import Backend
 from shardgen.models.blocks import ACTIVATIONS, norm_of, require
+from shardgen.models.decoder import UnsupportedModelError
 from shardgen.models.positions import PositionRule
 from shardgen.models.vision.base import Vision, VisionInput
+from shardgen.models.vision.sound import SOUND_NAMES, Sounds
 from shardgen.types.prepared import PreparedRequest
 
 
@@ -40,7 +45,7 @@ class Layer:
 
 
 class Gemma4Vision(Vision):
-    names = frozenset(
+    names = SOUND_NAMES | frozenset(
         {"pixel_values", "image_position_ids", "pixel_values_videos", "video_position_ids", "num_frames_per_video"}
     )
 
@@ -50,6 +55,9 @@ class Gemma4Vision(Vision):
         require(config, (), {"the vision tower's hidden_activation": (config.hidden_activation, tuple(ACTIVATIONS))})
         self._layers = [Layer(module, backend) for module in self.tower.encoder.layers]
         self._pool_size: int = config.pooling_kernel_size
+        self._sounds = Sounds(model, has_frames_last=False) if self._config.audio_config else None
+        if self._sounds and self._config.text_config.use_bidirectional_attention:
+            raise UnsupportedModelError("its pictures' tokens see each other both ways, and its sounds' do not")
 
     def split(self, request: PreparedRequest) -> list[VisionInput]:
         media = request.media
@@ -63,9 +71,11 @@ class Gemma4Vision(Vision):
                 pictures = zip(*(media[name].flatten(0, -3) for name in names), strict=True)
                 how = request.normalisations.get(names[0])
                 inputs += [VisionInput(token, len(x), x, places, normalisation=how) for x, places in pictures]
-        return inputs
+        return inputs + (self._sounds.split(request) if self._sounds else [])
 
     def encode(self, inputs: list[VisionInput]) -> Sequence[Tensor]:
+        if self._sounds and inputs[0].token == self._sounds.token:
+            return self._sounds.encode(inputs)
         tower, pooled, orders, first = self.tower, self._pool_size**2, [], 0
         for item in inputs:
             orders.append(first + self._pooling_order(item.layout.numpy()))

@@ -24,6 +24,7 @@ class ExportOptions(NamedTuple):
     text_template: str | None = None
     remove: Sequence[str] = ()
     keep_lines: bool = False
+    each_part: bool = False
 
 
 @dataclass

@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, InvalidRowError, counted, escaped, row_guard
-from shardgen.inputs.readers.base import PROBLEM
+from shardgen.inputs.readers.base import MEDIA_COLUMNS, PROBLEM
 from shardgen.media.opening import MediaPolicy, open_media
 from shardgen.media.reach import UNTIDY_URL, Reach
 from shardgen.outputs.joined import JoinedFile, picked
-from shardgen.outputs.joined_media import COLUMNS
 from shardgen.outputs.joining import join
 from shardgen.stores.location import REQUESTS_AT_ONCE, Location, map_requests
 from shardgen.tools.export.base import BY_STATUS, WRITTEN, ExportOptions, Outcomes
@@ -55,7 +54,7 @@ def _batches(file: JoinedFile, schema: DatasetSchema, outcomes: Outcomes) -> Ite
     stores, near = file.location.stores, file.chain[-1].original.location
     reach = Reach.of(InputFolder(str(near.parent), file.roots), stores, list(map(stores.at, file.media_roots)))
     for _, batch in file.batches():
-        rows = batch.select(["id", "status", PROBLEM, *COLUMNS.values()])
+        rows = batch.select(["id", "status", PROBLEM, *MEDIA_COLUMNS.values()])
         kept, media, size = list[int](), list[Files](), 0
         for index, found in enumerate(_embedded(rows, reach, near)):
             if isinstance(found, str):
@@ -73,16 +72,16 @@ def _batches(file: JoinedFile, schema: DatasetSchema, outcomes: Outcomes) -> Ite
 def _embedded(rows: pa.RecordBatch, reach: Reach, near: Location) -> Iterator[Files | str]:
     """Each row's media with its bytes, or why the row cannot have it."""
     # Clips are read one at a time, as each may be large.
-    step = REQUESTS_AT_ONCE if near.origin and not len(rows[COLUMNS["video"]].flatten()) else 1
+    step = REQUESTS_AT_ONCE if near.origin and not len(rows[MEDIA_COLUMNS["video"]].flatten()) else 1
     values = rows.to_pylist()
     for start in range(0, len(values), step):
         yield from map_requests(lambda row: _files_of(row, reach), values[start : start + step], near)
 
 
 def _files_of(row: Mapping[str, Any], reach: Reach) -> Files | str:
-    clips = row[COLUMNS["video"]]
+    clips = row[MEDIA_COLUMNS["video"]]
     values = {
-        "image": row[COLUMNS["image"]],
+        **{kind: row[name] for kind, name in MEDIA_COLUMNS.items()},
         "video": [clip for clip in clips if not clip["url"]],
         FRAMES: [frame for clip in clips for frame in clip["url"] or ()],
     }

@@ -29,7 +29,7 @@ class DatasetFolder:
 
     def __init__(self, folder: Location, results: JobResults, overwrite: bool) -> None:
         self._folder, self._staging = folder, folder if folder.origin else folder / STAGING
-        _require_apart(folder, results)
+        require_apart(folder, results)
         if (entry := folder.stat()) and not entry.is_folder:
             raise BadJobError(f"{folder} is a file, and --format parquet writes a folder")
         entries = [entry for entry in folder.entries() if not NOTES.fullmatch(entry.name)]
@@ -85,8 +85,8 @@ class DatasetFolder:
         return False
 
 
-def _require_apart(folder: Location, results: JobResults) -> None:
-    """A later run or audit of a job would take the dataset's files for results, or for new input."""
+def require_apart(folder: Location, results: JobResults) -> None:
+    """A later run or audit of a job would take an export's files for results, or for new input."""
     real = place = folder.resolved()
     while place != place.parent:
         with suppress(OSError):  # a role may not see the folders above its own

@@ -18,7 +18,7 @@ from shardgen.outputs.schema import CAST_ERRORS, PREFIX
 from shardgen.stores.location import Location
 
 FRAMES = "frames"  # of the clips that are given as pictures
-FEATURES = {"image": "Image", "video": "Video", FRAMES: "Image"}
+FEATURES = {"image": "Image", "video": "Video", "audio": "Audio", "document": "Pdf", FRAMES: "Image"}
 FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 SEVERAL = 2
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from shardgen.errors import BadJobError
 from shardgen.outputs.folder import OutputFolder
 from shardgen.tools.export.base import ExportOptions
+from shardgen.tools.export.clips import export_clips
 from shardgen.tools.export.dataset import export_dataset
 from shardgen.tools.export.openai import export_openai
+from shardgen.tools.export.parts import require_parts
 from shardgen.tools.export.sidecars import export_sidecars
 from shardgen.tools.export.tables import export_csv, export_jsonl
 from shardgen.tools.export.tars import export_tars
@@ -25,10 +27,11 @@ class ExportFormat(NamedTuple):
 
 
 EXPORT_FORMATS = {
-    "jsonl": ExportFormat(export_jsonl, STATUSES, ["to"]),
-    "csv": ExportFormat(export_csv, STATUSES, ["to"]),
+    "jsonl": ExportFormat(export_jsonl, STATUSES, ["to", "each_part"]),
+    "csv": ExportFormat(export_csv, STATUSES, ["to", "each_part"]),
     "openai": ExportFormat(export_openai, STATUSES, ["to"]),
-    "txt": ExportFormat(export_sidecars, ["ok"], [*TEXT_OPTIONS, "keep_lines"]),
+    "txt": ExportFormat(export_sidecars, ["ok"], [*TEXT_OPTIONS, "keep_lines", "each_part"]),
+    "clips": ExportFormat(export_clips, ["ok"], [*TEXT_OPTIONS, "keep_lines", "each_part", "to"]),
     "webdataset": ExportFormat(export_tars, ["ok"], [*TEXT_OPTIONS, "to"]),
     "parquet": ExportFormat(export_dataset, ["ok"], ["to"]),
 }
@@ -47,6 +50,8 @@ def export_results(output: OutputFolder, name: str | None, options: ExportOption
         if value and takers and name not in takers:
             raise BadJobError(f"--format {name} takes no {flag(option)}, which is for {', '.join(takers)}")
     published, form = PublishedResults(output), EXPORT_FORMATS[name]
+    if options.each_part:
+        require_parts(published.schema)
     if published.rows_missing:
         missing = published.missing
         if not partial:

@@ -1,4 +1,4 @@
-"""A text file beside each picture or clip, as training tools read captions."""
+"""A text file beside each media file, as training tools read captions."""
 
 import io
 import os
@@ -18,11 +18,13 @@ from shardgen.inputs.readers.base import BATCH_ROWS
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.sidecars import is_blank, sidecar_of
 from shardgen.media.modalities import MEDIA_FIELDS
+from shardgen.outputs.answers import PARTS
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.results import FILES, SavedFile, read_reads
 from shardgen.outputs.schema import PREFIX
 from shardgen.stores.location import Location, map_requests
 from shardgen.tools.export.base import BY_STATUS, UNCHANGED, WRITTEN, ExportOptions, Outcomes
+from shardgen.tools.export.parts import each_part
 from shardgen.tools.export.text import NO_TEXT, ExportText
 from shardgen.tools.published import PublishedResults
 from shardgen.types.media import FileRead, InputFolder
@@ -38,19 +40,20 @@ class Caption(NamedTuple):
     source: str
     reads: Sequence[FileRead]
     media: Location
+    target: Location
     content: bytes
 
 
 def export_sidecars(published: PublishedResults, options: ExportOptions) -> Iterator[str]:
     text = ExportText(published, options)
-    outcomes = SidecarExport(published, text, options.keep_lines).run(options.overwrite)
+    outcomes = SidecarExport(published, text, options).run(options.overwrite)
     yield from outcomes.lines(f".{text.extension} file")
     outcomes.require_done()
 
 
 class SidecarExport:
-    def __init__(self, published: PublishedResults, text: ExportText, keep_lines: bool) -> None:
-        self._published, self._text, self._keep_lines = published, text, keep_lines
+    def __init__(self, published: PublishedResults, text: ExportText, options: ExportOptions) -> None:
+        self._published, self._text, self._options = published, text, options
         _require_same_place(published)
         self._changed = ChangedMedia(published.output, published.manifest, published.cache)
         columns, names, files = published.columns, published.schema.names, published.manifest.files.values()
@@ -63,8 +66,7 @@ class SidecarExport:
         if not (self._fields or has_reads) or not any(file.is_counted for file in files):
             hint = "; for tars, use --format webdataset" if any(not file.is_counted for file in files) else ""
             raise BadJobError(
-                f"this job has no image or video column with paths, so there is nothing to put a .{text.extension} "
-                f"beside{hint}"
+                f"this job has no media column with paths, so there is nothing to put a .{text.extension} beside{hint}"
             )
 
     def run(self, overwrite: bool) -> Outcomes:
@@ -76,7 +78,7 @@ class SidecarExport:
             self._changed.note_exports({caption.content for caption in self._captions(Outcomes())})
 
         def write(caption: Caption) -> tuple[str, Location]:
-            return _write(caption.media, sidecar_of(caption.media, extension), caption.content, overwrite)
+            return _write(caption.media, caption.target, caption.content, overwrite)
 
         captions = self._captions(outcomes)
         while group := list(islice(captions, BATCH_ROWS)):
@@ -94,13 +96,15 @@ class SidecarExport:
             sizes = self._published.manifest.files[saved.metadata.source].members
             for row, reads in self._rows(saved):
                 source, place = row["source"], f"{row['source']} row {row['row']}"
+                page, index, parts = row.get("page"), row.get("index"), row.get(PARTS)
+                part = f"page{page:04}." if page else "" if index is None else f"part{index:04}."
                 if not self._text.is_wanted(row):
                     outcomes.add(BY_STATUS, place)
                 elif (text := self._text.of(row)) is None:
                     outcomes.add(NO_TEXT, place)
                 elif (
                     not (media := self._media(row, reads))
-                    or (target := sidecar_of(media, self._text.extension)) == media
+                    or (target := sidecar_of(media, part + self._text.extension)) == media
                 ):
                     outcomes.add(NO_FILE, place)
                 elif not reads and source in sizes and (entry := media.stat()) and entry.size != sizes[source]:
@@ -109,11 +113,12 @@ class SidecarExport:
                     outcomes.add(SHARED, str(media))
                 else:
                     taken.add(str(target))
-                    text = text if self._keep_lines else LINE_BREAK.sub(" ", text.strip())
-                    yield Caption(source, reads, media, text.encode())
+                    keeps_lines = self._options.keep_lines or page or (parts and parts[0]["page"])  # a document's
+                    yield Caption(source, reads, media, target, (text if keeps_lines else on_one_line(text)).encode())
 
     def _rows(self, saved: SavedFile) -> Iterator[tuple[dict[str, Any], Sequence[FileRead]]]:
         names = list(dict.fromkeys(["source", "row", *self._text.needed, *self._fields.values()]))
+        names += [PARTS] if PARTS in self._published.schema.names and PARTS not in names else []
         reads = read_reads(saved)
         pending = next(reads, None)
         for first, batch in read_batches(*saved.file, names):
@@ -121,7 +126,7 @@ class SidecarExport:
                 own: Sequence[FileRead] = ()
                 if pending and pending[0] == index:
                     own, pending = pending[1], next(reads, None)
-                yield row, own
+                yield from ((one, own) for one in (each_part(row) if self._options.each_part else [row]))
 
     def _media(self, row: Mapping[str, Any], reads: Sequence[FileRead]) -> Location | None:
         """The one file that the row's answer was made from."""
@@ -142,6 +147,10 @@ class SidecarExport:
         with suppress(InvalidRowError):
             return [ref.path for ref in parse_content(cells, only_media=True).media]
         return []
+
+
+def on_one_line(text: str) -> str:
+    return LINE_BREAK.sub(" ", text.strip())
 
 
 def _require_same_place(published: PublishedResults) -> None:

@@ -17,7 +17,9 @@ import pyarrow as pa
 from shardgen.errors import BadJobError, JobError, counted
 from shardgen.inputs.readers.compression import CODECS
 from shardgen.tools.export.base import ExportOptions
+from shardgen.tools.export.parts import each_part, part_columns
 from shardgen.tools.published import PublishedResults
+from shardgen.types.answer import STATUSES
 
 # Spreadsheets skip leading blanks, and East Asian ones also act on the full-width signs.
 FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -25,12 +27,12 @@ NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)*([eE][+-]?[0-9]+)?%?")  # which sta
 
 
 def export_jsonl(published: PublishedResults, options: ExportOptions) -> Iterator[str]:
-    rows = (row for batch in published.batches(options.statuses) for row in json_rows(batch))
-    return to_file(published, options, partial(write_lines, rows))
+    return to_file(published, options, partial(write_lines, _exported(published, options)))
 
 
 def export_csv(published: PublishedResults, options: ExportOptions) -> Iterator[str]:
-    write = partial(_write_csv, published.schema, published.batches(options.statuses))
+    names = part_columns(published.schema.names) if options.each_part else published.schema.names
+    write = partial(_write_csv, names, _exported(published, options))
     # Without the mark, Excel reads a CSV file in the machine's own code page.
     return to_file(published, options, write, "utf-8-sig")
 
@@ -77,11 +79,19 @@ def json_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     return (dict(zip(names, values, strict=True)) for values in _rows([batch]))
 
 
-def _write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: TextIO) -> int:
+def _exported(published: PublishedResults, options: ExportOptions) -> Iterator[dict[str, Any]]:
+    batches = published.batches(STATUSES if options.each_part else options.statuses)
+    rows = (row for batch in batches for row in json_rows(batch))
+    if not options.each_part:
+        return rows
+    return (part for row in rows for part in each_part(row) if part["status"] in options.statuses)
+
+
+def _write_csv(names: Iterable[str], objects: Iterable[dict[str, Any]], stream: TextIO) -> int:
     writer, rows = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC), 0
-    writer.writerow(map(_cell, schema.names))
-    for values in _rows(batches):
-        writer.writerow(map(_cell, values))
+    writer.writerow(map(_cell, names))
+    for values in objects:
+        writer.writerow(map(_cell, values.values()))
         rows += 1
     return rows
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
+from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.llm import window_rows
 from shardgen.llm.prefetch import Prefetcher, Prepared, WindowSize
 from shardgen.llm.preparation import Preparation
@@ -26,7 +27,8 @@ class DryRun:
         # By ask: its request for the row with the lowest key.
         self.firsts: dict[str, tuple[int, GenerationRequest, PreparedRequest]] = {}
         self._lock = threading.Lock()
-        self._prefetcher = prefetcher = Prefetcher(preparation, self._prepare, WINDOW)
+        self._prefetcher = prefetcher = Prefetcher(preparation, self._prepare, WINDOW, InFlightRows())
+        self.split = prefetcher.split
         self.submit, self.flush, self.close = prefetcher.submit, prefetcher.flush, prefetcher.close
 
     def follow_up(self, submission: Submission) -> bool:

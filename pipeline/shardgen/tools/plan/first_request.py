@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from shardgen.errors import counted, one_line, shown
+from shardgen.fetch.links import Body
 from shardgen.types.media import MediaRef
 from shardgen.types.prepared import PreparedRequest
 from shardgen.types.request import GenerationRequest
@@ -40,7 +41,10 @@ def describe_request(
 def _describe(ref: MediaRef) -> str:
     if ref.frames:
         what = f"of {counted(len(ref.frames), 'frame')}"
+    elif isinstance(ref.data, Body):
+        what = shown(ref.path or "in the row")
     else:
         what = shown(ref.file_path) if ref.file_path else f"of {counted(len(ref.data), 'byte')}, in the row"
+    what += f" page={ref.page}" if ref.page else ""
     options = [f"{name}={float(value):.10g}" for name, value in vars(ref.options).items() if value is not None]
     return one_line(" ".join([ref.modality, what, *options]))

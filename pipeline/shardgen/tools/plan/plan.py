@@ -25,6 +25,7 @@ from shardgen.outputs.run_records import latest_speed
 from shardgen.outputs.schema import input_columns
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.driver import drive
+from shardgen.programs.parts import PartsProgram
 from shardgen.programs.steps import StepProgram
 from shardgen.settings import JobSpec
 from shardgen.tools.plan.cost import Cost, Gpu, Scale, gpu_named, simulated, trial_device, trial_mean
@@ -32,11 +33,14 @@ from shardgen.tools.plan.first_request import FirstRequest, describe_request
 from shardgen.tools.plan.prompt_stats import BadRows, Bin, Groups, Lengths, PromptStats
 from shardgen.types.answer import Failure, verdict_of
 from shardgen.types.events import Emit
+from shardgen.types.parts import row_key_of
 from shardgen.types.prepared import PreparedRequest
 
 if TYPE_CHECKING:
     from shardgen.engine.forecast import Forecast
     from shardgen.engine.roofline import Workload
+# Rows to read by default; fewer if they are documents or films, and then so many parts of each.
+SAMPLE_ROWS, SAMPLE_ROWS_WITH_PARTS, SAMPLE_PARTS = 1024, 64, 16
 # A sample is this many stretches of rows at most, since reaching a row may mean reading its row group.
 STRETCHES = 64
 # An earlier run whose prompts differ in length by more than this says little about the speed.
@@ -81,6 +85,8 @@ class Plan:
     first_request: FirstRequest | None  # of those that could be made
     first_requests: list[FirstRequest]  # one for each ask, in the order in which they run
     skipped_rows: int  # of those that were read
+    parts: int  # of those too
+    parts_read: int
     columns_used: list[str]
     columns_carried: list[str]
 
@@ -93,7 +99,7 @@ class Examined(NamedTuple):
 
 
 def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, scale: Scale | None = None) -> Plan:
-    """`sample` is the most rows to read, or None for all."""
+    """`sample` is the most rows to read, 0 for the default, or None for all."""
     warnings: list[str] = []
 
     def emit(event: str, level: str = "info", **fields: Any) -> None:
@@ -108,7 +114,8 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
     work = Work(run, output, VerificationCache(output, read_only=True))
     emit_warnings(work, emit)
 
-    stats, repeats = PromptStats(), RepeatedIds()
+    sample = (SAMPLE_ROWS_WITH_PARTS if work.has_parts else SAMPLE_ROWS) if sample == 0 else sample
+    stats, repeats = PromptStats(SAMPLE_PARTS if sample else None), RepeatedIds()
     dtype = "bfloat16" if work.record.dtype == "auto" else work.record.dtype
     with warnings_as_events(emit):
         examined = _examine(run, work, dtype, card, stats, _rows(work, sample, stats, repeats, emit))
@@ -160,6 +167,8 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
         first_request=next(iter(examined.firsts), None),
         first_requests=examined.firsts,
         skipped_rows=stats.skipped_rows,
+        parts=stats.parts,
+        parts_read=stats.parts_read,
         **column_uses(work),
     )
 
@@ -176,7 +185,7 @@ def _simulate(
     )
     share = min(1, trial_tokens * len(limits) / sum(limits)) if trial_tokens and any(limits) else None
     return simulated(
-        lambda output_share: workload.seconds(expected, max_rows, speed, output_share) / stats.rows,
+        lambda output_share: workload.seconds(expected, max_rows, speed, output_share) / stats.rows / stats.share_read,
         *(gpu, stats.rows, share, expected.engine == "padded"),
     )
 
@@ -225,11 +234,12 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
     graph, dry_run, firsts = work.columns.graph, DryRun(preparation, count), dict[str, FirstRequest]()
     if graph.may_redraw or any(step.after for step in graph.in_order):
         run.emit("steps", message="the counts take each step once, and leave out the earlier answers in its prompt")
-    program = StepProgram(graph, work.precedence, preparation.preparer.takes_media, is_dry=True)
+    steps = StepProgram(graph, work.precedence, preparation.preparer.takes_media, is_dry=True)
+    program = PartsProgram(steps, settings, work.has_parts, stats.add_split, most_parts=stats.most_parts)
     for finished in drive(dry_run, program, rows):
         for name, (key, request, prepared) in list(dry_run.firsts.items()):
-            if key == finished.key:
-                firsts[name] = describe_request(*stats.place_of(key), request, prepared, meta_model.tokenizer)
+            if row_key_of(key) == finished.key:
+                firsts[name] = describe_request(*stats.place_of(finished.key), request, prepared, meta_model.tokenizer)
         stats.finish(finished.key, verdict_of(finished.answers))
     first = [firsts[step.name] for step in graph.in_order if step.name in firsts]
     return Examined(sized_for(list(stats.at_limit.elements())), expected.limits.batch_size, workload, first)

@@ -1,7 +1,7 @@
 """What a plan learns from prepared rows: their faults, their lengths and the groups that they would form."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from shardgen.causes import Cause
 from shardgen.engine.planner import Limits, in_plan_order, next_group, padded_shape
 from shardgen.types.answer import DONE, Verdict
+from shardgen.types.parts import Part, Split
 from shardgen.types.prepared import PreparedRequest
 
 EXAMPLES = 3
@@ -58,7 +59,8 @@ class _Row(NamedTuple):
 class PromptStats:
     """Collects `shardgen plan`'s statistics of prepared rows, in constant memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_parts: int | None) -> None:
+        self.most_parts, self.parts, self.parts_read, self._split_rows = most_parts, 0, 0, 0
         self.rows = self.bad_rows = self.skipped_rows = 0
         self.at_limit: Counter[int] = Counter()  # rows, by their length with all the new tokens that they may have
         self._places: dict[int, tuple[str, int]] = {}  # by key, until the row comes back
@@ -80,6 +82,16 @@ class PromptStats:
         """That row's key is the number of rows before it."""
         self._places[self.rows] = source, row
         self.rows += 1
+
+    def add_split(self, key: int, parts: Sequence[Part], split: Split) -> None:
+        self._split_rows, self.parts = self._split_rows + 1, self.parts + len(parts)
+        self.parts_read += min(len(parts), self.most_parts or len(parts))
+
+    @property
+    def share_read(self) -> float:
+        """Of the work in the rows that were read."""
+        whole_rows = self.rows - self._split_rows
+        return (whole_rows + self.parts_read) / (whole_rows + self.parts)
 
     def place_of(self, key: int) -> tuple[str, int]:
         return self._places[key]

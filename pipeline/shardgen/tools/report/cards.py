@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from shardgen.errors import shown
 from shardgen.inputs.readers.parquet import read_batches
+from shardgen.outputs.answers import PART_TYPES, PARTS
 from shardgen.outputs.results import SavedFile, read_causes, read_reads
 from shardgen.tools.published import PublishedResults
 from shardgen.tools.report.asks import Ask, asks_of, columns_of
@@ -21,6 +22,7 @@ from shardgen.tools.report.places import Place, different_input, mask_of
 from shardgen.tools.report.sample import mean_logprobs
 from shardgen.types.answer import DONE, WORST_FIRST, Status
 from shardgen.types.media import FileRead
+from shardgen.types.parts import Part
 
 SHOWN_CHOICES, SHOWN_SAMPLES, SHOWN_ATTEMPTS = 5, 8, 8
 LONGEST_TEXT = 3000
@@ -30,7 +32,22 @@ COLUMNS = ("generated_text", "status", "error", "reasoning", "choice_probs", "sa
 STEP_COLUMNS = ("cause", "attempts", "earlier_attempts", "prompt_index")
 PLAIN_COLUMNS = ("id", "source", "row", "status", "error", "input_prompt")
 # These causes come with no error.
-SKIPS = {"when": "its condition is false", "needs_answer": "it needs a skipped answer"}
+SKIPS = {
+    "when": "its condition is false",
+    "needs_answer": "it needs a skipped answer",
+    "blank": "it is blank or silent",
+    "no_pages": "it has none of the pages of --pages",
+}
+# The page shows about so many parts in all, and of each row at least and at most the other two.
+SHOWN_PARTS, LEAST_PARTS, MOST_PARTS = 400, 3, 100
+
+
+@dataclass
+class ShownPart:
+    part: Part
+    status: Status
+    answers: list[dict[str, Any]]
+    thumbnail: str = ""
 
 
 @dataclass
@@ -45,6 +62,8 @@ class Card:
     prompt: str = ""
     prompts: dict[str, str] = field(default_factory=dict)  # of its named answers
     media: dict[Hashable, ShownMedia] = field(default_factory=dict)  # shared by the row's cards
+    parts: list[ShownPart] = field(default_factory=list)
+    part_counts: Counter[str] = field(default_factory=Counter)  # of all its parts, by status
 
 
 @dataclass
@@ -100,7 +119,8 @@ def clipped(value: Any) -> str:
 
 def _read_cards(published: PublishedResults, places: Collection[Place]) -> dict[Place, Card]:
     asks, cards, spans = asks_of(published), {}, defaultdict[str, list[range]](list)
-    names = columns_of(asks, (*COLUMNS, *STEP_COLUMNS), published.schema, PLAIN_COLUMNS)
+    names = columns_of(asks, (*COLUMNS, *STEP_COLUMNS), published.schema, (*PLAIN_COLUMNS, PARTS))
+    most_parts = min(MOST_PARTS, max(LEAST_PARTS, SHOWN_PARTS // max(1, len(places))))
     for source, row in sorted(places):
         spans[source].append(range(row, row + 1))
     for saved in published.saved:
@@ -110,8 +130,21 @@ def _read_cards(published: PublishedResults, places: Collection[Place]) -> dict[
         for index, one in _rows_at(saved, indices, names):
             values, source = _values(one, asks) | {"cause": causes.get(index)}, one["source"][0].as_py()
             card = Card(saved.metadata.source, saved.metadata.start + index, values, source, reads.get(index, ()))
+            if PARTS in names and one[PARTS][0].is_valid:
+                _add_parts(card, one[PARTS][0].values, asks, most_parts)
             cards[source, one["row"][0].as_py()] = card
     return cards
+
+
+def _add_parts(card: Card, parts: pa.StructArray, asks: Sequence[Ask], most: int) -> None:
+    """Up to half are those that are not ok, and the others are the first."""
+    table = pa.RecordBatch.from_struct_array(parts).rename_columns({"text": "generated_text"})
+    card.part_counts = Counter(statuses := table["status"].to_pylist())
+    not_ok = [index for index, status in enumerate(statuses) if status not in DONE][: (most + 1) // 2]
+    for index in sorted(list(dict.fromkeys([*not_ok, *range(len(table))]))[:most]):
+        one = table.slice(index, 1)
+        part = Part(*(one[name][0].as_py() for name in PART_TYPES))
+        card.parts.append(ShownPart(part, statuses[index], [_answer(one, ask, "") for ask in asks]))
 
 
 def _rows_at(saved: SavedFile, indices: Collection[int], names: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:

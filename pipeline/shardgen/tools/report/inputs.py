@@ -11,6 +11,7 @@ from shardgen.inputs.files import InputFile, RowReader, inspect_file
 from shardgen.inputs.media_shards import media_shard_of
 from shardgen.inputs.rows import Row, rows_in
 from shardgen.inputs.sources import FoundFile, locations_of
+from shardgen.inputs.steps import PART, PART_ATTRIBUTES
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.conversation import build_conversation
@@ -72,6 +73,7 @@ def _opened(
 def _fill(card: Card, row: Row, published: PublishedResults) -> None:
     if isinstance(row.content, Failure):
         return
+    row.part = {name: f"{{{PART}.{name}}}" for name in PART_ATTRIBUTES}  # a prompt is shown once for all parts
     job, prompts = published.job, dict[str, str]()
     for name, step in published.columns.graph.steps.items():
         with suppress(InvalidRowError):
@@ -89,6 +91,18 @@ def _fill(card: Card, row: Row, published: PublishedResults) -> None:
     turns = [(turn.role, "".join(turn.texts)) for turn in conversation.turns]
     card.prompt = clipped(turns[0][1] if len(turns) == 1 else "\n".join(f"{role}: {text}" for role, text in turns))
     _add_media(card, conversation.media(), published)
+    _add_part_pictures(card, conversation.media(), published)
+
+
+def _add_part_pictures(card: Card, refs: Sequence[MediaRef], published: PublishedResults) -> None:
+    """A part that failed may be one that hangs its decoder."""
+    splits_clips = any(map(published.job.settings.get, ("split", "sound")))
+    for shown in (shown for shown in card.parts if shown.status not in FAILED):
+        part = shown.part
+        kinds = ("document", "image") if part.page else ("video", "audio") if splits_clips else ("audio",)
+        if ref := next((ref for kind in kinds for ref in refs if ref.modality == kind), None):
+            ref = ref._replace(page=part.page) if part.page else ref.between(part.start or 0, part.end or 0)
+            shown.thumbnail = thumbnail(ref, published.reach(ref.folder))
 
 
 def _add_media(card: Card, refs: Sequence[MediaRef], published: PublishedResults) -> None:
@@ -97,5 +111,5 @@ def _add_media(card: Card, refs: Sequence[MediaRef], published: PublishedResults
     for ref in refs[:MAX_MEDIA]:
         reach = published.reach(ref.folder)
         media = card.media.setdefault(identity(ref), ShownMedia.of(ref, reach))
-        if not media.thumbnail and (has_answer or card.values["cause"] == "context_length"):
+        if not (media.thumbnail or card.parts) and (has_answer or card.values["cause"] == "context_length"):
             media.thumbnail = thumbnail(ref, reach)

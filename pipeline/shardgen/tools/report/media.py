@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 from shardgen.errors import InvalidRowError, shown
 from shardgen.fetch.links import Link
-from shardgen.media.modalities import MODALITIES
+from shardgen.media.modalities import modality_of
 from shardgen.media.opening import MediaPolicy
 from shardgen.media.reach import UNTIDY_URL, Reach
 from shardgen.types.media import MediaRef
 
-THUMBNAIL_SIZE = (200, 200)
+THUMBNAIL_SIZE, PAGE_SIZE = (200, 200), (400, 400)
 LONGEST_NAME = 2000
 
 
@@ -47,10 +47,10 @@ def identity(ref: MediaRef) -> Hashable:
 def thumbnail(ref: MediaRef, reach: Reach) -> str:
     """Empty if the media cannot be read. The policy has no downloads, so no URL is fetched."""
     try:
-        image = MODALITIES[ref.modality].preview(ref, MediaPolicy(reach))
+        image = modality_of(ref).preview(ref, MediaPolicy(reach))
     except InvalidRowError:
         return ""
-    image.thumbnail(THUMBNAIL_SIZE)
+    image.thumbnail(PAGE_SIZE if ref.page else THUMBNAIL_SIZE)
     image.save(buffer := io.BytesIO(), "WEBP", quality=65)
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 

@@ -14,7 +14,15 @@ from shardgen.tools.published import PublishedResults
 Place = tuple[str, int]  # a result's `source` and `row`
 Spans = Mapping[str, Sequence[range]]  # by source: rows, in order
 # With these, the same file can be read as other values.
-READING_SETTINGS = ("encoding", "image_column", "video_column", "id_column", "ignore_column")
+READING_SETTINGS = (
+    "encoding",
+    "image_column",
+    "video_column",
+    "audio_column",
+    "document_column",
+    "id_column",
+    "ignore_column",
+)
 
 
 def common_rows(jobs: Sequence[PublishedResults]) -> Spans:
