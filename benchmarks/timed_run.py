@@ -71,7 +71,7 @@ def timed_command(
                     for process in [*job.children(recursive=True), job]:
                         process.kill()
                     raise TimeoutError
-                peak = max(peak, sum(process.memory_info().rss for process in [job, *job.children()]))
+                peak = max(peak, sum(process.memory_info().rss for process in [job, *job.children(recursive=True)]))
         events = reading.result()
         if code := job.wait():
             errors.seek(0)

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pytest
 
 from shardgen import Generator, Request
+from shardgen.executors import launch
 from shardgen.job import writer
+from shardgen.llm import llm
 from shardgen.media import pdf as pdfs
 from shardgen.media import scenes
 from shardgen.media.pdf import Pdf
@@ -78,7 +80,7 @@ def test_a_row_has_its_pages_answers_joined(read, tmp_path, seeing_folder):
         name for name in names_in(outcome.output) if "checkpoint" in name
     ]
     table = Generator(seeing_folder, answer_prefix="Text:").generate_table(
-        pa.table(dict(document=[pdf("one", None, "three")])), prompt="read"
+        pa.table({"document": [pdf("one", None, "three")]}), prompt="read"
     )
     assert table["generated_text"].to_pylist() == [a["generated_text"]]
 
@@ -110,8 +112,8 @@ def test_pages_picks_and_a_document_without_them_is_skipped(read, tmp_path, rend
     outcome = read(pages="2-3, 8-")
     assert parts_of(outcome, "page") == sorted(renders) == [2, 3, 8, 9] and outcome.column("cause")[1] == "no_pages"
     assert read(pages="2").code == 2
-    put(tmp_path / "pictures", {"t.jsonl": [{"prompt": "a"}]})
-    refused = read(input=tmp_path / "pictures", output=tmp_path / "other", pages="1")
+    put(tmp_path / "pictures", {"t.jsonl": [{"topic": "a"}]})
+    refused = read(input=tmp_path / "pictures", output=tmp_path / "other", pages="1", prompt_template="{topic}")
     assert refused.code == 2 and "the input has no documents" in refused.end["error"]
 
 
@@ -143,7 +145,7 @@ def test_a_stop_in_the_middle_of_a_book_loses_no_saved_page(read, tmp_path, rend
     expected = read(output=tmp_path / "whole").table
     stops = [read(output=f"{root}/out", require_progress=True, **stop_after(5)) for _ in range(2)]
     saved = sum(stop.end["parts_generated"] for stop in stops)
-    assert [stop.code for stop in stops] == [3, 3] and 10 <= saved < 60
+    assert [stop.code for stop in stops] == [75, 75] and 10 <= saved < 60
     assert status_of(f"{root}/out")["rows_done"] == 0 and read(output=f"{root}/out", prompt="other").code == 2
     renders.clear()
     rest = read(output=f"{root}/out")
@@ -153,7 +155,7 @@ def test_a_stop_in_the_middle_of_a_book_loses_no_saved_page(read, tmp_path, rend
 def test_a_book_that_changed_between_two_runs_keeps_no_old_page(read, tmp_path):
     write_shard(tmp_path / "in/t.parquet", document=["a.pdf"])
     put(tmp_path / "in", {"a.pdf": book(40)})
-    assert read(**stop_after(3)).code == 3
+    assert read(**stop_after(3)).code == 75
     put(tmp_path / "in", {"a.pdf": book(40, "leaf")})
     again = read()
     again = read(overwrite=True) if again.code == 2 else again
@@ -188,21 +190,22 @@ def test_a_page_that_hangs_is_invalid_in_a_job_too(read, tmp_path, monkeypatch):
 
 
 def test_pages_share_the_batch_and_few_are_decoded_ahead(read, tmp_path, renders, monkeypatch, windows_fill):
-    put(tmp_path / "in", {"a.pdf": book(300)})
+    put(tmp_path / "in", {"a.pdf": book(100)})
+    monkeypatch.setattr(llm, "MIN_WINDOW_ROWS", 8)
     ahead, add_part = [], writer.OutputWriter.add_part
     monkeypatch.setattr(
         writer.OutputWriter, "add_part", lambda *given: ahead.append(len(renders) - len(ahead)) or add_part(*given)
     )
     read(batch_size=4, max_new_tokens=2)
-    assert len(ahead) == 300 and 4 <= max(ahead) < 150
+    assert len(ahead) == 100 and 4 <= max(ahead) < 50
 
 
 def test_the_cuts_are_found_once_and_a_resume_keeps_them(read, tmp_path, monkeypatch):
     put(tmp_path / "in", {"a.mp4": BIKES.read_bytes()})
     settings = {"split": "scenes", "min_scene": 0, "max_scene": 0.25, "max_frames": 1}
     expected = read(output=tmp_path / "whole", **settings).table
-    assert read(**settings, **stop_after(2)).code == 3
-    monkeypatch.delattr(scenes, "find_cuts")
+    assert read(**settings, **stop_after(2)).code == 75
+    monkeypatch.setattr(scenes, "find_cuts", None)
     assert read(**settings).table == expected and len(expected["parts"][0]) > 40
 
 
@@ -223,11 +226,12 @@ def test_a_folder_of_recordings_needs_no_prompt_and_a_deaf_model_stops_the_job(j
     assert deaf.code == 4 and "which this model does not take" in deaf.end["error"]
 
 
-def test_plan_counts_parts_and_progress_shows_them(read, tmp_path, seeing_folder):
+def test_plan_counts_parts_and_progress_shows_them(read, tmp_path, seeing_folder, monkeypatch):
+    monkeypatch.setattr(launch, "LOG_PROGRESS_S", 0.01)
     put(tmp_path / "in", {"a.pdf": book(40), "b.pdf": book(2), "c.pdf": book(2)[:500]})
     flags = ["--input", tmp_path / "in", "--model", seeing_folder, "--prompt", "read"]
     plan = json.loads(shardgen("plan", *flags, "--json").stdout)
     assert (plan["parts"], plan["parts_read"], plan["bad_rows"]) == (42, 18, 1)
     assert "Parts:    42\n" in shardgen("plan", *flags, "--all").stdout
-    counts = [(one["parts_done"], one["parts_left"]) for one in read(progress_seconds=0.01).events.named("progress")]
+    counts = [(one["parts_done"], one["parts_left"]) for one in read().events.named("progress")]
     assert any(done and left for done, left in counts) and max(map(sum, counts)) == 42

@@ -15,6 +15,7 @@ from shardgen.engine.output import SequenceOutput
 from shardgen.engine.output_processor import OutputProcessor
 from shardgen.errors import JobError
 from shardgen.llm import prefetch
+from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.llm import LLM, RuntimeHooks
 from shardgen.llm.prefetch import Prefetcher, WindowSize
 from shardgen.media.budget import BYTES_PER_PIXEL
@@ -123,7 +124,7 @@ def prefetcher_of(submissions, prepare, rows=256, size=10**9, decode_bytes=10**9
 
     preparation = SimpleNamespace(stores=Stores(), links=lambda requests: [])
     prefetcher, feeder = (
-        Prefetcher(preparation, prepare, WindowSize(rows, size, decode_bytes)),
+        Prefetcher(preparation, prepare, WindowSize(rows, size, decode_bytes), InFlightRows()),
         threading.Thread(target=feed),
     )
     with closing(prefetcher):

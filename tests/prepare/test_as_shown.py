@@ -104,8 +104,8 @@ def test_ycgco():
     assert distance(load_video(file, HERE, FrameSampling(1, 1)).frames[0]) < 2
 
 
-def test_a_tiff_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
-    with pytest.raises(InvalidRowError, match="TIFF of 2 pages"):
+def test_a_tiff_of_several_pages_is_no_picture_and_one_with_a_thumbnail_is():
+    with pytest.raises(InvalidRowError, match="TIFF of several pages"):
         load_image(encoded(CUP, "TIFF", save_all=True, append_images=[picture()]), HERE)
     (small := CUP.resize((8, 8))).encoderinfo = {"tiffinfo": {254: 1}}
     assert distance(load_image(encoded(CUP, "TIFF", save_all=True, append_images=[small]), HERE)) == 0

@@ -116,7 +116,7 @@ def test_a_page_of_any_size_uses_the_tokens_that_are_allowed(size, tokens):
     [
         (pdf("secret", encrypt="password"), "encrypted, and needs a password"),
         (book(3)[:700], "damaged, cut off"),
-        (b"<!DOCTYPE html><html>Not found</html>", "web page"),
+        (b"<!DOCTYPE html><html>Not found</html>", "HTML"),
         (b"", "empty"),
         (pdf("wide", size=(20_000, 400)), "14,400"),
     ],

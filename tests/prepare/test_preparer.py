@@ -95,7 +95,7 @@ def test_a_rows_own_text_beats_the_jobs(text, request_, system, user):
         (Request(messages=[{"from": "human"}]), "role and a content"),
         (Request(messages=[turn("user", " ")]), "blank"),
         (Request(messages=[turn("user", "a"), turn("assistant", "b")]), "only under continue_final_message"),
-        (Request(messages=[turn("user", [{"type": "audio"}])]), "not 'audio'"),
+        (Request(messages=[turn("user", [{"type": "file"}])]), "not 'file'"),
         (Request(messages=[turn("user", [{"type": "image"}])]), "more image parts"),
         (Request.from_tensors({"input_ids": torch.tensor([[1], [2]])}), "one conversation"),
         (Request.from_tensors({"input_ids": [1, 999]}), "outside the model's"),

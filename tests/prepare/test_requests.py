@@ -129,7 +129,7 @@ def test_placeholders_get_their_pictures(qwen):
         (Request(messages=[{"role": "system", "content": "a"}, *user("b")], system="other"), "system text"),
         (Request(messages=user({"type": "video", "video": PICTURES, "video_end": 60})), "video_end"),
         (Request("a", image=PICTURES[0], video_start=2), "no clip"),
-        (Request(messages=user({"type": "input_audio", "input_audio": {"data": "AAAA"}})), "input_audio"),
+        (Request(messages=user({"type": "input_audio", "input_audio": {"data": "AAAA"}})), "audio input"),
     ],
 )
 def test_what_is_not_obeyed_is_refused(qwen, request_, named):

@@ -37,12 +37,19 @@ def test_real_clips_have_their_cuts_and_no_others():
         ("grey.mkv", "hue=s=0"),
         ("grainy.mp4", "noise=alls=30:allf=t"),
         ("dark.mp4", "colorchannelmixer=0.3:0:0:0:0:0.3:0:0:0:0:0.3"),
+        ("flash.mp4", "eq=brightness='0.6*eq(n,30)':eval=frame"),
         ("barred.mp4", "pad=320:480:0:150"),
     ],
 )
 def test_a_joined_film_is_cut_at_its_joins(tmp_path, name, after):
     cuts = join(tmp_path / name, SHOTS, after=after)
     assert borders(tmp_path / name)[1:-1] == pytest.approx(cuts, abs=0.001 if name.endswith("mp4") else 0.03)
+
+
+@needs("ffmpeg")
+def test_a_film_that_holds_each_picture_for_three_frames_has_no_more_cuts(tmp_path):
+    cuts = join(tmp_path / "a.mp4", SHOTS, after="fps=8,fps=25")
+    assert borders(tmp_path / "a.mp4")[1:-1] == pytest.approx(cuts, abs=0.1)
 
 
 def test_short_scenes_are_joined_and_long_ones_cut():

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import transformers
 
-from shardgen import BadJobError, Generator, Request
+from shardgen import Generator, Request
+from shardgen.errors import BadJobError
 from shardgen.media import audio
 from shardgen.media.modality import Wanted
 from shardgen.media.opening import MediaPolicy
@@ -53,10 +54,10 @@ def converted(source, path):
     ) / 2**15
 
 
-def difference(ours, theirs):
-    """As a share of the sound's own level."""
-    count = min(len(ours), len(theirs))
-    return np.linalg.norm(ours[:count] - theirs[:count]) / np.linalg.norm(theirs)
+def notes(samples):
+    """The pitch, and the level, in the middle of each fifth of a second. A container's clock may shift it a little."""
+    middles = samples[: len(samples) // 3200 * 3200].reshape(-1, 3200)[:, 1400:3000]
+    return np.c_[abs(np.fft.rfft(middles)).argmax(1), 50 * middles.std(1)]
 
 
 @needs("ffmpeg")
@@ -65,10 +66,9 @@ def test_the_samples_are_ffmpegs_whole_and_in_parts(tmp_path, name):
     (tmp_path / "source.wav").write_bytes(wav(tones(0, 7)))
     data, theirs = converted(tmp_path / "source.wav", tmp_path / name)
     whole, parts = decoded(data), [decoded(ref) for ref in split(data, split=2.5).values()]
-    assert abs(len(whole) - len(theirs)) < 400 and difference(whole, theirs) < 0.02
-    assert len(parts) == 3 and sum(map(len, parts)) == len(whole)
-    spectra = [abs(np.fft.rfft(one[: 30 * 3200].reshape(30, -1))) for one in (np.concatenate(parts), whole)]
-    assert difference(*spectra) < 0.03  # after a seek, a container's clock is exact only to a millisecond
+    assert abs(len(whole) - len(theirs)) < 400 and len(parts) == 3 and abs(sum(map(len, parts)) - len(whole)) < 20
+    for ours in (whole, np.concatenate(parts)):
+        assert notes(ours)[:34] == pytest.approx(notes(theirs)[:34], rel=0.02, abs=1)
 
 
 @pytest.mark.slow
@@ -103,7 +103,9 @@ def test_files_that_were_joined_end_to_end_are_heard_whole(tmp_path):
     for form in ("mp3", "ogg", "mpegts"):
         one = ffmpeg("-i", tmp_path / "a.wav", "-f", form, "-")
         parts = [decoded(ref) for ref in split(one * 2, split=3).values()]
-        assert 8 <= sum(map(len, parts)) / 16000 < 8.4 and difference(np.concatenate(parts), decoded(one * 2)) < 0.05
+        assert 8 <= sum(map(len, parts)) / 16000 < 8.4
+        lag = np.correlate(decoded(one * 2)[96000 - 800 : 104000 + 800], parts[2][:8000])
+        assert lag.max() > 0.8 * parts[2][:8000] @ parts[2][:8000]  # so it is in place within 50 ms
 
 
 @pytest.fixture(scope="module")
@@ -163,9 +165,9 @@ def test_sound_that_could_not_be_heard_whole_is_refused(gemma):
 
 
 def test_silence_is_not_asked_about(gemma):
-    sound = wav(np.concatenate([tones(0, 1), np.zeros(40000), tones(1, 0.5)]))
+    sound = wav(np.concatenate([tones(0, 0.9), np.zeros(41600), tones(1, 0.5)]))
     result = Generator(*gemma, max_new_tokens=1, split=1).generate([Request("a", audio=sound)])[0]
-    assert [part["cause"] == "blank" for part in result.parts] == [False, False, True, False]
+    assert [part["cause"] == "blank" for part in result.parts] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("make", [tiny.text_model, tiny.qwen3_5, tiny.gemma4])

@@ -275,7 +275,7 @@ def qwen3_asr():
         [*named.values(), "<asr_text>"], None, extra_special_tokens=named, pad_token="<|im_end|>"
     )
     template = (
-        "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+        "<s>{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
         "{% if part.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>"
         "{% elif message.role == 'system' %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -93,7 +93,7 @@ def test_clips_start_and_end_on_their_scenes_frames_and_keep_their_sound(run, tm
             assert abs(np.fft.rfft(piece)).argmax() * 20 == 400 * (n + 1)
         assert path.with_suffix(".txt").read_text().split() == outcome.column("parts")[0][n]["text"].split()
     (tmp_path / "clips/film-0001.mp4").unlink()
-    assert "Wrote 1 clip" in exported(outcome, "--format", "clips", "-o", tmp_path / "clips").output
+    assert "1 clip written" in exported(outcome, "--format", "clips", "-o", tmp_path / "clips").output
 
 
 @needs("ffmpeg")

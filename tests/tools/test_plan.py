@@ -100,7 +100,7 @@ def test_it_shows_the_first_request_and_every_warning_of_a_run(job, tmp_path, sm
     for listing in (forgotten, outcome.events.named("job_start")[0]):
         assert (listing["columns_used"], listing["columns_carried"]) == (["TEXT"], ["URL", "file"])
     assert forgotten["first_request"]["text"] == "<s>user:Alt: a cat<|im_end|>assistant:"
-    assert "the model sees no picture" in invoke(tmp_path, smolvlm_folder, *flags, "--ignore-column", "file").stdout
+    assert "the model gets no media" in invoke(tmp_path, smolvlm_folder, *flags, "--ignore-column", "file").stdout
 
     shown = invoke(tmp_path, smolvlm_folder, *flags, "--image-column", "file", "--media-root", tmp_path).stdout
     assert "Media:    image ../a.png" in shown and "<image>x4" in shown and "used: file, TEXT" in shown

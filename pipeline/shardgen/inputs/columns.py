@@ -239,7 +239,7 @@ def _has_sound(columns: Columns, file: InputFile) -> bool:
     """Sound needs no prompt, and a transcriber takes none."""
     if isinstance(file.known, ImageFolder):
         return any(len(batch[MEDIA_COLUMNS["audio"]].flatten()) for _, batch in islice(file.batches(), 1))
-    return bool(columns.present(file.schema, "audio", "audios"))
+    return file.has_parts is not False and bool(columns.present(file.schema, "audio", "audios"))
 
 
 def _no_prompts(subject: str, columns: Columns, schema: pa.Schema) -> BadJobError:

@@ -106,6 +106,11 @@ class InputFile:
         return [*self.media_columns, *self.layout.dialect.get("unused", ())]
 
     @property
+    def has_parts(self) -> bool | None:
+        """None if only its rows can tell."""
+        return self.layout.dialect.get("has_parts")
+
+    @property
     def request_options(self) -> list[str]:
         """The names of those that its OpenAI requests have."""
         return list(self.layout.dialect.get("options", ()))

@@ -29,9 +29,10 @@ def files_have_parts(files: Sequence[InputFile], columns: Columns, settings: Gen
         return True
     if any(media_kind(name) in ("audio", "document") or is_tiff(name) for name in names):
         return True
-    if any(_has_own_column(own, file.schema) for own, file in tables):
+    if any(file.has_parts or _has_own_column(own, file.schema) for own, file in tables):
         return True
-    sampled = [(own, file) for own, file in tables[:: len(tables) // SAMPLED_FILES + 1] if _kinds(own, file.schema)]
+    unknown = [(own, file) for own, file in tables if file.has_parts is None and _kinds(own, file.schema)]
+    sampled = unknown[:: len(unknown) // SAMPLED_FILES + 1]
     return any(_in_rows(own, file.schema, rows_at(file, 0)) for own, file in sampled)
 
 

@@ -136,8 +136,8 @@ class StepGraph:
         self, expression: Expression, own: str | None, setting: str, is_check: bool = False
     ) -> dict[str, Reference]:
         """Also notes the columns that it names."""
-        found = {}
-        for name, *keys in sorted(expression.paths):
+        found, of_part = {}, [path for path in expression.paths if self._is_of_part(path[:2])]
+        for name, *keys in sorted(expression.paths.difference(of_part, [(PART,)] if of_part else [])):
             column = "generated" if name == "generated_text" else name
             if name == MEDIA:
                 self.measures_media = True
@@ -147,7 +147,7 @@ class StepGraph:
                 found[name] = self._known(Reference(own, column, keys))._replace(keys=())
             elif reference := self._reference([name, *keys], None if is_check else own):
                 found[name] = reference._replace(keys=())
-            elif not self._is_of_part([name, *keys[:1]]):
+            else:
                 self.named.setdefault(name, setting)
                 self.column_paths.add((name, *keys))
         return found

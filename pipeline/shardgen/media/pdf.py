@@ -48,7 +48,7 @@ class Pdf:
 
     def _call(self, *call: Any) -> Any:
         for is_second in (False, True):  # a process can be killed for another's fault
-            process = _take_process()
+            process = _Process() if is_second else _take_process()
             try:
                 outcome, value = process.ask((self._digest, self._bytes, MAX_PAGE_S, *call), self._stream)
             except BaseException as error:

@@ -17,6 +17,7 @@ from shardgen.inputs.readers.base import (
 )
 from shardgen.inputs.sources import locations_of
 from shardgen.media.modalities import MODALITIES
+from shardgen.outputs.answers import PARTS
 from shardgen.outputs.joined import JoinedFile, is_ignored
 from shardgen.outputs.joined_media import MEDIA_TYPE
 from shardgen.outputs.results import SavedFile
@@ -66,7 +67,7 @@ def join(
         if wanted and (ignored := [name for name in sources[kind] if name in shown and name in wanted.ignored]):
             raise BadJobError(f"{ignored[0]} is the earlier job's media; to leave it out, give --ignore-column {kind}")
     rows = sum(saved.metadata.counts.get(status, 0) for status in set(statuses))
-    dialect = {"media": list(dict.fromkeys(shown))}
+    dialect = {"media": list(dict.fromkeys(shown)), "has_parts": PARTS in answers}
     layout = Layout(rows, pa.schema(fields), SIGNATURE_PREFIX + stored.signature, dialect, is_table=False)
     return JoinedFile(
         *(source, *saved.file, layout, None),

@@ -46,7 +46,8 @@ class ChatTemplate:
         for text in map(rendered, (False, True)):
             if all(token and text.count(token) == count for token, count in counts.items()):
                 return text
-        problem = f"the model's chat template has no place for the row's {sum(counts.values())} pieces of media"
+        media = (f"{n} {one.plural}" for kind, one in MODEL_MODALITIES.items() if (n := len(conversation.media(kind))))
+        problem = f"the model's chat template has no place for the row's {' and '.join(media)}"
         raise InvalidRowError("media_unsupported", problem)
 
     def _works(self, role: str, as_parts: bool) -> bool:

@@ -82,7 +82,7 @@ def _joined(parts: Sequence[Part], ask: str) -> Answer:
     worst = min(range(len(parts)), key=lambda index: WORST_FIRST.index(verdicts[index].status))
     status, cause, error = verdicts[worst]
     if status not in DONE:
-        others = sum(verdict.status not in DONE for verdict in verdicts) - 1
+        others = sum(verdict.status == status for verdict in verdicts) - 1
         error = f"{parts[worst].name}{f' (and {others:,} more)' if others else ''}: {error or status}"
     texts = [sample.text for sample in firsts if sample.text is not None]
     logprobs = [sample.logprob for sample in firsts if sample.logprob is not None]

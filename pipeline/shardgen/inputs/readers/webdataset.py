@@ -30,7 +30,7 @@ from shardgen.inputs.readers.jsonl import array_of
 from shardgen.inputs.readers.samples import media_of, merged_names
 from shardgen.inputs.readers.tar import MAX_SAMPLE_BYTES, DamagedTarError, TarSample, UnsortedTarError, read_samples
 from shardgen.inputs.sidecars import MAX_SIDECAR_BYTES, TEXT_EXTENSIONS, sidecar_columns, too_large
-from shardgen.media.modalities import media_kind
+from shardgen.media.modalities import is_tiff, media_kind
 from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
@@ -56,11 +56,13 @@ def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
         options.shared["tar"] = head
     head = head or Head(pa.schema({KEY: pa.string()}), max(1, entry.size), [], [])
     remark = f"has members that are neither used nor carried: {', '.join(head.unused_fields)}"
+    has_parts = any(name in head.schema.names for name in (AUDIOS, DOCUMENTS))
+    has_parts |= any(is_tiff(f"a.{field}") for field in head.media_fields)
     return Layout(
         max(1, round(entry.size / head.bytes_a_row)),
         head.schema,
         f"tar:{entry.size}",
-        {"scan": options, "media": head.media_fields, "unused": head.unused_fields},
+        {"scan": options, "media": head.media_fields, "unused": head.unused_fields, "has_parts": has_parts},
         [remark] if is_first and head.unused_fields else [],
         is_counted=False,
         schema_may_grow=True,
