@@ -114,7 +114,7 @@ def pages(pages: int, files: tuple[Path, ...]) -> None:
         parts = preparer.visuals.split(SplitRequest(0, MediaRef("document", data)), RowMedia()).parts
         for page in parts.values():
             turn = Turn("user", [page, "Read this."])
-            preparer.prepare(GenerationRequest("", Conversation([turn]), RequestParams(max_new_tokens=1)))
+            preparer.prepare(GenerationRequest("", Conversation([turn]), RequestParams(required_tokens=1)))
         return len(parts) / (time.perf_counter() - started)
 
     documents = {"typeset": typeset(pages), "scanned": scanned(pages)} | {

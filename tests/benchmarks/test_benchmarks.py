@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from support import tiny
+from support.programs import needs
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +125,14 @@ def test_the_step_benchmark_answers_the_same_rows_in_both_jobs(smolvlm_folder):
 def test_the_estimate_is_checked_against_each_published_figure():
     lines = list(map(json.loads, run("estimate.py").splitlines()))
     assert [line["slowdown"] > 1 for line in lines if "published" in line] == [True] * 5
+
+
+@needs("ffmpeg")
+def test_the_part_benchmarks_compare_like_with_like():
+    from parts import word_error_rate
+
+    assert word_error_rate("<text>A cat, sat on mat too</text>", "a cat sat on the mat") == round(2 / 6, 4)
+    pdf, pictures = json.loads(run("parts.py", "job", "--pages=2", "--runs=1"))["prompt_tokens"]
+    found = json.loads(run("parts.py", "cuts", "--repeats=1"))
+    assert pdf == pictures and found["joins"] == found["found"] == found["right"] == 4
+    assert list(json.loads(run("parts.py", "pages", "--pages=1"))["pages_per_second"]) == ["typeset", "scanned"]

@@ -78,3 +78,15 @@ def test_python_callers_get_a_child_process_after_a_run_has_died(job, photos, tm
     monkeypatch.syspath_prepend(faults.environment(tmp_path, "decoder segfault")["PYTHONPATH"])
     outcome = job(model=smolvlm_folder, prompt="look", output=tmp_path / "run", isolate=None)
     assert_only_it_failed(outcome, photos[1], "SIGSEGV")
+
+
+def test_a_page_that_crashes_its_decoder_costs_only_itself(job, tmp_path, smolvlm_folder):
+    sizes = [faults.POISON_SIZE if page == POISONED else (40, 40) for page in range(7)]
+    first, *others = (picture(*pair) for pair in enumerate(sizes))
+    write_shard(tmp_path / "in/a.parquet", document=[encoded(first, "TIFF", save_all=True, append_images=others)])
+    flags = ["--input", tmp_path / "in", "--model", smolvlm_folder, "--prompt", "look", "--max-new-tokens", 6]
+    outcome = run_command(tmp_path / "run", *flags, "--max-failed", 1, env=faults.environment(tmp_path, "page segfault"))
+    (parts,), expected = outcome.column("parts"), job(model=smolvlm_folder, prompt="look")
+    assert parts.pop(POISONED)["cause"] == "crash"
+    assert parts == [part for part in expected.column("parts")[0] if part["index"] != POISONED]
+    assert job(model=smolvlm_folder, prompt="look", output=outcome.output, retry_failed=True).table == expected.table

@@ -80,6 +80,11 @@ def install(fault):
             return globals()[name]() if image.size == POISON_SIZE else image
 
         Image.open = open_image
+    elif place == "page":
+        from PIL.TiffImagePlugin import TiffImageFile
+
+        real_load = TiffImageFile.load
+        TiffImageFile.load = lambda image: globals()[name]() if image.size == POISON_SIZE else real_load(image)
     else:
         import torch
 

@@ -14,8 +14,12 @@ def sections(page):
     return dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", (DOCS / page).read_text(), re.M | re.S))
 
 
+def script_of(page, title):
+    return "".join(re.findall(r"```sh\n(.*?)```", sections(page)[title], re.S))
+
+
 def run_recipe(page, title, folder):
     """Returns what its commands printed."""
-    script = "".join(re.findall(r"```sh\n(.*?)```", sections(page)[title], re.S))
+    script = script_of(page, title)
     environment = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
     return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)

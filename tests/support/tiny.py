@@ -268,7 +268,7 @@ def gemma4(size="E4B", hears=False, **changes):
     return model, processor
 
 
-def qwen3_asr():
+def qwen3_asr(**changes):
     """Like the real one's, its template has the system text and the sound, and no place for the user's text."""
     named = {"audio_token": "<|audio_pad|>", "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>"}
     tokenizer = byte_tokenizer(
@@ -284,7 +284,7 @@ def qwen3_asr():
     audio = {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "d_model": 32, "output_dim": 64}
     config = transformers.Qwen3ASRConfig(
         audio_config=audio | {"downsample_hidden_size": 8, "n_window_infer": 200, "initializer_range": 0.2},
-        text_config=TEXT_SIZES | {"model_type": "qwen3", "vocab_size": len(tokenizer), "head_dim": 16},
+        text_config=TEXT_SIZES | {"model_type": "qwen3", "vocab_size": len(tokenizer), "head_dim": 16} | changes,
         audio_token_id=tokenizer.convert_tokens_to_ids("<|audio_pad|>"),
         **dict.fromkeys(("eos_token_id", "pad_token_id"), 258),
         initializer_range=0.2,
