@@ -111,7 +111,7 @@ def pages(pages: int, files: tuple[Path, ...]) -> None:
 
     def speed(data: bytes) -> float:
         started = time.perf_counter()
-        parts = preparer.visuals.split(SplitRequest(0, MediaRef("document", data)), RowMedia()).parts
+        parts = preparer.visuals.access.split(SplitRequest(0, MediaRef("document", data)), RowMedia()).parts
         for page in parts.values():
             turn = Turn("user", [page, "Read this."])
             preparer.prepare(GenerationRequest("", Conversation([turn]), RequestParams(required_tokens=1)))

@@ -78,3 +78,14 @@ def timed_command(
             cause = (events and events[-1].get("error")) or errors.read()[-2000:]
             raise click.ClickException(f"{' '.join(command[:4])} exited {code}: {cause}")
     return TimedRun(events[-1], time.perf_counter() - started, peak, events)
+
+
+def measured(arguments: list[str], code: int = 0) -> dict[str, float]:
+    """Any command of shardgen. The memory is the system's own record of the largest of its processes."""
+    peak = "import os, sys; _, s, u = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); print(s >> 8, u[2])"
+    started, command = time.perf_counter(), [sys.executable, "-c", peak, sys.executable, "-m", "shardgen", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    found, kilobytes = map(int, done.stdout.split()[-2:])
+    if found != code:
+        raise click.ClickException(f"{arguments[0]} exited {found}: {done.stderr[-2000:] or done.stdout[-2000:]}")
+    return {"seconds": round(time.perf_counter() - started, 2), "peak_mb": kilobytes * 1024 // 10**6}

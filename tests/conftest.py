@@ -9,6 +9,7 @@ from shardgen import JobSpec, run_job
 from shardgen.kernels.device import Download
 from shardgen.llm import prefetch
 from support import seaweed, tiny
+from support.chat_server import ChatServer
 from support.jobs import Events, Outcome, violations
 from support.web import WebServer
 
@@ -79,6 +80,18 @@ def job(tmp_path, llama_folder):
         return Outcome(code, events, values["output"])
 
     return run
+
+
+@pytest.fixture
+def server():
+    with ChatServer() as server:
+        yield server
+
+
+@pytest.fixture
+def ask(job, server):
+    """Runs a job through a server that answers each prompt with itself."""
+    return lambda **settings: job(**{"endpoint": server.url, "model": "any/name", "device": "auto"} | settings)
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ Cause = Literal[
     "needs_answer",
     "blank",
     "no_pages",
+    "refused",
 ]
 MAX_GROUPS = 100
 

@@ -4,8 +4,10 @@ import difflib
 import errno
 import io
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from enum import IntEnum
 from typing import TextIO
 
@@ -125,6 +127,17 @@ def http_status(error: BaseException) -> int:
 def is_transient_status(status: int) -> bool:
     """Whether the same HTTP request may succeed later. Stores, hubs and media hosts all follow this rule."""
     return status >= 500 or status in (408, 429)
+
+
+def told_to_wait(headers: Mapping[str, str]) -> float:
+    """The seconds that a reply asks for: in Retry-After, as a number or a date, or in a RateLimit that is used up."""
+    if found := re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("RateLimit", "")):
+        return float(found[1]) + 1  # it is rounded down
+    with suppress(ValueError):
+        return max(0, float(headers.get("Retry-After", "")))
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(headers.get("Retry-After", "")).timestamp() - time.time())
+    return 0
 
 
 def transient_download_fault(error: BaseException) -> BaseException | None:

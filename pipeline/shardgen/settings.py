@@ -1,18 +1,20 @@
 """The settings of a job and of a `Generator`, beside the generation settings in `types/params.py`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from shardgen.errors import BadJobError, suggestion
-from shardgen.types.fields import MAIN, Settings, explain, setting, validate
+from shardgen.types.fields import MAIN, Settings, explain, flag, setting, validate
 from shardgen.types.media import MAX_FRAMES
 from shardgen.types.params import CHECKS, FORM, MAX_TOKENS, PROMPT, SAMPLING, GenerationParams
 from shardgen.values import (
     Asks,
     Device,
     Encoding,
+    Endpoint,
     Extension,
     HeaderValue,
     Host,
@@ -30,12 +32,11 @@ from shardgen.values import (
 
 # A `generation_end` event lists a count for each row, and has to stay under 16 KiB.
 MAX_BATCH_SIZE = 2048
-# Fewer than in a table's shards, so that a folder can be shared out.
-MEDIA_SHARD_ROWS = 2000
 # Sections of `--help`.
 INPUT, COLUMNS, DOWNLOADS, MODEL, MEDIA, SPEED = "Input and results", "Columns", "Downloads", "Model", "Media", "Speed"
 PADDING, SAVING, WORKERS = "Shape padding, for the padded engine", "Saving and resuming", "Many workers"
 PARTS, FAILURES, MONITORING = "Documents, scenes and sound", "Failures", "Monitoring"
+SERVER = "A server in place of the model"
 GROUPS = (
     MAIN,
     INPUT,
@@ -46,6 +47,7 @@ GROUPS = (
     FORM,
     CHECKS,
     MODEL,
+    SERVER,
     MEDIA,
     PARTS,
     SPEED,
@@ -54,6 +56,12 @@ GROUPS = (
     WORKERS,
     FAILURES,
     MONITORING,
+)
+KEY_VARIABLE = "SHARDGEN_API_KEY"
+# What a server cannot be told. Some take more keys, but others ignore those without a word.
+NOT_IN_PROTOCOL = (
+    *("top_k", "min_p", "repetition_penalty", "stop_loops", "choice", "thinking", "template_option", "answer_prefix"),
+    *("token_ids", "processor_option"),
 )
 # By each limit, the processor options that set the size in its place.
 _FOR_BOTH = ("size", "do_resize", "crop_size", "min_pixels", "max_pixels", "max_image_size", "max_soft_tokens")
@@ -376,8 +384,15 @@ class JobSpec(SingleSettings, TableSettings):
         None, INPUT, "Encoding of text files, such as cp1250. Default: detected.", "answers", metavar="NAME"
     )
 
-    shard_rows: Annotated[int, Range(int, 1)] = setting(
-        50_000, SAVING, f"Rows in a shard of new input. Default: 50,000, and {MEDIA_SHARD_ROWS:,} for media files."
+    endpoint: Endpoint | None = setting(
+        None, SERVER, f"An OpenAI-compatible server that has --model. Put any key in {KEY_VARIABLE}.", metavar="URL"
+    )
+    endpoint_concurrency: Annotated[int, Range(int, 1, 16384)] = setting(
+        512, SERVER, "The most requests that a worker has open. It sends fewer if the server is overloaded."
+    )
+
+    shard_rows: Annotated[int | None, Range(int, 1)] = setting(
+        None, SAVING, "Rows in a shard of new input. Default: from the input's size, so that workers finish together."
     )
     start_shard: Annotated[int, Range(int, 0)] = setting(0, SAVING, "Leave out the shards numbered below this.")
     checkpoint_seconds: Annotated[float, Range(float, 0, 86400)] = setting(30, SAVING, "Save finished rows this often.")
@@ -392,10 +407,13 @@ class JobSpec(SingleSettings, TableSettings):
         False, SAVING, "Keep the results of input files that are gone, though others have appeared."
     )
     stall_seconds: Annotated[float, Range(float, 1)] = setting(
-        600, FAILURES, "Restart the worker if decoding one row, or one operation of the model, takes this long."
+        600,
+        FAILURES,
+        "Restart the worker if decoding one row, or one operation of the model, takes this long. "
+        "A request to a server is sent again.",
     )
     store_retry_seconds: Annotated[float, Range(float, 0, 86400)] = setting(
-        120, FAILURES, "Retry a failing store, mount or hub for this long, and then exit 1."
+        120, FAILURES, "Retry a failing store, mount, hub or server for this long, and then exit 1."
     )
 
     workers: WorkerCount = setting(
@@ -427,6 +445,39 @@ class JobSpec(SingleSettings, TableSettings):
         "", MONITORING, "Text put before each JSON event."
     )
 
+    @property
+    def has_pool(self) -> bool:
+        return bool(self.ray) or self.workers not in (None, 1)
+
+    @model_validator(mode="after")
+    def _check_endpoint(self) -> Self:
+        def changed(names: Iterable[str], *owners: Settings) -> list[str]:
+            pairs = ((name, owner) for name in names for owner in owners if name in type(owner).model_fields)
+            return [name for name, owner in pairs if getattr(owner, name) != JobSpec.model_fields[name].default]
+
+        if not self.endpoint and changed(["endpoint_concurrency"], self):
+            raise ValueError("endpoint_concurrency needs an endpoint (--endpoint)")
+        own_model = [name for group in (MODEL, SPEED, PADDING) for name in self.in_group(group)]
+        for unfit, reason in (
+            (changed(NOT_IN_PROTOCOL, self, *self.params_by_ask.values()), "OpenAI's protocol cannot express that"),
+            (changed(own_model, self), "the server runs the model, so set that there"),
+        ):
+            if self.endpoint and unfit:
+                names = ", ".join(f"{name} ({flag(name)})" for name in dict.fromkeys(unfit))
+                raise ValueError(f"{names} cannot be used with --endpoint: {reason}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if re.match("hf:(?!//buckets/)", self.output):
+            raise ValueError(
+                "output (--output) cannot be a repository of the hub, where each checkpoint would be a commit. Use a "
+                "disk or S3, and then publish with `shardgen export OUTPUT --format parquet -o hf:OWNER/NAME`"
+            )
+        if self.output.startswith("hf:") and (self.has_pool or self.worker_count > 1):
+            raise ValueError("a bucket of the hub cannot settle a race, so several workers need a disk or S3 as output")
+        return self
+
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         if self.worker_count > 1 and self.worker_index is None:
@@ -436,7 +487,7 @@ class JobSpec(SingleSettings, TableSettings):
                 f"worker_index (--worker-index, JOB_COMPLETION_INDEX) must be from 0 to {self.worker_count - 1}, not "
                 f"{self.worker_index}; set --worker-count to the number of workers"
             )
-        if self.ray or self.workers not in (None, 1):
+        if self.has_pool:
             if ":" in self.device:
                 raise ValueError(f"each of several workers gets a GPU of its own, so device cannot be {self.device}")
             if self.output.startswith("memory:"):

@@ -6,9 +6,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
 
@@ -183,6 +185,16 @@ def _split(value: Any) -> Any:
         raise ValueError(f"must be scenes, or seconds from 0.1 to 86400, not {value!r:.60}") from None
 
 
+def _endpoint(text: str) -> str:
+    """The address is never repeated in an error, as it may hold a password."""
+    if re.match(r"\s*\w+://[^/?#]*@", text):
+        raise ValueError("must hold no login; put the key in SHARDGEN_API_KEY")
+    with suppress(ValueError):
+        if (url := urlsplit(text.strip())).scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url._replace(path=re.sub("(/chat)?(/completions)?/*$", "", url.path), fragment="").geturl()
+    raise ValueError("must be a URL such as http://localhost:8000/v1")
+
+
 def _worker_number(value: Any) -> Any:
     try:
         return value if value == "auto" else Range(int, 1, 4096).check(value)
@@ -257,3 +269,4 @@ ChoiceTexts = Annotated[tuple[Annotated[Text, AfterValidator(_short_text)], ...]
 WorkerCount = Annotated[int | Literal["auto"] | None, BeforeValidator(_worker_number)]
 Pages = Annotated[str | None, BeforeValidator(_pages)]
 Splitting = Annotated[float | Literal["scenes"] | None, BeforeValidator(_split)]
+Endpoint = Annotated[Text, AfterValidator(_endpoint)]

@@ -5,11 +5,8 @@ import os
 import re
 import shlex
 import signal
-from importlib.resources import files
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from support import faults, tiny
 from support.documents import pdf
@@ -44,7 +41,14 @@ def follow(tmp_path, monkeypatch):
 
 def test_turn_pdfs_into_text(follow, tmp_path):
     lines = ["The ferry leaves at nine.", "It calls at three islands."]
-    put(tmp_path / "pdfs", {"report.pdf": pdf(*(lambda page, line=line: page.drawString(40, 60, line) for line in lines), size=(400, 100))})
+    put(
+        tmp_path / "pdfs",
+        {
+            "report.pdf": pdf(
+                *(lambda page, line=line: page.drawString(40, 60, line) for line in lines), size=(400, 100)
+            )
+        },
+    )
     follow("Turn PDFs into text")
     assert [line for line in (tmp_path / "pdfs/report.md").read_text().splitlines() if line] == lines
 

@@ -85,7 +85,9 @@ def test_a_page_that_crashes_its_decoder_costs_only_itself(job, tmp_path, smolvl
     first, *others = (picture(*pair) for pair in enumerate(sizes))
     write_shard(tmp_path / "in/a.parquet", document=[encoded(first, "TIFF", save_all=True, append_images=others)])
     flags = ["--input", tmp_path / "in", "--model", smolvlm_folder, "--prompt", "look", "--max-new-tokens", 6]
-    outcome = run_command(tmp_path / "run", *flags, "--max-failed", 1, env=faults.environment(tmp_path, "page segfault"))
+    outcome = run_command(
+        tmp_path / "run", *flags, "--max-failed", 1, env=faults.environment(tmp_path, "page segfault")
+    )
     (parts,), expected = outcome.column("parts"), job(model=smolvlm_folder, prompt="look")
     assert parts.pop(POISONED)["cause"] == "crash"
     assert parts == [part for part in expected.column("parts")[0] if part["index"] != POISONED]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from support import tiny
-from support.jobs import put, shardgen, write_shard
 from support.documents import pdf
+from support.jobs import put, shardgen, write_shard
 from support.media import clip, encoded, picture, tones, wav
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -47,7 +47,8 @@ def test_olmocr_gets_the_text_first_and_is_asked_again_without_its_front_matter(
     model, processor = tiny.qwen_vl("qwen2_5_vl", max_position_embeddings=8192)
     model.generation_config.eos_token_id = list(range(256))
     processor.image_processor.size = type(processor.image_processor.size)(shortest_edge=4096, longest_edge=2**24)
-    fields = f"primary_language: en\nis_rotation_valid: {is_upright}\nrotation_correction: 0\nis_table: False\nis_diagram: False"
+    fields = f"primary_language: en\nis_rotation_valid: {is_upright}\nrotation_correction: 0"
+    fields += "\nis_table: False\nis_diagram: False"
     prefix = "Text" if is_upright is None else f"---\n{fields}\n---\nText"
     here = {"model": tiny.save(tmp_path / "model", model, processor), "require_fast_kernels": False, "attempts": 2}
     text = (file := JOBS / "olmocr2-pdfs.toml").read_text()

@@ -40,9 +40,9 @@ def test_format_1_still_knows_another_job(job, old):
 
 
 def test_a_newer_format_is_refused(job, old):
-    (old["output"] / "_shardgen/manifest/00000001.json").write_text(json.dumps({"format": 2}))
+    (old["output"] / "_shardgen/manifest/00000001.json").write_text(json.dumps({"format": 3}))
     outcome = job(**old)
-    assert outcome.code == 2 and "has format 2" in outcome.end["error"] and "upgrade" in outcome.end["error"]
+    assert outcome.code == 2 and "has format 3" in outcome.end["error"] and "upgrade" in outcome.end["error"]
 
 
 RELEASE = Path(__file__).with_name("ecff41c")

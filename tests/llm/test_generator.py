@@ -122,9 +122,9 @@ def prefetcher_of(submissions, prepare, rows=256, size=10**9, decode_bytes=10**9
                 prefetcher.submit(submission)
             prefetcher.flush()
 
-    preparation = SimpleNamespace(stores=Stores(), links=lambda requests: [])
+    access = SimpleNamespace(stores=Stores(), links=lambda requests: [])
     prefetcher, feeder = (
-        Prefetcher(preparation, prepare, WindowSize(rows, size, decode_bytes), InFlightRows()),
+        Prefetcher(access, prepare, WindowSize(rows, size, decode_bytes), InFlightRows()),
         threading.Thread(target=feed),
     )
     with closing(prefetcher):

@@ -12,9 +12,9 @@ from shardgen.errors import JobError
 from shardgen.fetch.links import Body, Link
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
-from shardgen.media.opening import RowMedia
+from shardgen.media.opening import NOTHING_READY, RowMedia
 from shardgen.models.loading import LoadedModel
-from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
+from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.programs.precedence import resolve
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores

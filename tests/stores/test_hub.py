@@ -21,29 +21,6 @@ from support.jobs import prompts, write_shard
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        for owner, name, value in [
-            (constants, "ENDPOINT", server.url),
-            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"),
-            (constants, "HF_HUB_CACHE", str(tmp_path / "cache")),
-            (constants, "HF_HUB_OFFLINE", False),
-            (hf_api.api, "endpoint", server.url),
-            (datasets.config, "HF_ENDPOINT", server.url),
-            (datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets"),
-            (datasets.config, "USE_PARQUET_EXPORT", False),  # that asks another host
-            (location, "FIRST_PAUSE_S", 0.01),
-            (location, "LONGEST_PAUSE_S", 0.05),
-            *(
-                (module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-                for module in (_http, file_download)
-            ),
-        ]:
-            monkeypatch.setattr(owner, name, value)
-        yield server
-
-
-@pytest.fixture
 def published(hub, tmp_path):
     """A model in shards, whose generation config alone names one of its end tokens."""
     model, tokenizer = tiny.text_model()

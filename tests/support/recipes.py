@@ -19,7 +19,10 @@ def script_of(page, title):
 
 
 def run_recipe(page, title, folder):
+    return run_script(script_of(page, title), folder)
+
+
+def run_script(script, folder):
     """Returns what its commands printed."""
-    script = script_of(page, title)
     environment = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
     return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=environment, text=True)

@@ -88,7 +88,7 @@ class Generator:
             check_drafter(valid, loaded, stores)
         self._settings = valid
         self._llm = LLM(loaded, valid, Precedence(valid).expected, _log, RuntimeHooks(stores))
-        warn_of_settings(valid, self._llm.preparation.preparer, self.engine, _log)
+        warn_of_settings(valid, bool(self._llm.preparation.preparer.template), self.engine, _log)
         self._lock = threading.Lock()
 
     @property
@@ -158,7 +158,7 @@ class Generator:
 
     def _answer(self, rows: Iterable[Row | Pause], call: GeneratorSettings) -> abc.Generator[Finished, None, None]:
         if call != self._settings:
-            warn_of_settings(call, self._llm.preparation.preparer, self.engine, _log)
+            warn_of_settings(call, bool(self._llm.preparation.preparer.template), self.engine, _log)
         with self._lock:
             program = self._program(call)
             yield from drive(self._llm.open(), program, _with_distinct_ids(rows))

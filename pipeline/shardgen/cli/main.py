@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -174,7 +175,7 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
     help="jsonl, csv, openai, txt, clips, webdataset or parquet. Default: by the file's name, else jsonl.",
 )
 @click.option(
-    "-o", "--to", metavar="PATH", help="A file, or a folder for clips, tars and Parquet. Default: standard output."
+    "-o", "--to", metavar="PATH", help="A file, a folder, or for Parquet also hf:OWNER/NAME. Default: standard output."
 )
 @click.option(
     "--status",
@@ -191,6 +192,7 @@ def status(output: str, as_json: bool, all_shards: bool) -> None:
 @click.option("--remove", metavar="REGEX", multiple=True, help="Cut this from the answers first. Repeatable.")
 @click.option("--keep-lines", is_flag=True, help="Keep a sidecar's line breaks. Most trainers read only one line.")
 @click.option("--each-part", is_flag=True, help="Write a line or a file for each page or stretch.")
+@click.option("--public", is_flag=True, help="Make a dataset on the hub public. Default: private.")
 @click.option("--partial", is_flag=True, help="Export a job that is not finished.")
 def export(output: str, form: str | None, to: str | None, partial: bool, **flags: Any) -> None:
     """Write the results as JSONL, CSV, sidecars, clips or a dataset.
@@ -206,8 +208,9 @@ def export(output: str, form: str | None, to: str | None, partial: bool, **flags
     from shardgen.tools.export.formats import export_results
 
     with _reporting_errors(), _stopping_cleanly():
-        stores = Stores()
-        options = ExportOptions(stores.at(to) if to and to != "-" else None, **flags)
+        stores = Stores(emit=_say_retry)
+        hub = to if to and re.match("hf:(?!//buckets/)", to) else None
+        options = ExportOptions(stores.at(to) if to and to != "-" and not hub else None, hub=hub, **flags)
         _say(export_results(OutputFolder(stores.at(output)), form, options, partial), err=True)
 
 
@@ -258,6 +261,10 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _say_retry(event: str, level: str = "info", **fields: Any) -> None:
+    _say([f"{fields['error']}; trying again in {fields['pause_s']:g} s"], err=True)
 
 
 def _say(lines: Iterable[str], err: bool = False) -> None:

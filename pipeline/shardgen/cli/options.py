@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from shardgen.errors import BadJobError, suggestion
-from shardgen.settings import GROUPS, JobSpec
+from shardgen.settings import GROUPS, KEY_VARIABLE, JobSpec
 from shardgen.types.fields import MAIN, Settings, flag
 from shardgen.values import Range, parse_asks, parse_options
 
@@ -136,6 +136,8 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, Any]:
         name = variable.removeprefix(VARIABLE_PREFIX).lower()
         # Kubernetes sets the last kind for every Service whose name starts with "shardgen".
         if not variable.startswith(VARIABLE_PREFIX) or not text or re.search(r"(^|_)(service|port)(_|$)", name):
+            continue
+        if variable == KEY_VARIABLE:  # it is no setting, so that it cannot reach a log or another process's command
             continue
         if name in JobSpec.model_fields:
             values[name] = text

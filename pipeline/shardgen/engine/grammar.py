@@ -4,17 +4,18 @@ import json
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jsonschema
 import llguidance
-import llguidance.hf
 import referencing
 from llguidance import LLMatcher
 
 from shardgen.errors import one_line
-from shardgen.models.loading import LoadedModel
 from shardgen.types.json_schemas import closed, unwrapped
+
+if TYPE_CHECKING:
+    from shardgen.models.loading import LoadedModel
 
 # One fixed layout: free white space lets a model pad its answer for ever.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,11 +28,15 @@ FREE_CHECKS, CHECKS_A_CHARACTER = 50_000, 20
 @lru_cache(maxsize=1)
 def _vocabulary(tokenizer: Any, size: int, ends: tuple[int, ...]) -> llguidance.LLTokenizer:
     """It takes a second, and each request may have a schema of its own."""
+    import llguidance.hf
+
     return llguidance.hf.from_tokenizer(tokenizer, size, list(ends))
 
 
-class Grammar:
-    def __init__(self, kind: str, value: str, loaded: LoadedModel) -> None:
+class Constraint:
+    """What an answer must follow. It needs no model, so it also checks a server's answers."""
+
+    def __init__(self, kind: str, value: str) -> None:
         """`value` is JSON: a schema for the kind `json`, a list for `choice`, and a pattern for `regex`.
 
         Raises ValueError if it cannot be enforced.
@@ -45,11 +50,6 @@ class Grammar:
                 self._grammar = LLMatcher.grammar_from_lark("start: " + " | ".join(map(_literal, json.loads(value))))
             else:
                 self._grammar = LLMatcher.grammar_from_regex(json.loads(value))
-            size = max(loaded.vocabulary_size, len(loaded.tokenizer))
-            ends = sorted(token for token in loaded.end_tokens if 0 <= token < size)
-            self.matcher = LLMatcher(_vocabulary(loaded.tokenizer, size, tuple(ends)), self._grammar, log_level=0)
-            if self.matcher.is_error():  # also for a reference to another document, which is never fetched
-                raise ValueError(self.matcher.get_error())
         except (jsonschema.SchemaError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(one_line(getattr(error, "message", str(error)))) from error
 
@@ -82,6 +82,21 @@ class Grammar:
         # An empty registry, so that no reference is fetched.
         self._validator = jsonschema.validators.extend(kind, checks)(schema, registry=referencing.Registry())
         return LLMatcher.grammar_from_json_schema(schema, defaults=LAYOUT | LENIENT)
+
+
+class Grammar(Constraint):
+    """The same, with a matcher over a model's tokens."""
+
+    def __init__(self, kind: str, value: str, loaded: "LoadedModel") -> None:
+        super().__init__(kind, value)
+        size = max(loaded.vocabulary_size, len(loaded.tokenizer))
+        ends = sorted(token for token in loaded.end_tokens if 0 <= token < size)
+        try:
+            self.matcher = LLMatcher(_vocabulary(loaded.tokenizer, size, tuple(ends)), self._grammar, log_level=0)
+            if self.matcher.is_error():  # also for a reference to another document, which is never fetched
+                raise ValueError(self.matcher.get_error())
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(one_line(str(error))) from error
 
 
 def _without_dialects(value: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ from shardgen.settings import JobSpec
 
 
 def local_launchers(spec: JobSpec) -> list[WorkerLauncher]:
-    gpus = [] if spec.device == "cpu" else visible_gpus()
+    gpus = [] if spec.device == "cpu" or spec.endpoint else visible_gpus()
     count = spec.workers if isinstance(spec.workers, int) else len(gpus) or 1
     if spec.device == "cuda" and not gpus:
         raise UnfitMachineError("device cuda was asked for, but torch sees no CUDA device")

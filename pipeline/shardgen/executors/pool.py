@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardgen.errors import ExitCode, JobError, Stopped
+from shardgen.job.announce import warn_of_idle_workers
 from shardgen.job.cancellation import POLL_S, Cancellation
 from shardgen.job.context import RunContext
 from shardgen.job.messages import (
@@ -21,6 +22,7 @@ from shardgen.job.messages import (
     RowsCheckpointed,
     ShardPublished,
 )
+from shardgen.job.shares import assign
 from shardgen.job.stats import SUMMED
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import JobRecord
@@ -78,8 +80,14 @@ class Pool:
         work.save_cache()  # so that the workers need not verify the inputs again
         self._passes, self._rows_left = self._passes + 1, {task.shard.number: task.rows_left for task in work.tasks}
         self._counts = {number: Counter(counts) for number, counts in work.counts.items()}
-        # Reserve a shard for each worker, which might otherwise load its model for nothing in a small job.
-        self._owners = dict(zip(self._rows_left, range(len(self._launchers)), strict=False))
+        left = [task.shard._replace(start=0, stop=task.rows_left) for task in work.tasks]
+        self._shares = assign(left, (), len(self._launchers)) if left else {}
+        # Each keeps its first shard, as it might otherwise load its model for nothing in a small job.
+        self._owners = {
+            shard: rank for rank, shard in {rank: n for n, rank in sorted(self._shares.items())[::-1]}.items()
+        }
+        if 0 < len(left) < len(self._launchers) and self._passes == 1 and not self._run.spec.limit:
+            warn_of_idle_workers(len(left), len(self._launchers), self._run.emit)
         self._published: set[int] = set()
         ranks = sorted(self._owners.values())
         while ranks:
@@ -149,9 +157,10 @@ class Pool:
             if not restarting:
                 return
 
-    def _claim(self, rank: int, shard: int) -> bool:
+    def _claim(self, rank: int, shard: int, is_idle: bool) -> bool:
         with self._lock:
-            return shard not in self._published and self._owners.setdefault(shard, rank) == rank
+            is_allowed = is_idle or self._owners.get(shard, self._shares.get(shard)) == rank
+            return is_allowed and shard not in self._published and self._owners.setdefault(shard, rank) == rank
 
     def _receive(self, message: Message) -> None:
         stats = self._run.stats

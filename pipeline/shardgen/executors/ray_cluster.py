@@ -74,7 +74,7 @@ class RayCluster:
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise JobError(f"cannot connect to Ray at {spec.ray}: {describe(error)}") from error
             self._ray = ray
-        gpus = 0 if spec.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+        gpus = 0 if spec.device == "cpu" or spec.endpoint else int(ray.cluster_resources().get("GPU", 0))
         nodes = sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes()) or 1
         # Where GPUs are required, a given number of actors may wait for nodes that are still joining.
         on_gpus = bool(gpus) or spec.device == "cuda"
@@ -113,8 +113,8 @@ def _work_in_actor(kind: Any, spec: JobSpec, run: RunContext) -> ExitStatus:
                 match message:
                     case ExitStatus():
                         return message
-                    case ClaimRequest(shard):
-                        grants.append(run.claim(shard))
+                    case ClaimRequest(shard, is_idle):
+                        grants.append(run.claim(shard, is_idle))
                     case LogEvent(event, level, fields):
                         run.emit(event, level, **fields)
                     case Totals(values):

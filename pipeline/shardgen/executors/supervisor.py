@@ -161,8 +161,8 @@ class Child:
         match message := MESSAGE_TYPES[kind](*values):
             case LogEvent(event, level, fields):
                 self._run.emit(event, level, **fields)
-            case ClaimRequest(shard):
-                self._send(self._run.claim(shard))
+            case ClaimRequest(shard, is_idle):
+                self._send(self._run.claim(shard, is_idle))
             case ShardStarted(shard, tag):
                 self._run.crash_tags[shard] = tag
             case ExitStatus(code, text, totals):

@@ -6,8 +6,6 @@ import math
 import random
 import socket
 import time
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,7 +13,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_transient_status, shown
+from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is_transient_status, shown, told_to_wait
 from shardgen.fetch.links import MAX_INFLATED_BYTES, Body, Link, host_of, require_allowed
 from shardgen.fetch.refusals import (
     PrivateAddressError,
@@ -185,7 +183,7 @@ class Downloader:
                     raise _proxy_refuses()
                 self._has_passed_proxy |= bool(proxy)
                 body = await self._body(response, kind) if response.status < 300 else Body()
-                wait = _seconds_until(response.headers.get("Retry-After", ""))
+                wait = told_to_wait(response.headers)
                 return Response(response.status, response.reason or "", response.headers.get("Location"), wait, body)
         except (TimeoutError, aiohttp.ClientSSLError, aiohttp.InvalidURL):
             raise
@@ -235,12 +233,3 @@ async def _require_public_name(name: str | None) -> None:
 def _require_fits(size: int, limit: int, kind: str) -> None:
     if size > limit:
         raise InvalidRowError("too_large", f"the {kind}'s download is too large: the limit is {limit:,} bytes")
-
-
-def _seconds_until(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return max(0, float(retry_after))
-    with suppress(ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return 0

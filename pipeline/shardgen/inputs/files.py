@@ -197,7 +197,7 @@ def _scan(location: Location, entry: Entry, read_options: ReadOptions) -> tuple[
     if len(set(layout.schema.names)) < len(layout.schema.names):
         raise BadJobError(f"input {location} has two columns of one name: {', '.join(layout.schema.names)}")
     text = schema_text(with_labels(layout.schema).remove_metadata())
-    if read_options.cache and reader is not parquet:
+    if read_options.cache and (reader is not parquet or location.origin):  # a footer costs a store two requests
         read_options.cache.add(fact, vars(layout) | {"schema": text})
     return replace(layout, schema=parse_schema(text)), reader
 

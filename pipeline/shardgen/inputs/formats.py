@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import pyarrow as pa
 
@@ -49,7 +49,7 @@ class FormatChoice:
         self._search, self._columns, self._read_options, self._passed_over = search, columns, read_options, passed_over
         self._opened: dict[Location, InputFile | None] = {}
 
-    def choose(self, before: Mapping[str, Collection[str]]) -> list[FoundFile]:
+    def choose(self, before: Mapping[str, Collection[str]]) -> Iterator[FoundFile]:
         """`before` has, by root, the forms that the job has read there. It goes on with those."""
         search, tables = self._search, dict[str, list[FoundFile]]()
         results, empty, named = list[FoundFile](), list[FoundFile](), list[FoundFile]()
@@ -71,8 +71,8 @@ class FormatChoice:
         taken = before.get(str(search.source_root or search.root), ())
         chosen = [form for form in forms if form in taken] or self._only_reading(forms, tables)
         listers = {MEDIA: search.media, TARS: search.tars}
-        found = named + [file for form in chosen for file in tables.get(form) or listers[form]()]
-        if not (found := found or results or empty):
+        found = chain(named, (file for form in chosen for file in tables.get(form) or listers[form]()))
+        if not (first := list(islice(found, 1)) or results or empty):
             hint = (
                 f"; {skipped_for_suffix(search)}. Name a .txt or .json file itself to read it" if search.skipped else ""
             )
@@ -83,7 +83,7 @@ class FormatChoice:
             self._pass_over(forms[form], "is of a form that this job does not read")
         self._pass_over([file.location for file in results], "is a result of a job")
         self._pass_over([file.location for file in empty], "has no bytes")
-        return found
+        return chain(first, found)
 
     def _only_reading(self, forms: Mapping[str, list[Location]], tables: Mapping[str, list[FoundFile]]) -> list[str]:
         if len(forms) < 2:

@@ -22,7 +22,7 @@ ACTS_ON = {"pages": ("document", "image"), "split": ("video", "audio"), "sound":
 
 def files_have_parts(files: Sequence[InputFile], columns: Columns, settings: GeneratorSettings) -> bool:
     """Raises BadJobError for a setting that could act on none of them."""
-    names = [name for file in files if isinstance(file, MediaShard) for name in file.members]
+    names = [name for file in files if isinstance(file, MediaShard) for name in file.members.examples]
     tables = [(columns.for_file(file), file) for file in files if file.rows and not isinstance(file, MediaShard)]
     kinds = {kind for own, file in tables for kind in _kinds(own, file.schema)} | set(map(media_kind, names))
     if _is_asked_for(columns, settings, kinds if names or tables else set(MODALITIES)):

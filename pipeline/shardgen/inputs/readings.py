@@ -105,7 +105,7 @@ def _check_tar(file: InputFile, columns: Columns, say: Say) -> None:
 
 
 def _check_sidecars(file: MediaShard, columns: Columns, say: Say) -> None:
-    clips = (file.found[name].location for name in file.members if media_kind(name) == "video" and name in file.found)
+    clips = filter(None, (file.location_of(name) for name in file.members if media_kind(name) == "video"))
     for clip in islice(clips, SAMPLED_SIDECARS):
         values = read_sidecars(clip, [""]).values  # a name that only the JSON could have
         if not values.keys() >= IMG2DATASET_COLUMNS:

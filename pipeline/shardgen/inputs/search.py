@@ -10,6 +10,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
 
+import numpy as np
 from braceexpand import braceexpand
 
 from shardgen.errors import BadJobError
@@ -79,16 +80,16 @@ class FileSearch:
         found = self._files(lambda name: suffix_of(name) in ("", *TABLE_SUFFIXES))
         return [file for file in found if file in self.named or suffix_of(file.entry.name) or _starts_as_parquet(file)]
 
-    def media(self) -> list[FoundFile]:
+    def media(self) -> Iterator[FoundFile]:
         return self._files(lambda name: bool(media_kind(name)))
 
-    def tars(self) -> list[FoundFile]:
+    def tars(self) -> Iterator[FoundFile]:
         return self._files(is_tar)
 
-    def _files(self, wanted: Wanted) -> list[FoundFile]:
+    def _files(self, wanted: Wanted) -> Iterator[FoundFile]:
         if self._entry and not self._entry.is_folder:
             self.named = {FoundFile(self.input_location, self._entry, self.source_root or self.input_location.parent)}
-            return list(self.named)
+            return iter(self.named)
         parts = ["**"] if self._entry else (self.input_location.below(self.root) or "").split("/")
         self.skipped.clear()
         self.met.clear()
@@ -96,7 +97,7 @@ class FileSearch:
         while folder.name == "data" or "=" in folder.name:  # a part of a table that lies further up
             with suppress(OSError):
                 self._note_log(folder := folder.parent, folder.entries(lambda name: False))
-        return list(self._match(self.root, parts, wanted))
+        return self._match(self.root, parts, wanted)
 
     def _match(self, folder: Location, parts: list[str], wanted: Wanted) -> Iterator[FoundFile]:
         (part, *rest), root = parts, self.source_root or self.root
@@ -139,7 +140,7 @@ class FileSearch:
             self.other_outputs.add(folder)
         self._note_log(folder, entries)
         companions = _companions(names, pattern)
-        left = {name for name in names if not (wanted(name) or name in companions or _is_hidden(name))}
+        left = [name for name in names if not (wanted(name) or name in companions or _is_hidden(name))]
         self._note_skipped(folder, left, names)
         return [
             entry
@@ -159,16 +160,19 @@ class FileSearch:
         ):
             self.logged[folder] = "an Iceberg table"
 
-    def _note_skipped(self, folder: Location, left: set[str], names: list[str]) -> None:
+    def _note_skipped(self, folder: Location, left: list[str], names: list[str]) -> None:
         others = []
         for name in left:
             if not (media_kind(name) or is_tar(name)):
                 others += [] if NOTES.fullmatch(name) else [name]
             elif len(met := self.met.setdefault(ending_of(name), [])) < 2:
                 met.append(folder / name)
-        media = {one for name in filter(media_kind, names if others else ()) for one in (name, _stem(name))}
-        for name in sorted(others):
-            is_sidecar = suffix_of(name) in SIDECAR_SUFFIXES and _stem(name) in media
+        # As hashes, which take a tenth of the memory in a folder of a million pictures and their captions.
+        media = (hash(one) for name in filter(media_kind, names if others else ()) for one in (name, _stem(name)))
+        others.sort()
+        has_media = np.isin(np.fromiter((hash(_stem(name)) for name in others), np.int64), np.fromiter(media, np.int64))
+        for name, is_beside_media in zip(others, has_media.tolist(), strict=True):
+            is_sidecar = is_beside_media and suffix_of(name) in SIDECAR_SUFFIXES
             self.has_sidecars |= is_sidecar
             if not is_sidecar and suffix_of(name) not in TABLE_SUFFIXES:
                 self.skipped[suffix_of(name) or "no suffix"] += 1

@@ -2,15 +2,14 @@
 
 import json
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError, one_line
 from shardgen.inputs.readers.text import UNDECODED
-from shardgen.inputs.sources import FoundFile
 from shardgen.stores.digests import digest_of
 from shardgen.stores.location import Location, map_requests
 from shardgen.types.media import FileRead
@@ -89,12 +88,11 @@ def read_sidecars(media: Location, named: Collection[str], encoding: str | None 
     return Sidecars(*sidecar_columns(files, named, encoding), reads, sum(map(len, files.values())))
 
 
-def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optional: Collection[str]) -> None:
+def require_sidecars(sample: list[Location], named: Mapping[str, str], optional: Collection[str]) -> None:
     """A misspelt column would otherwise fail every row, or silently be left empty. `named` has each one's flag."""
     wanted = [name for name in named if not (name in optional and name in TEXT_EXTENSIONS)]
-    if not (wanted and files):
+    if not (wanted and sample):
         return
-    sample = [file.location for file in files[:: -(-len(files) // SAMPLED_FILES)]]
     found = map_requests(lambda media: list(read_sidecars(media, wanted).values), sample, sample[0])
     existing = dict.fromkeys(name for values in found for name in values)
     for name in set(wanted) - existing.keys():
@@ -104,10 +102,10 @@ def require_sidecars(files: Sequence[FoundFile], named: Mapping[str, str], optio
         )
 
 
-def with_sidecar(files: Sequence[FoundFile], extension: str) -> set[Location]:
-    """The files that have a sidecar which is not blank. Each folder is listed once."""
+def with_sidecar(extension: str) -> Callable[[Location], bool]:
+    """Tells whether a file has a sidecar which is not blank. For files in order, each folder is listed once."""
 
-    @cache
+    @lru_cache(maxsize=64)
     def sizes_in(folder: Location) -> dict[str, tuple[str, int]]:
         entries = folder.entries(lambda name: name.lower().endswith(f".{extension.lower()}"))
         return {entry.name[: -len(extension) - 1]: (entry.name, entry.size) for entry in entries if entry.size}
@@ -118,4 +116,4 @@ def with_sidecar(files: Sequence[FoundFile], extension: str) -> set[Location]:
             return not is_blank(media.parent / name, size)
         return True
 
-    return {file.location for file in files if has_one(file.location)}
+    return has_one

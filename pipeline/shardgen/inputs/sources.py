@@ -75,8 +75,12 @@ def name_sources(
     sources = [source(file, labels) for file in files]
     commonest, count = Counter(sources).most_common(1)[0]
     if count > 1:
-        raise BadJobError(f"two input files would both be called {commonest}; rename one of their folders")
+        raise same_source(commonest)
     return sources, {str(root): label for root, label in labels.items()}
+
+
+def same_source(source: str) -> BadJobError:
+    return BadJobError(f"two input files would both be called {source}; rename one of their folders")
 
 
 def _moved(labels: Labels, old: Location, new: Location) -> Labels:
@@ -97,6 +101,12 @@ def locations_of(source: str, roots: Mapping[str, str], near: Location) -> list[
         for root, prefix in prefixes.items()
         if one.startswith(prefix)
     ]
+
+
+def location_of(source: str, roots: Mapping[str, str], near: Location) -> Location | None:
+    """It asks the store only where there is a choice."""
+    places = locations_of(source, roots, near)
+    return next((place for place in places if len(places) == 1 or place.stat()), None)
 
 
 def _label(root: Location, others: set[Location], taken: set[str]) -> str:

@@ -1,6 +1,7 @@
 """The events at the start of a run: its work, and warnings about its inputs and output."""
 
 import hashlib
+import time
 from typing import Any
 
 from shardgen.errors import and_others, counted, shown
@@ -24,10 +25,23 @@ def announce_start(run: RunContext, work: Work) -> None:
         "input": list(map(shown, spec.input)),
         "output": shown(spec.output),
         "ray": spec.ray and shown(spec.ray),
+        "endpoint": spec.endpoint and shown(spec.endpoint),
     }
     if not run.worker.is_restart:
         run.emit("job_start", settings=settings, shards=len(work.counts), rows=work.rows, **column_uses(work))
+    if joined := work.resumed.joined:
+        run.emit("listing_joined", age_s=round(max(0, time.time() - joined.time), 1))
+    if 0 < (shards := len(work.manifest.shards)) < spec.worker_count and work.tasks:
+        warn_of_idle_workers(shards, spec.worker_count, run.emit)
     emit_warnings(work, run.emit)
+
+
+def warn_of_idle_workers(shards: int, workers: int, emit: Emit) -> None:
+    message = (
+        f"there is work for only {shards} of {workers} workers, as each does whole shards. A tar is one shard, and "
+        "other input is cut in a job's first run, by --shard-rows"
+    )
+    emit("idle_workers", "warning", shards=shards, workers=workers, message=message)
 
 
 def column_uses(work: Work) -> dict[str, Any]:
@@ -58,7 +72,7 @@ def emit_warnings(work: Work, emit: Emit) -> None:
         if files:
             message = f"{and_others(files[0].entry.name, len(files))} in the output is {remark}"
             emit(event, "warning", files=len(files), message=message)
-    for count, message in work.resumed.listing.passed_over:
+    for count, message in work.resumed.passed_over:
         emit("files_passed_over", "warning", files=count, message=message)
     schemas_seen = set[int]()  # files with equal columns share one object
     for file in work.files:

@@ -22,6 +22,7 @@ def commit_manifest(run: RunContext, work: Work, record: JobRecord) -> bool:
         work.output.delete(file.location for file in unwanted if file.location.stat() == file.entry)
         if not stored.append(wanted, work.output):
             return False
+        resumed.output_state.manifest = wanted.copy()
     except JobError:
         if work.tasks or resumed.outdated or record != stored.job:  # a finished job's folder may be read-only
             raise

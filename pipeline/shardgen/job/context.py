@@ -37,7 +37,7 @@ class RunContext:
     emit: Emit
     cancellation: Cancellation
     send: Callable[[Message], None] = lambda message: None  # to the supervisor or the pool
-    claim: Callable[[int], bool] = lambda shard: True  # asks the pool whether this worker may do a shard
+    claim: Callable[[int, bool], bool] = lambda shard, is_idle: True  # as `ClaimRequest`
     in_flight: InFlightRows = field(default_factory=InFlightRows)
     is_supervised: bool = False  # whether this is a supervisor's child process
 

@@ -7,10 +7,13 @@ from shardgen.errors import ExitCode, Stopped
 from shardgen.job.announce import announce_skipped, announce_start
 from shardgen.job.commit import clean_up, commit_manifest, has_new_shards
 from shardgen.job.context import RunContext
+from shardgen.job.listing import ListingTurn
 from shardgen.job.messages import ExitStatus, Totals
+from shardgen.job.seeds import Seeds
 from shardgen.job.tasks import Work
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.listings import latest_listing
 from shardgen.outputs.verification_cache import VerificationCache
 
 
@@ -57,8 +60,7 @@ def _do_job(run: RunContext, runner: TaskRunner) -> None:
     """Finds the work, loads the model, commits the manifest, does the tasks and cleans up, until no work is left."""
     output = OutputFolder(run.stores.at(run.spec.output))
     with run.cancellation.interruptible():
-        cache = VerificationCache(output)
-        work = _find_work(run, runner, output, cache, is_first_pass := True)
+        work = _find_work(run, runner, output, None, is_first_pass := True)
         announce_start(run, work)
         runner.start(work)
         announce_skipped(run, work)
@@ -77,13 +79,25 @@ def _do_job(run: RunContext, runner: TaskRunner) -> None:
                 return
             is_first_pass = False
         with run.cancellation.interruptible():
-            work = _find_work(run, runner, output, cache, is_first_pass)
+            work = _find_work(run, runner, output, work, is_first_pass)
 
 
 def _find_work(
-    run: RunContext, runner: TaskRunner, output: OutputFolder, cache: VerificationCache, is_first_pass: bool
+    run: RunContext, runner: TaskRunner, output: OutputFolder, before: Work | None, is_first_pass: bool
 ) -> Work:
-    work = Work(run, output, cache, is_first_pass)
+    """`before` is the last pass's. Its listing serves again, unless tables or shards are left to look at."""
+    if before and not runner.has_shards_left and before.resumed.tables.keys().isdisjoint(before.resumed.deferred):
+        stored = latest_listing(output)[1] if run.has_peers else before.resumed.listing
+        work = Work(run, output, before.cache, is_first_pass, stored)
+    else:
+        with (turn := ListingTurn(run, output)).taken():
+            work = Work(run, output, before.cache if before else VerificationCache(output), is_first_pass, turn.shared)
+            # Others wait, so this does not wait for the model. Only a worker that has loaded it deletes results.
+            if turn.is_awaited and not work.resumed.outdated and commit_manifest(run, work, work.record):
+                if work.draws and work.tasks:
+                    Seeds(work)  # which reads the whole job's ids, and so only here
+                work.save_cache()
+                turn.share(work.resumed.listing)
     run.stats.begin(work.counts, work.rows, work.rows_left)
     run.send(Totals(runner.totals()))
     return work

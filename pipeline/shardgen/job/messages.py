@@ -62,6 +62,7 @@ class ClaimRequest(NamedTuple):
     """Asks the pool whether this worker may do a shard. The worker waits for the answer."""
 
     shard: int
+    is_idle: bool  # whether it has finished its own share, and so may have another's
 
 
 Message = (
@@ -88,6 +89,6 @@ class Channel:
     def emit(self, event: str, level: str = "info", **fields: Any) -> None:
         self.send(LogEvent(event, level, fields))
 
-    def claim(self, shard: int) -> bool:
-        self.send(ClaimRequest(shard))
+    def claim(self, shard: int, is_idle: bool) -> bool:
+        self.send(ClaimRequest(shard, is_idle))
         return self.receive()

@@ -14,6 +14,7 @@ from shardgen.kernels.machine import resident_memory
 from shardgen.types.events import SAVINGS
 
 if TYPE_CHECKING:
+    from shardgen.endpoint.server import Server
     from shardgen.llm.llm import LLM
 
 RECENT_S = 30
@@ -40,7 +41,7 @@ class ProgressReporter:
 
     def __init__(self, run: RunContext) -> None:
         self._run, self._stats = run, run.stats
-        self._llm: LLM | None = None
+        self._llm: LLM | Server | None = None
         self._started = self._stopped = 0.0
         self._snapshots, self._moved_at, self._reported = deque([Snapshot()]), 0.0, (0, 0, 0)
         self._lock = threading.Lock()
@@ -50,7 +51,7 @@ class ProgressReporter:
     def start(self) -> None:
         self._thread.start()
 
-    def start_timing(self, llm: "LLM") -> None:
+    def start_timing(self, llm: "LLM | Server") -> None:
         self._started, self._stopped, self._llm = self._started or time.perf_counter(), 0, llm
         self._run.send(Liveness(self._run.worker.index, 0))
 
@@ -101,7 +102,7 @@ class ProgressReporter:
                 **measured,
             )
 
-    def _of_model(self, llm: "LLM") -> dict[str, Any]:
+    def _of_model(self, llm: "LLM | Server") -> dict[str, Any]:
         seconds, (rows_speed, token_speed) = max(self.generation_s, 1e-9), self.speeds()
         now = Snapshot(
             seconds,
@@ -129,7 +130,7 @@ class ProgressReporter:
             "recent_input_wait_share": round(waiting, 3),
             "bottleneck": "input" if waiting > INPUT_BOUND_SHARE else "model",
             "stalled_s": round(seconds - self._moved_at, 1),
-            "slow_fallback": bool(llm.built.slow_paths),
+            "slow_fallback": llm.has_slow_paths,
             "gpu_memory_bytes": llm.gpu_memory_bytes,
             **llm.savings,
         }

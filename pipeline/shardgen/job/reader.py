@@ -36,6 +36,7 @@ from shardgen.types.parts import Part
 
 # Roughly what a result from an earlier run takes in memory.
 RESULT_BYTES = 1024
+AFTER_OWN_SHARE = -1  # as a group, it ends the stream before it
 
 Item = Row | Pause
 
@@ -46,7 +47,7 @@ class TaskReader:
     def __init__(self, run: RunContext, work: Work, writer: OutputWriter, early_stop: EarlyStop) -> None:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
-        self._seeds = Seeds(work) if work.rows_sample or work.columns.samples or work.columns.graph.may_redraw else None
+        self._seeds = Seeds(work) if work.draws else None
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -77,12 +78,21 @@ class TaskReader:
 
     def _all_items(self) -> Iterator[tuple[int | None, Item]]:
         """Yields each item with its group of suspects, or None."""
-        in_pool = self._run.worker.in_pool
+        in_pool, others = self._run.worker.in_pool, []
         for task in self._work.tasks:
-            if not in_pool or self._run.claim(task.shard.number):
-                yield from self._with_suspects_apart(by_media(self._items(task)))
-                if in_pool:  # claim no more shards until the engine has room
-                    yield None, Pause(flush=True)
+            if not in_pool or self._run.claim(task.shard.number, False):
+                yield from self._items_of(task)
+            else:
+                others.append(task)
+        # A batch has room for many shards. So it takes those of slower workers only when its own are all answered.
+        yield from [(AFTER_OWN_SHARE, Pause(flush=True))] if others else ()
+        for task in others:
+            yield from self._items_of(task) if self._run.claim(task.shard.number, True) else ()
+
+    def _items_of(self, task: Task) -> Iterator[tuple[int | None, Item]]:
+        yield from self._with_suspects_apart(by_media(self._items(task)))
+        if self._run.worker.in_pool:  # claim no more shards until the engine has room
+            yield None, Pause(flush=True)
 
     def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:
         """Holds back the rows suspected of a crash, and yields them in groups that are tagged with their first key."""

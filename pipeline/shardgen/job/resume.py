@@ -1,21 +1,24 @@
 """Comparing a run's settings and inputs with what its output folder holds. Nothing is written here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import lru_cache, partial
 
 from shardgen.errors import BadJobError, and_others, two_readings
 from shardgen.inputs.columns import Columns, check_columns
-from shardgen.inputs.discovery import Listing, find_files, input_roots
+from shardgen.inputs.discovery import find_files, input_roots, named_files
 from shardgen.inputs.files import InputFile, inspect_file, schema_text
-from shardgen.inputs.hub import follow_versions, is_hub_name
+from shardgen.inputs.hub import follow_versions, is_hub_name, pins_of
+from shardgen.inputs.media_files import MediaFiles, pass_over_existing
 from shardgen.inputs.media_shards import MediaShard, media_shard_of, sidecar_names
+from shardgen.inputs.members import Members
 from shardgen.inputs.parts import files_have_parts
 from shardgen.inputs.readers.tar import is_tar
-from shardgen.inputs.sidecars import require_sidecars, with_sidecar
-from shardgen.inputs.sources import FoundFile, locations_of, name_sources
+from shardgen.inputs.sidecars import SAMPLED_FILES, require_sidecars
+from shardgen.inputs.sources import FoundFile, location_of, locations_of
 from shardgen.job.checks import check_readings
 from shardgen.job.context import RunContext
+from shardgen.job.shares import OTHER_MEDIA_ROWS, PICTURE_ROWS, TABLE_ROWS, shard_size
 from shardgen.media.modalities import media_kind
 from shardgen.media.reach import media_roots
 from shardgen.migration import Rules
@@ -23,12 +26,13 @@ from shardgen.outputs.answers import answer_fields
 from shardgen.outputs.fingerprint import OVERRIDES, JobRecord, overrides_of, record_for
 from shardgen.outputs.folder import ListedFile, OutputFolder
 from shardgen.outputs.job_results import with_earlier_jobs
+from shardgen.outputs.listings import StoredListing
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.schema import unify_schema
 from shardgen.outputs.state import OutputState, ShardState, is_verified, outdated_metadata, replaced_members
 from shardgen.outputs.verification_cache import VerificationCache
 from shardgen.programs.precedence import overridden_options
-from shardgen.settings import MEDIA_SHARD_ROWS
+from shardgen.stores.base import Entry
 from shardgen.stores.location import Location, map_requests
 from shardgen.types.answer import DONE
 from shardgen.types.fields import flag
@@ -46,7 +50,7 @@ class ResumeState:
     record: JobRecord
     sources: list[str]  # of the tables and the media shards
     tables: dict[str, FoundFile]  # by source
-    listing: Listing
+    passed_over: list[tuple[int, str]]  # as `Listing` has it
     columns: Columns
     files: dict[str, InputFile] = field(default_factory=dict)  # by source; only those that had to be opened
     outdated: list[ListedFile] = field(default_factory=list)  # results of other settings or inputs
@@ -55,18 +59,71 @@ class ResumeState:
     obsolete: list[ListedFile] = field(default_factory=list)  # no longer needed, though nothing has changed
     replaced: list[str] = field(default_factory=list)  # sources whose place new files have taken
     deferred: list[str] = field(default_factory=list)  # sources that have yet to be compared
+    joined: StoredListing | None = None  # if the inputs were not listed again
+
+    @property
+    def listing(self) -> StoredListing:
+        """For the other workers. It is empty if they could not reach the files by it."""
+        streamed = all(text in self.manifest.pinned for text in filter(is_hub_name, self.manifest.inputs))
+        if not streamed or any(file.location.query for file in self.tables.values()):
+            return StoredListing()
+        tables = {source: [str(file.location), *file.entry[2:]] for source, file in self.tables.items()}
+        media = {source: sorted(file.gone) for source, file in self.files.items() if isinstance(file, MediaShard)}
+        return StoredListing(files=self.manifest.files_digest, tables=tables, media=media)
 
 
 def resume(
-    run: RunContext, output: OutputFolder, cache: VerificationCache, others_running: bool, may_defer: bool
+    run: RunContext,
+    output: OutputFolder,
+    cache: VerificationCache,
+    others_running: bool,
+    may_defer: bool,
+    shared: StoredListing | None = None,
 ) -> ResumeState:
     existing = OutputState.read(output, cache)
+    if shared and (joined := _join(run, cache, existing, shared)):
+        return joined
     is_begun = existing.has_results_to_keep or others_running or run.has_peers
     rules = existing.manifest.job.rules if existing.manifest.job and is_begun else Rules()
     resumed = _resume(run, output, cache, existing, others_running, may_defer, rules)
     if rules not in (Rules(), resumed.record.rules):  # nothing is left of the earlier release's work
         return _resume(run, output, cache, OutputState.read(output, cache), others_running, may_defer, Rules())
     return resumed
+
+
+def _join(
+    run: RunContext, cache: VerificationCache, existing: OutputState, shared: StoredListing
+) -> ResumeState | None:
+    """Relies on the worker that has listed and checked the inputs. None if this run asks for anything else."""
+    spec, stored, states = run.spec, existing.manifest, existing.states.values()
+    if not stored.job or (stored.files_digest, stored.inputs) != (shared.files, _inputs(run)):
+        return None
+    has_options = any(OVERRIDES in saved.metadata.uses for state in states for saved in state.saved)
+    record, changes = record_for(spec, stored.job, cache, run.stores, has_options)
+    if changes or not all(record.made(saved.metadata) for state in states for saved in state.saved):
+        return None
+    columns = with_earlier_jobs(Columns.of(dict(spec), record.rules), stored, run.stores, spec.input)
+    columns = replace(columns, roots=input_roots(spec.input, stored.roots, run.stores))
+    tables = {}
+    for source, (text, size, stamp) in shared.tables.items():
+        location = run.stores.at(text)
+        tables[source] = FoundFile(location, Entry(location.name, False, size, stamp), location.parent)
+    joined = ResumeState(existing, stored.copy(), record, [*tables, *shared.media], tables, [], columns, joined=shared)
+    joined.manifest.media_roots = _media_roots(run, stored)
+    joined.obsolete = [file for state in states for file in state.remove_obsolete_checkpoints()]
+    for source, gone in shared.media.items():
+        joined.files[source] = media_shard_of(
+            source, stored.files[source].members, gone, stored.roots, columns, run.stores
+        )
+    return joined
+
+
+def _inputs(run: RunContext) -> list[str]:
+    return [text if is_hub_name(text) else str(run.stores.at(text)) for text in run.spec.input]
+
+
+def _media_roots(run: RunContext, manifest: Manifest) -> list[str]:
+    return sorted({*manifest.media_roots, *map(str, media_roots(run.spec.media_root, run.stores))})
 
 
 def _resume(
@@ -83,8 +140,8 @@ def _resume(
     columns = with_earlier_jobs(columns, stored if is_begun else Manifest(), run.stores, spec.input)
     options, had = columns.read_options(cache), _result_counts(existing)
     forms = stored.forms if existing.has_results_to_keep else {}
-    listing = find_files(spec.input, output.location, columns, options, forms)
-    listed = listing.files
+    pinned = pins_of(spec.input, stored.pinned, stored.roots) if is_begun else {}
+    listing = find_files(spec.input, output.location, columns, options, forms, pinned)
     if (others := existing.orphans + (existing.foreign if stored.job is None else [])) and not spec.overwrite:
         raise BadJobError(
             f"output {output.location} holds {others[0].entry.name}, which is not a result of this job; "
@@ -103,38 +160,33 @@ def _resume(
             + (" (--retry-failed redoes only the rows that are not ok)" if "max_new_tokens" in changes else "")
         )
 
-    known_media = {name: size for file in stored.files.values() for name, size in file.members.items()}
+    @lru_cache  # only a folder that may have moved needs these
+    def known_media() -> set[int]:
+        return {hash(pair) for file in stored.files.values() for pair in file.members.items()}
 
     def inspect(file: FoundFile, source: str) -> InputFile:
         return inspect_file(file.location, file.entry, source, options)
 
     def is_known_as(file: FoundFile, source: str) -> bool:
         if media_kind(file.entry.name):
-            return known_media.get(source) == file.entry.size
+            return hash((source, file.entry.size)) in known_media()
         return source in stored.files and stored.files[source].signature == inspect(file, source).signature
 
-    known_roots = follow_versions(stored.roots, {str(file.root) for file in listed}) if is_tied else {}
-    names, roots = name_sources(listed, known_roots, is_known_as)
-    tables = dict(zip(names, listed, strict=True))
-    media = {source: tables.pop(source) for source in names if media_kind(source)}
+    known_roots = follow_versions(stored.roots, {str(file.root) for file in listing.files}) if is_tied else {}
+    tables, media, roots = named_files(listing, known_roots, is_known_as)
     manifest = stored.copy() if is_tied else Manifest()
-    if spec.skip_existing:
-        media = _without_existing(spec.skip_existing, media, tables, manifest)
-    if not existing.has_results_to_keep:
-        flags = {name: flag(columns.named[name]) for name in sidecar_names(columns)}
-        require_sidecars(list(media.values()), flags, columns.optional)
-    manifest.inputs = [text if is_hub_name(text) else str(run.stores.at(text)) for text in spec.input]
-    manifest.roots, manifest.location = roots, str(output.location)
-    manifest.media_roots = sorted({*manifest.media_roots, *map(str, media_roots(spec.media_root, run.stores))})
+    manifest.inputs, manifest.roots, manifest.location = _inputs(run), roots, str(output.location)
+    manifest.media_roots, manifest.pinned = _media_roots(run, manifest), manifest.pinned | listing.pinned
     columns = replace(columns, roots=input_roots(spec.input, roots, run.stores))
-    resumed = ResumeState(existing, manifest, record, list(tables), tables, listing, columns)
+    resumed = ResumeState(existing, manifest, record, list(tables), tables, listing.passed_over, columns)
     resumed.outdated, resumed.reasons = list(existing.orphans), list(changes.values()) if is_tied else []
     for shard in existing.states.values():
         resumed.obsolete += shard.remove_obsolete_checkpoints() if is_tied else shard.remove(lambda metadata: True)
         resumed.outdated += shard.remove(lambda metadata: not record.made(metadata))
-    media_shards = _known_media_shards(run, resumed, media, columns, others_running)
+    media_shards = {shard.source: shard for shard in _known_media_shards(run, resumed, media, others_running)}
     to_open = [source for source in tables if not _is_finished(run, existing, source, tables[source], cache)]
-    opened = map_requests(lambda source: inspect(tables[source], source), to_open, listed[0].location)
+    near = tables[to_open[0]].location if to_open else output.location
+    opened = map_requests(lambda source: inspect(tables[source], source), to_open, near)
     resumed.files = dict(zip(to_open, opened, strict=True))
     changed = _compare_inputs(run, resumed, cache, may_defer)
     if not spec.keep_removed and (new := [source for source in tables if source not in manifest.files] + changed):
@@ -144,9 +196,11 @@ def _resume(
             shard.saved for shard in existing.states_of(source)
         ):
             del manifest.files[source]
+    known_rows = {source: file.rows for source, file in manifest.files.items()}
+    new_rows = sum(max(0, file.rows - known_rows.get(file.source, 0)) for file in opened if file.is_counted)
     for file in opened:
-        manifest.add_file(file, spec.shard_rows)
-    media_shards |= _new_media_shards(run, manifest, media, columns)
+        manifest.add_file(file, shard_size(spec, new_rows, TABLE_ROWS))
+    media_shards |= {shard.source: shard for shard in _new_media_shards(run, resumed, media)}
     resumed.sources += media_shards
     resumed.files |= media_shards
 
@@ -204,50 +258,48 @@ def _drop_replaced(run: RunContext, resumed: ResumeState, new: str, near: Locati
     resumed.replaced = gone
 
 
-def _without_existing(
-    extension: str, media: Mapping[str, FoundFile], tables: Mapping[str, FoundFile], manifest: Manifest
-) -> dict[str, FoundFile]:
-    """A file that the job has taken stays in it, though an export has since given it a sidecar."""
-    if not media and not any(map(is_tar, tables)):
-        raise BadJobError("skip_existing (--skip-existing) is for media folders and tars, and the input is a table")
-    taken = {member for file in manifest.files.values() for member in file.members}
-    skipped = with_sidecar([file for source, file in media.items() if source not in taken], extension)
-    return {source: file for source, file in media.items() if file.location not in skipped}
-
-
 def _known_media_shards(
-    run: RunContext, resumed: ResumeState, media: Mapping[str, FoundFile], columns: Columns, others_running: bool
-) -> dict[str, MediaShard]:
-    """Returns the media shards that still have a file among the inputs, and updates them in the manifest."""
-    sizes, media_shards = {source: file.entry.size for source, file in media.items()}, {}
-    for source, known in list(resumed.manifest.files.items()):
-        if not any(member in media for member in known.members):
+    run: RunContext, resumed: ResumeState, media: MediaFiles, others_running: bool
+) -> Iterator[MediaShard]:
+    """Those that still have a file among the inputs. They are updated in the manifest."""
+    manifest = resumed.manifest
+    for source, known in list(manifest.files.items()):
+        if not (sizes := media.take(list(members := known.members))):
             continue
-        shards = resumed.output_state.states_of(source)
-        if replaced := replaced_members(resumed.output_state, source, sizes):
-            if not run.spec.overwrite:
-                raise changed_error(media[replaced[0]].location, "it has another size")
-            resumed.outdated += [file for shard in shards for file in shard.remove(lambda metadata: True)]
-            resumed.reasons.append(f"input {replaced[0]} has changed")
-        # Results are saved by position, so once there are any, a deleted file keeps its row.
-        is_fixed = others_running or any(shard.saved for shard in shards)
-        members = {name: sizes.get(name, size) for name, size in known.members.items() if is_fixed or name in sizes}
-        media_shards[source] = media_shard_of(source, members, media, columns)
-        resumed.manifest.add_file(media_shards[source], len(members))
-    return media_shards
+        shards, gone = resumed.output_state.states_of(source), [name for name in members if name not in sizes]
+        if any(sizes.get(name, size) != size for name, size in members.items()) or gone:
+            if replaced := replaced_members(resumed.output_state, source, sizes):
+                if not run.spec.overwrite:
+                    place = locations_of(replaced[0], manifest.roots, run.stores.at("/"))[0]
+                    raise changed_error(place, "it has another size")
+                resumed.outdated += [file for shard in shards for file in shard.remove(lambda metadata: True)]
+                resumed.reasons.append(f"input {replaced[0]} has changed")
+            # Results are saved by position, so once there are any, a deleted file keeps its row.
+            is_fixed = others_running or any(shard.saved for shard in shards)
+            now = {name: sizes.get(name, size) for name, size in members.items() if is_fixed or name in sizes}
+            if now != dict(members.items()):
+                members = Members.of(now.copy)
+            gone = gone if is_fixed else []
+        yield (shard := media_shard_of(source, members, gone, manifest.roots, resumed.columns, run.stores))
+        manifest.add_file(shard, len(members))
 
 
-def _new_media_shards(
-    run: RunContext, manifest: Manifest, media: Mapping[str, FoundFile], columns: Columns
-) -> dict[str, MediaShard]:
-    taken = {member for file in manifest.files.values() for member in file.members}
-    new, media_shards = ((source, file.entry.size) for source, file in media.items() if source not in taken), {}
-    size = run.spec.shard_rows if "shard_rows" in run.spec.model_fields_set else MEDIA_SHARD_ROWS
-    while members := dict(islice(new, size)):
-        source = f"media-{manifest.next_number:06}"
-        media_shards[source] = media_shard_of(source, members, media, columns)
-        manifest.add_file(media_shards[source], size)
-    return media_shards
+def _new_media_shards(run: RunContext, resumed: ResumeState, media: MediaFiles) -> Iterator[MediaShard]:
+    """Files that the job has taken stay in it, though an export has since given them what --skip-existing looks for."""
+    manifest, columns, near = resumed.manifest, resumed.columns, run.stores.at("/")
+    if extension := run.spec.skip_existing:
+        if not len(media) and not any(map(is_tar, resumed.tables)):
+            raise BadJobError("skip_existing (--skip-existing) is for media folders and tars, and the input is a table")
+        pass_over_existing(media, extension, manifest.roots, near)
+    sample = media.sample(SAMPLED_FILES)
+    if not resumed.output_state.has_results_to_keep:
+        places = [place for source in sample if (place := location_of(source, manifest.roots, near))]
+        require_sidecars(places, {name: flag(columns.named[name]) for name in sidecar_names(columns)}, columns.optional)
+    bounds = PICTURE_ROWS if {*map(media_kind, sample)} == {"image"} else OTHER_MEDIA_ROWS
+    for own in media.new(size := shard_size(run.spec, media.new_count, bounds)):
+        source, members = f"media-{manifest.next_number:06}", Members.of(partial(media.at, own))
+        yield (shard := media_shard_of(source, members, (), manifest.roots, columns, run.stores))
+        manifest.add_file(shard, size)
 
 
 def _is_finished(

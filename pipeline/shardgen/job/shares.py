@@ -1,4 +1,4 @@
-"""Which of a fixed number of workers does which shard. Each works that out alone, and all agree."""
+"""How large shards are, and which of a fixed number of workers does which. Each works that out alone, and all agree."""
 
 import heapq
 from bisect import bisect_right
@@ -6,6 +6,24 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from shardgen.outputs.manifest import Shard
+from shardgen.settings import JobSpec
+
+# New input is cut into about so many shards, as a rerun may have more workers, and so many for each worker there is.
+SHARDS, SHARDS_A_WORKER = 256, 8
+GPUS_A_MACHINE = 8  # for `--workers auto`, which counts them later
+# The fewest and the most rows in a shard, by default. The fewest keep one worker from writing many tiny files.
+TABLE_ROWS, PICTURE_ROWS, OTHER_MEDIA_ROWS = (256, 50_000), (16, 2000), (1, 2000)
+
+
+def shard_size(spec: JobSpec, rows: int, bounds: tuple[int, int]) -> int:
+    """For so many new rows."""
+    if spec.shard_rows or not rows:
+        return spec.shard_rows or bounds[1]
+    workers = spec.worker_count * (
+        spec.workers if isinstance(spec.workers, int) else GPUS_A_MACHINE if spec.has_pool else 1
+    )
+    count = max(min(SHARDS, -(-rows // bounds[0])), SHARDS_A_WORKER * workers if workers > 1 else 1)
+    return min(bounds[1], -(-rows // count))
 
 
 def assign(shards: Sequence[Shard], borders: Sequence[int], workers: int) -> dict[int, int]:

@@ -2,22 +2,21 @@
 
 import gc
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardgen.errors import BadJobError, JobError
+from shardgen.errors import BadJobError
 from shardgen.job.context import RunContext
 from shardgen.job.tasks import Work
 from shardgen.kernels import gate
 from shardgen.kernels.cpu.library import compile_ahead
 from shardgen.kernels.device import choose_devices, choose_dtype
 from shardgen.kernels.process import tune_process
-from shardgen.outputs.fingerprint import JobRecord
 from shardgen.settings import JobSpec
 from shardgen.stores.location import Stores
 from shardgen.types.events import Emit
@@ -68,19 +67,6 @@ def check_token_limit(context: int | None, work: Work) -> None:
         )
 
 
-def with_resolved_model(record: JobRecord, resolved: Mapping[str, Any]) -> JobRecord:
-    """Fills in what a job's record leaves open until a model has been loaded."""
-    differing = [name for name, value in resolved.items() if getattr(record, name) not in (None, "auto", value)]
-    if differing == ["chat_format"]:
-        raise BadJobError(
-            "the model has another chat template or other end tokens here than in this job's other workers or earlier "
-            "runs. Check that its cached files are complete, or choose another --output"
-        )
-    if differing:
-        raise JobError("another worker has just begun this job with another commit or dtype; run again to use those")
-    return replace(record, **resolved)
-
-
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Importing makes a million objects that all stay, and searching them for garbage would take a second."""
@@ -98,7 +84,7 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
-    """Also returns the commits, the dtype and the chat format that were loaded, for `with_resolved_model`."""
+    """Also returns the commits, the dtype and the chat format that were loaded."""
     started = time.perf_counter()
     # Imported here, so that a machine which fails the gate does not wait for transformers.
     from shardgen.llm.config import load
@@ -113,7 +99,9 @@ def start_llm(run: RunContext, work: Work) -> tuple["LLM", dict[str, Any]]:
     agree = partial(work.output.first_value, "kernels")
     hooks = RuntimeHooks(run.stores, run.in_flight, run.worker.workers_per_machine, run.is_supervised, agree)
     llm = LLM(loaded, spec, work.precedence.expected, run.emit, hooks)
-    warn_of_settings(spec, llm.preparation.preparer, llm.built.facts["engine"], run.emit, work.rows_sample)
+    warn_of_settings(
+        spec, bool(llm.preparation.preparer.template), llm.built.facts["engine"], run.emit, work.rows_sample
+    )
     if run.is_supervised:  # a full garbage collection would stall a step. A caller's process is left as it is
         gc.freeze()
 

@@ -16,6 +16,7 @@ from shardgen.media.reach import media_roots
 from shardgen.outputs.answers import NEEDED_COLUMNS, PARTS
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
+from shardgen.outputs.listings import StoredListing
 from shardgen.outputs.manifest import Shard
 from shardgen.outputs.results import FILES
 from shardgen.outputs.run_records import CrashRecord, LeaseRecord, read_records
@@ -57,14 +58,19 @@ class Work:
     """
 
     def __init__(
-        self, run: RunContext, output: OutputFolder, cache: VerificationCache, is_first_pass: bool = True
+        self,
+        run: RunContext,
+        output: OutputFolder,
+        cache: VerificationCache,
+        is_first_pass: bool = True,
+        shared: StoredListing | None = None,
     ) -> None:
         self.output, self.cache = output, cache
         self.leases = read_records(output, "running", LeaseRecord)
         self.temporary_files = [file.location for file in output.files("tmp")]
         others = (lease for location, lease in self.leases.items() if location.name != run.lease_name)
         others_running = any(lease.shards and lease.expires > time.time() for lease in others)
-        self.resumed = resume(run, output, cache, others_running, may_defer=is_first_pass)
+        self.resumed = resume(run, output, cache, others_running, is_first_pass, shared)
         self.record, self.manifest = self.resumed.record, self.resumed.manifest
         self.schema = parse_schema(self.record.schema)
         self.has_parts = PARTS in self.schema.names
@@ -73,6 +79,7 @@ class Work:
         unfit = [name for name, column in NEEDED_COLUMNS.items() if column not in self.schema.names]
         unfit = [name for name in unfit if name not in self.overridden_options]
         self.columns = replace(self.resumed.columns, options_without_column=unfit)
+        self._read_options = self.columns.read_options(cache)
         self.settings = self.record.applied_to(run.spec)
         self.precedence = Precedence(self.settings, self.overridden_options, self.record.retry_limits(run.spec))
         self.crashes = list(read_records(output, "crashes", CrashRecord).values())
@@ -87,7 +94,7 @@ class Work:
         self.files = list({task.file.source: task.file for task in self.tasks}.values())
         for file in self.files:
             check_ids(file, self.columns, self.schema)
-        if not run.worker.in_pool:
+        if not (run.worker.in_pool or self.resumed.joined):
             check_paths(self.files, self.columns, media_roots(run.spec.media_root, run.stores))
 
     @property
@@ -97,11 +104,15 @@ class Work:
             "temperature" not in self.overridden_options
         )
 
+    @property
+    def draws(self) -> bool:
+        return bool(self.rows_sample or self.columns.samples or self.columns.graph.may_redraw)
+
     def open(self, source: str) -> InputFile:
         """Any input of the job, also one that is finished or another worker's."""
-        if source in self.resumed.files:
-            return self.resumed.files[source]
-        return inspect_file(*self.resumed.tables[source][:2], source, self.columns.read_options(self.cache))
+        if source not in (files := self.resumed.files):
+            files[source] = inspect_file(*self.resumed.tables[source][:2], source, self._read_options)
+        return files[source]
 
     def save_cache(self) -> None:
         self.cache.save(merge=not self.resumed.deferred)
@@ -120,7 +131,7 @@ class Work:
             if state.shard.number >= spec.start_shard and allowed:
                 rows, source = state.rows, state.shard.source
                 if spec.limit and not state.shard.is_counted and not state.complete:
-                    rows = self.resumed.files[source].count_up_to(allowed + 1)
+                    rows = self.open(source).count_up_to(allowed + 1)
                 wanted.append((state, min(rows, allowed)))
                 cut_short |= {source} if rows > allowed else set()
                 allowed -= wanted[-1][1]
@@ -169,6 +180,8 @@ class Work:
 
     def _find_stale_rows(self, run: RunContext, states: list[ShardState], may_defer: bool) -> None:
         changed, allowance = ChangedMedia(self.output, self.manifest, self.cache), COMPARED_AT_START_ROWS
+        if self.resumed.joined:  # it starts at once, unless it has to find the same rows to redo as its pool
+            allowance = 2**63 if run.spec.overwrite else 0
         for state in states:
             for saved in (saved for saved in state.saved if FILES in saved.metadata.uses):
                 allowance -= saved.metadata.rows

@@ -1,12 +1,13 @@
 """Doing a job's tasks in this process: rows go from the reader through their programs to the writer."""
 
+import time
 from collections import abc
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shardgen.errors import BrokenDeviceError, JobError, Stopped, one_line
+from shardgen.errors import BadJobError, BrokenDeviceError, JobError, Stopped, one_line, shown
 from shardgen.inputs.rows import Row
 from shardgen.job.context import RunContext
 from shardgen.job.early_stop import TRIAL_PARTS, EarlyStop
@@ -16,6 +17,7 @@ from shardgen.job.progress import ProgressReporter
 from shardgen.job.reader import TaskReader
 from shardgen.job.tasks import Work
 from shardgen.job.writer import OutputWriter
+from shardgen.llm.remarks import warn_of_settings
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.run_records import write_crash_record
 from shardgen.programs.driver import Finished, Pause, Program, drive
@@ -23,22 +25,25 @@ from shardgen.programs.parts import PartsProgram
 from shardgen.programs.steps import StepProgram
 
 if TYPE_CHECKING:
+    from shardgen.endpoint.server import Server
     from shardgen.llm.llm import LLM
 
 
 class Worker:
-    """The `TaskRunner` that holds a model. It imports torch only when there is work, so a finished job ends at once."""
+    """The `TaskRunner` that holds a model, or uses a server. It imports torch only when it has to load the model."""
 
     has_shards_left = False
 
     def __init__(self, run: RunContext) -> None:
         self._run, self._progress = run, ProgressReporter(run)
         self._lease: Lease | None = None
-        self._llm: LLM | None = None
+        self._llm: LLM | Server | None = None
+        self._resolved: Mapping[str, Any] = {}
+        self._closing = ExitStack()
 
     def start(self, work: Work) -> None:
         self._progress.start()
-        if work.tasks or self._run.spec.require_fast_kernels:
+        if (work.tasks or self._run.spec.require_fast_kernels) and not self._run.spec.endpoint:
             from shardgen.job.startup import check_machine
 
             check_machine(self._run.spec, self._run.emit, self._run.stores)
@@ -49,11 +54,13 @@ class Worker:
         # Writing the lease also finds an unwritable output before the model is loaded.
         self._lease = Lease(self._run, work.output, self._progress)
         with self._run.cancellation.interruptible():
-            from shardgen.job.startup import start_llm, with_resolved_model
+            if not self._llm and self._run.spec.endpoint:
+                self._llm = self._connect(work)
+            elif not self._llm:
+                from shardgen.job.startup import start_llm
 
-            if not self._llm:
                 self._llm, self._resolved = start_llm(self._run, work)
-            return with_resolved_model(work.record, self._resolved)
+            return _with_resolved_model(work.record, self._resolved)
 
     def run(self, work: Work) -> None:
         if not (work.tasks and self._llm):
@@ -93,11 +100,37 @@ class Worker:
             if self._lease:
                 self._lease.release()
         self._progress.stop()
+        self._closing.close()
 
     def totals(self) -> dict[str, Any]:
         return self._run.stats.totals(self._progress.measured())
+
+    def _connect(self, work: Work) -> "Server":
+        from shardgen.endpoint.server import Server
+
+        run, spec, started = self._run, work.settings, time.perf_counter()
+        server = Server(spec, run.stores, run.in_flight, run.emit, run.worker.workers_per_machine)
+        self._closing.callback(server.close)
+        server.connect(work.precedence.expected)
+        warn_of_settings(spec, True, "endpoint", run.emit, work.rows_sample)
+        elapsed_s = round(time.perf_counter() - started, 3)
+        run.emit("endpoint_ready", endpoint=shown(spec.endpoint), model=spec.model, elapsed_s=elapsed_s)
+        return server
 
     def _note_saved(self, open_shards: list[int]) -> None:
         self._run.send(Totals(self.totals()))
         if self._lease:
             self._lease.renew(open_shards)
+
+
+def _with_resolved_model(record: JobRecord, resolved: Mapping[str, Any]) -> JobRecord:
+    """Fills in what a job's record leaves open until a model has been loaded."""
+    differing = [name for name, value in resolved.items() if getattr(record, name) not in (None, "auto", value)]
+    if differing == ["chat_format"]:
+        raise BadJobError(
+            "the model has another chat template or other end tokens here than in this job's other workers or earlier "
+            "runs. Check that its cached files are complete, or choose another --output"
+        )
+    if differing:
+        raise JobError("another worker has just begun this job with another commit or dtype; run again to use those")
+    return replace(record, **resolved)

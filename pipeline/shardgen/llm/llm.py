@@ -1,6 +1,5 @@
 """A loaded model with its engine, made ready for requests. It knows nothing of rows, asks, retries or defaults."""
 
-import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,10 +13,11 @@ from shardgen.errors import JobError, UnfitMachineError, describe
 from shardgen.kernels.autotune.choosing import Agree
 from shardgen.kernels.device import reserved_gpu_memory
 from shardgen.kernels.machine import free_host_memory
+from shardgen.llm.clock import StepClock
 from shardgen.llm.config import engine_config, load_drafter
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.media_processes import HelperConfig, MediaProcesses
-from shardgen.llm.prefetch import WindowSize
+from shardgen.llm.prefetch import MEMORY_SHARE, WindowSize
 from shardgen.llm.preparation import Preparation
 from shardgen.llm.session import Session
 from shardgen.models.loading import LoadedModel
@@ -32,7 +32,6 @@ from shardgen.types.prepared import PreparedRequest
 # A window holds this many batches of prepared requests. More give tighter groups, and cost memory.
 WINDOW_BATCHES = 8
 MIN_WINDOW_ROWS = 256
-MEMORY_SHARE = 1 / 16  # of the host's, for a window, and again for decoding media
 MAX_WINDOW_BYTES = {"cpu": 256 << 20, "cuda": 4 << 30}
 DEQUANTIZED = (
     "the weights are rounded to FP8 but not kept in it, which takes an Ada or Hopper GPU, a 16-bit dtype, and with an "
@@ -49,30 +48,6 @@ class RuntimeHooks:
     workers_per_machine: int = 1
     may_use_processes: bool = False  # whether helper processes may prepare media
     agree_on_kernels: Agree | None = None
-
-
-class StepClock:
-    """Counts steps, and the seconds spent in them. The rest of the time, the engine waited for rows."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self._state: tuple[float, float | None] = 0, None  # the seconds before this step, and when it began
-
-    @property
-    def is_running(self) -> bool:
-        return self._state[1] is not None
-
-    @property
-    def seconds(self) -> float:
-        before, since = self._state
-        return before + (0 if since is None else time.perf_counter() - since)
-
-    def start(self) -> None:
-        self._state = self.seconds, time.perf_counter()
-
-    def stop(self) -> None:
-        self.steps += self.is_running
-        self._state = self.seconds, None
 
 
 class LLM:
@@ -140,6 +115,10 @@ class LLM:
     def is_waiting_for_downloads(self) -> bool:
         """That is no stall, as each download has a deadline."""
         return not self.clock.is_running and self._session is not None and self._session.prefetcher.is_fetching
+
+    @property
+    def has_slow_paths(self) -> bool:
+        return bool(self.built.slow_paths)
 
     @property
     def savings(self) -> dict[str, int]:

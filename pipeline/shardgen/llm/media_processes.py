@@ -28,9 +28,9 @@ from shardgen.kernels.process import tune_process
 from shardgen.llm.in_flight import InFlightRows
 from shardgen.llm.prefetch import Prepared
 from shardgen.media.budget import FREE_PIXELS
-from shardgen.media.opening import RowMedia
+from shardgen.media.opening import NOTHING_READY, RowMedia
 from shardgen.monitoring.library_warnings import report_warning, warnings_as_events
-from shardgen.prepare.preparer import NOTHING_READY, ModelInputs, Preparer
+from shardgen.prepare.preparer import ModelInputs, Preparer
 from shardgen.prepare.warmup import warmup_requests
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores

@@ -1,26 +1,24 @@
 """Downloading and preparing requests ahead of the engine. A slow row holds up no other."""
 
 import itertools
+import sys
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from shardgen.errors import JobError
 from shardgen.kernels.machine import usable_cores
 from shardgen.llm.in_flight import InFlightRows
-from shardgen.llm.preparation import Preparation
+from shardgen.media.access import MediaAccess
 from shardgen.media.budget import DecodeBudget
 from shardgen.media.clip_cache import ClipCache
-from shardgen.media.opening import RowMedia
-from shardgen.prepare.preparer import NOTHING_READY
+from shardgen.media.opening import NOTHING_READY, RowMedia
 from shardgen.types.answer import Failure
 from shardgen.types.parts import Split, SplitRequest
 from shardgen.types.prepared import PreparedRequest
@@ -39,10 +37,12 @@ MAX_SPLITTING_THREADS = 8
 FILLING_S = 1
 # Rows whose downloads are waiting, under way or done. Many, so that slow hosts leave room for the others.
 MAX_FETCHING_ROWS = 4096
+MEMORY_SHARE = 1 / 16  # of the host's, for a window, and again for decoding media
 TOKEN_BYTES = 44  # a Python int in a list takes about 40, and 4 more in `token_array`
 
 
 Prepared = list[PreparedRequest | Failure]
+Outcome = TypeVar("Outcome")  # of preparing one request
 
 
 class WindowSize(NamedTuple):
@@ -51,32 +51,42 @@ class WindowSize(NamedTuple):
     rows: int
     nbytes: int
     decode_bytes: int  # for the media that is being decoded meanwhile
+    filling_s: float | None = None  # in place of FILLING_S
 
 
 class _Row(NamedTuple):
     order: int  # in which it was submitted
     key: int | None
-    outcomes: Prepared
+    outcomes: list[Any]
     nbytes: int
 
 
-class Prefetcher:
+def prepared_bytes(outcomes: Sequence[Any]) -> int:
+    requests = [outcome for outcome in outcomes if isinstance(outcome, PreparedRequest)]
+    tensors = {id(tensor): tensor.nbytes for request in requests for tensor in request.media.values()}
+    return TOKEN_BYTES * sum(request.length for request in requests) + sum(tensors.values())
+
+
+class Prefetcher(Generic[Outcome]):
     """Fills the next window on other threads, while the engine works on the one before it."""
 
     def __init__(
         self,
-        preparation: Preparation,
-        prepare: Callable[[Submission, RowMedia], Prepared],
+        access: MediaAccess,
+        prepare: Callable[[Submission, RowMedia], list[Outcome]],
         size: WindowSize,
         in_flight: InFlightRows,
+        nbytes_of: Callable[[list[Outcome]], int] = prepared_bytes,
     ) -> None:
-        self._preparation, self._prepare_row, self._size = preparation, prepare, size
+        self._access, self._prepare_row, self._size, self._nbytes_of = access, prepare, size, nbytes_of
+        # A job whose model is on a server has not imported torch.
+        self._torch: Any = sys.modules.get("torch")
         self._threads = min(usable_cores(), MAX_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "prepare", initializer=_use_one_core)
+        self._pool = ThreadPoolExecutor(self._threads, "prepare", initializer=self._use_one_core)
         self._splitters = ThreadPoolExecutor(min(self._threads, MAX_SPLITTING_THREADS), "split")
         self._in_flight, self._splits = in_flight, set[Future[Split | Failure]]()
-        self._budget = DecodeBudget(size.decode_bytes, preparation.stores.waiting)
-        self._clips = ClipCache(preparation.stores)
+        self._budget = DecodeBudget(size.decode_bytes, access.stores.waiting)
+        self._clips = ClipCache(access.stores)
         self._fetcher: Fetcher | None = None
 
         # The lock guards the fields below. `_ready` wakes the engine's thread, and `_room` the others.
@@ -89,7 +99,7 @@ class Prefetcher:
         self._passed = -1  # the highest order that has been handed over. No window waits for an earlier row
         self._is_flushing = self._is_closed = False
         self.error: BaseException | None = None  # a fault that is no row's, and has closed it
-        self._orders, self._torch_threads = itertools.count(), torch.get_num_threads()
+        self._orders, self._torch_threads = itertools.count(), self._torch and self._torch.get_num_threads()
 
     @property
     def is_fetching(self) -> bool:
@@ -102,7 +112,7 @@ class Prefetcher:
             if self._is_full() or self._is_closed:
                 self._wait_until(lambda: not self._is_full())
             self._add(order, submission, self._prepare_row(submission, NOTHING_READY) if submission.requests else [])
-        elif links := self._preparation.links(submission.requests):
+        elif links := self._access.links(submission.requests):
             self._wait_until(
                 lambda: self._fetching_rows < MAX_FETCHING_ROWS and self._fetching_bytes < self._size.nbytes
             )
@@ -122,7 +132,7 @@ class Prefetcher:
             with suppress(RuntimeError):  # the pool has been shut down
                 self._splitters.submit(self._split, request, fetched, outcome)
 
-        if links := self._preparation.links([request]):
+        if links := self._access.links([request]):
             self._started_fetcher().fetch(links).add_done_callback(start)
         else:
             start(None)
@@ -137,7 +147,7 @@ class Prefetcher:
                 if not self._room.wait(FILLING_S) and not self._rows and not self._local:
                     break
 
-    def take(self, timeout: float) -> list[tuple[int, Prepared]]:
+    def take(self, timeout: float) -> list[tuple[int, list[Outcome]]]:
         """Returns the next window, by key in the order of submission, or nothing."""
         with self._ready:
             if not self._ready.wait_for(self._has_window, timeout):
@@ -158,7 +168,14 @@ class Prefetcher:
         closer = threading.Thread(target=self._shut_down, daemon=True)
         closer.start()
         closer.join(CLOSING_S)
-        torch.set_num_threads(self._torch_threads)  # the pool changed the count that new threads start with
+        if self._torch:  # the pool changed the count that new threads start with
+            self._torch.set_num_threads(self._torch_threads)
+
+    def _use_one_core(self) -> None:
+        """Processors resize with torch. A team of threads for each would fight the model's own for the cores."""
+        if self._torch:
+            self._torch.get_num_threads()  # settles this thread's count first; the next line is for this thread alone
+            self._torch.set_num_threads(1)
 
     def _is_full(self) -> bool:
         return len(self._rows) >= self._size.rows or self._nbytes >= self._size.nbytes
@@ -168,7 +185,9 @@ class Prefetcher:
 
     def _has_window(self) -> bool:
         is_full = self._is_full() and all(order < self._passed for order in self._local)
-        is_due = (self._is_flushing and self._is_drained()) or time.monotonic() - self._opened_at >= FILLING_S
+        is_due = (self._is_flushing and self._is_drained()) or time.monotonic() - self._opened_at >= (
+            self._size.filling_s or FILLING_S
+        )
         return is_full or self._is_closed or (is_due and bool(self._rows))
 
     def _shut_down(self) -> None:
@@ -188,7 +207,7 @@ class Prefetcher:
         if not self._fetcher:
             from shardgen.fetch.fetcher import Fetcher  # a job without URLs runs without aiohttp
 
-            self._fetcher = Fetcher(self._preparation.settings, self._preparation.stores)
+            self._fetcher = Fetcher(self._access.settings, self._access.stores)
         return self._fetcher
 
     def _start(self, order: int, submission: Submission, fetched: "Future[Fetched] | None") -> None:
@@ -217,7 +236,7 @@ class Prefetcher:
         try:
             with self._in_flight.preparing(request.key), ExitStack() as stack:
                 downloads = stack.enter_context(self._started_fetcher().taking(fetched.result())) if fetched else {}
-                split = self._preparation.split(request, RowMedia(downloads, clips=self._clips.get, beat=self._beat))
+                split = self._access.split(request, RowMedia(downloads, clips=self._clips.get, beat=self._beat))
         except BaseException as error:
             outcome.set_exception(error)
         else:
@@ -240,12 +259,8 @@ class Prefetcher:
                 if self._has_window():
                     self._ready.notify()
 
-    def _add(self, order: int, submission: Submission, outcomes: Prepared) -> None:
-        requests = [outcome for outcome in outcomes if isinstance(outcome, PreparedRequest)]
-        tensors = {id(tensor): tensor.nbytes for request in requests for tensor in request.media.values()}
-        nbytes = (
-            submission.held_bytes + TOKEN_BYTES * sum(request.length for request in requests) + sum(tensors.values())
-        )
+    def _add(self, order: int, submission: Submission, outcomes: list[Outcome]) -> None:
+        nbytes = submission.held_bytes + self._nbytes_of(outcomes)
         with self._ready:
             self._nbytes += nbytes
             self._opened_at = self._opened_at if self._rows else time.monotonic()
@@ -256,9 +271,3 @@ class Prefetcher:
 
 def has_media(submission: Submission) -> bool:
     return any(request.tensors is not None or request.media for request in submission.requests)
-
-
-def _use_one_core() -> None:
-    """Processors resize with torch. A team of threads for each would fight the model's own for the cores."""
-    torch.get_num_threads()  # settles this thread's count first; the next line is then for this thread alone
-    torch.set_num_threads(1)

@@ -2,10 +2,8 @@
 
 import hashlib
 import itertools
-import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import fields, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -14,8 +12,7 @@ from shardgen.caches import Cache
 from shardgen.engine.choices import Choices
 from shardgen.engine.output import PROMPT_TAIL
 from shardgen.engine.output_processor import thinking_markers
-from shardgen.errors import BadJobError, InvalidRowError, describe, is_out_of_memory, row_guard, unfit_options
-from shardgen.fetch.links import Link
+from shardgen.errors import BadJobError, InvalidRowError, unfit_options
 from shardgen.media.opening import RowMedia
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.choices import ChoiceTokens
@@ -25,7 +22,6 @@ from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.answer import Failure
 from shardgen.types.params import CHECKS, GenerationParams, RequestParams
-from shardgen.types.parts import Split, SplitRequest
 from shardgen.types.prepared import PreparedRequest, SamplingParams
 from shardgen.types.request import GenerationRequest
 
@@ -44,7 +40,8 @@ class Preparation:
     """For the `LLM` and for `shardgen plan`. It is safe on many threads."""
 
     def __init__(self, loaded: LoadedModel, settings: GeneratorSettings, stores: Stores) -> None:
-        self.preparer, self.settings, self.stores = Preparer(loaded, settings, stores), settings, stores
+        self.preparer = Preparer(loaded, settings, stores)
+        self.access = self.preparer.visuals.access
         self._loaded, self._markers = loaded, thinking_markers(loaded.tokenizer)
         self._compiled = lru_cache(CACHED_PARAMS)(self._compile)
         self._grammar = lru_cache(CACHED_SAMPLINGS)(self._new_grammar)
@@ -55,31 +52,18 @@ class Preparation:
         """Raises BadJobError for settings that the model cannot follow."""
         return self._compiled(params)[1]
 
-    def links(self, requests: Sequence[GenerationRequest | SplitRequest]) -> list[Link]:
-        """What has to be downloaded for them. Nothing for a request that is going to be refused."""
-        links = []
-        for request in requests:
-            folders = (os.fspath(ref.folder) for ref in request.media)
-            if self.settings.allow_host or any(folder.startswith("http") for folder in folders):
-                with suppress(InvalidRowError):
-                    links += self.preparer.visuals.links(request)
-        return list(dict.fromkeys(links))
-
     def prepare(
         self, requests: Sequence[GenerationRequest], row: RowMedia, tokenize: Tokenize | None = None
     ) -> list[PreparedRequest | Failure]:
         """Each gets a key that no other has. `tokenize` stands in for `Preparer.outcomes`."""
         outcomes: dict[int, PreparedRequest | Failure] = {}
         fit: dict[int, tuple[GenerationRequest, SamplingParams]] = {}
-        measured = None  # a row's conditions are all about the same media
+        refusal = self.access.conditions(row)
         for index, request in enumerate(requests):
             try:
-                if condition := request.condition:
-                    with row_guard("media_undecodable", "its media cannot be measured"):
-                        measured = measured or self.preparer.visuals.measure(condition.media, row)
-                    if failure := condition.decide(*measured):
-                        outcomes[index] = failure
-                        continue
+                if failure := refusal(request):
+                    outcomes[index] = failure
+                    continue
                 params, sampling = self._compiled(request.params)
                 fit[index] = request._replace(params=params, condition=None), sampling
             except InvalidRowError as error:
@@ -92,17 +76,6 @@ class Preparation:
                 outcome = replace(outcome, key=next(self._keys), params=sampling, identity=request.id)
             outcomes[index] = outcome
         return [outcomes[index] for index in range(len(requests))]
-
-    def split(self, request: SplitRequest, row: RowMedia) -> Split | Failure:
-        try:
-            with row_guard("media_undecodable", "its media cannot be split"):
-                return self.preparer.visuals.split(request, row)
-        except InvalidRowError as error:
-            return Failure.of(error)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return Failure("out_of_memory", f"out of memory while splitting its media ({describe(error)})")
 
     def _compile(self, params: RequestParams) -> tuple[RequestParams, SamplingParams]:
         """A choice's limit is the length of its longest spelling."""

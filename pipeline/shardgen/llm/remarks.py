@@ -1,6 +1,5 @@
 """Warnings about settings that change no answer. `run`, `plan` and `Generator` give the same ones."""
 
-from shardgen.prepare.preparer import Preparer
 from shardgen.settings import PADDING, GeneratorSettings
 from shardgen.types.events import Emit
 from shardgen.types.fields import flag
@@ -8,7 +7,7 @@ from shardgen.types.params import SAMPLING, GenerationParams
 
 
 def warn_of_settings(
-    settings: GeneratorSettings, preparer: Preparer, engine: str, emit: Emit, rows_sample: bool = False
+    settings: GeneratorSettings, has_template: bool, engine: str, emit: Emit, rows_sample: bool = False
 ) -> None:
     """With `rows_sample`, some rows have a temperature of their own."""
     asks = list(settings.params_by_ask.values())
@@ -37,5 +36,5 @@ def warn_of_settings(
 
     if message := "; ".join(f"{flag(name)} has no effect {reasons[name]}" for name in filter(is_set, reasons)):
         emit("settings_without_effect", level="warning", message=message)
-    if not preparer.template and not all(params.raw for params in asks):
+    if not has_template and not all(params.raw for params in asks):
         emit("no_chat_template", level="warning", message="the model has no chat template; prompts go as they are")

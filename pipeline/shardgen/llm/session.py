@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 from shardgen.llm.duplicates import Duplicates, digest_of
 from shardgen.llm.prefetch import Prefetcher, Prepared, has_media
 from shardgen.llm.preparation import Tokenize
-from shardgen.media.opening import RowMedia
-from shardgen.prepare.preparer import NOTHING_READY, MediaNeededError
+from shardgen.media.opening import NOTHING_READY, RowMedia
+from shardgen.prepare.preparer import MediaNeededError
 from shardgen.types.answer import Answer, Failure, Sample
 from shardgen.types.media import FileRead
 from shardgen.types.prepared import Completion, PreparedRequest, SamplingParams
@@ -61,7 +61,7 @@ class Session:
         self._has_answers: set[int] = set()
         self._finished: list[tuple[int, list[Answer]]] = []
         self._engine.on_launch = self._note_running
-        self.prefetcher = Prefetcher(llm.preparation, self._prepare, llm.window, self._in_flight)
+        self.prefetcher = Prefetcher(llm.preparation.access, self._prepare, llm.window, self._in_flight)
         self.submit, self.split, self.flush = self.prefetcher.submit, self.prefetcher.split, self.prefetcher.flush
 
     def poll(self) -> list[tuple[int, list[Answer]]]:

@@ -12,6 +12,8 @@ from shardgen.types.media import MediaRef, MediaSize
 from shardgen.values import Range
 
 Size = tuple[int, int]
+# The pixels that make a token, as in Qwen3.5. It is the guess for a model whose processor does not say.
+TOKEN_PIXELS = 32 * 32
 
 
 class Fit(NamedTuple):

@@ -34,6 +34,9 @@ class RowMedia:
     beat: Callable[[], None] = field(default=lambda: None)  # long work calls this, so that it is not taken for a hang
 
 
+NOTHING_READY = RowMedia()
+
+
 @dataclass(frozen=True)
 class MediaPolicy:
     """Where a row's media may come from, and the files that `open_media` has read for it."""

@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from shardgen.errors import InvalidRowError
@@ -73,11 +74,16 @@ def _as_file(sound: Mapping[str, Any]) -> Mapping[str, Any]:
     samples = np.asarray(sound["array"])
     if samples.ndim != 1 or samples.dtype.kind != "f" or not sound.get("sampling_rate"):
         raise InvalidRowError("bad_value", "the audio's array must be one channel of floats, with a sampling_rate")
+    return rest | {"bytes": as_wav(samples, int(sound["sampling_rate"]))}
+
+
+def as_wav(samples: NDArray[Any], rate: int) -> bytes:
+    """From one channel of floats. They are scaled down only if they would clip."""
+    peak = max(1, np.abs(samples := np.nan_to_num(samples)).max(initial=0))
     with wave.open(buffer := io.BytesIO(), "wb") as file:
-        file.setparams((1, 2, int(sound["sampling_rate"]), 0, "NONE", ""))
-        peak = max(1, np.abs(samples := np.nan_to_num(samples)).max(initial=0))
-        file.writeframes(np.rint(samples / peak * (2**15 - 1)).astype("<i2").tobytes())
-    return rest | {"bytes": buffer.getvalue()}
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.rint(samples / peak * 2**15).clip(max=2**15 - 1).astype("<i2").tobytes())
+    return buffer.getvalue()
 
 
 def _is_still(value: Any) -> bool:

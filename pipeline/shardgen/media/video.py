@@ -28,6 +28,8 @@ END_SLACK_S = 1
 MAX_BYTES = 2**36
 # Processors work out times as a frame's number over a constant rate. With this one, they get the real times.
 TICKS_PER_SECOND = 1000
+# For a model that names no sampling of its own.
+DEFAULT_FPS, DEFAULT_MAX_FRAMES = 1, 32
 
 
 class FrameSampling(NamedTuple):

@@ -38,7 +38,7 @@ class EventArchive:
             self._progress_due[event["worker"]] = time.monotonic() + PROGRESS_INTERVAL_S
         if len(self._lines) < MAX_UNSAVED or event["event"] == "job_end":
             self._lines.append(as_json(event))
-        if event["event"] == "kernel_check" and event["level"] == "info" and not self._thread.ident:
+        if event["event"] in ("kernel_check", "endpoint_ready") and event["level"] == "info" and not self._thread.ident:
             self._thread.start()
 
     def close(self) -> None:

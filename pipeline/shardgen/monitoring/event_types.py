@@ -85,6 +85,21 @@ class ModelLoaded(Event):
     elapsed_s: float
 
 
+class EndpointReady(Event):
+    """The server of `--endpoint` has answered a trial request. It takes the place of `model_loaded`."""
+
+    endpoint: str
+    model: str
+    elapsed_s: float
+
+
+class EndpointRetry(_Remark):
+    """The server is down or overloaded, so requests are sent again. This comes at most once in ten seconds."""
+
+    concurrency: int
+    pause_s: float
+
+
 class CacheResized(Event):
     """Memory was divided again to suit the lengths of the job's rows, and `batch_size` of them fit now."""
 
@@ -245,6 +260,23 @@ class ComparingInputs(Event):
     """Finished input is being read for comparison, because its size or time has changed."""
 
     source: str
+
+
+class WaitingForListing(Event):
+    """Another worker is listing the input, and this one waits for that."""
+
+
+class ListingJoined(Event):
+    """This worker uses a listing that another began `age_s` ago. Files that came since are found by the next run."""
+
+    age_s: float
+
+
+class IdleWorkers(_Remark):
+    """There are fewer shards to do than workers."""
+
+    shards: int
+    workers: int
 
 
 class StoreRetry(Event):

@@ -52,6 +52,8 @@ class TerminalView:
             case "model_loaded":
                 where = f"{event['device']} in {event['dtype']}"
                 self._say(f"{event['model']} on {where}, {event['engine']} engine, batch size {event['batch_size']}")
+            case "endpoint_ready":
+                self._say(f"{event['model']} at {event['endpoint']}")
             case "progress" if event["tokens_per_second"] is not None:
                 left = event["seconds_left"]
                 self._speeds[event["worker"]] = event["rows_per_second"], event["recent_tokens_per_second"]
@@ -139,7 +141,9 @@ def _suitable_export(manifest: Manifest) -> str:
     if manifest.job and manifest.job.settings.get("split"):
         return "--format clips -o clips/"
     if all(file.members for file in manifest.files.values()):
-        has_pdfs = any(name.lower().endswith(".pdf") for file in manifest.files.values() for name in file.members)
+        has_pdfs = any(
+            name.lower().endswith(".pdf") for file in manifest.files.values() for name in file.members.examples
+        )
         return "--format txt --extension md" if has_pdfs else "--format txt"
     return (
         "-o results.jsonl"

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 
 from shardgen.inputs.sidecars import MAX_SIDECAR_BYTES
-from shardgen.inputs.sources import locations_of
+from shardgen.inputs.sources import location_of
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.manifest import Manifest
 from shardgen.outputs.results import SavedFile, read_reads, read_results
@@ -77,8 +77,7 @@ class ChangedMedia:
             self._output.write_json(self._output.metadata_folder / "exports" / f"{uuid.uuid4().hex}.json", new)
 
     def _folder_of(self, source: str) -> Location | None:
-        locations = locations_of(source, self._manifest.roots, self._output.location)
-        return next((location.parent for location in locations if len(locations) == 1 or location.stat()), None)
+        return (location := location_of(source, self._manifest.roots, self._output.location)) and location.parent
 
     def _row_numbers(self, saved: SavedFile) -> Callable[[int], int]:
         if saved.is_checkpoint:

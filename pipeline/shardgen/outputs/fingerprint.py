@@ -31,6 +31,8 @@ ANSWER_SETTINGS = {*GenerationParams.model_fields, *JobSpec.tagged("answers")}
 FOR_EVERY_ROW = ANSWER_SETTINGS - {*FOR_SOME_ROWS, *MEDIA_LIMITS}
 # Among a job's stored settings: the flags that override the options of OpenAI lines, if it has such lines.
 OVERRIDES = "overrides"
+# In place of a dtype. A server sizes media and samples in its own way, so its answers are not our engines'.
+ON_A_SERVER = "endpoint"
 # What transformers loads. Notes, scores and a trainer's state may lie beside it.
 MODEL_FILE = re.compile(
     r"(?!\.)(.*\.(safetensors|jinja|model|tiktoken)|.*model.*\.bin|(merges|vocab)\.txt"
@@ -118,10 +120,18 @@ def record_for(
     """
     folder = Path(spec.model)
     model, files = spec.model, {}
-    if folder.is_dir():
+    if folder.is_dir() and not spec.endpoint:
         model, files = str(folder.resolve()), _hash_model(folder, spec.trust_remote_code, cache, stores)
     settings = _answer_settings(spec, cache, stores) | ({OVERRIDES: overrides_of(spec)} if has_options else {})
-    fresh = JobRecord(model, files, spec.revision, None, spec.dtype, settings, stored.schema if stored else "")
+    fresh = JobRecord(
+        model,
+        files,
+        spec.revision,
+        None,
+        ON_A_SERVER if spec.endpoint else spec.dtype,
+        settings,
+        stored.schema if stored else "",
+    )
     if stored is None:
         return fresh, {}
 
@@ -201,6 +211,8 @@ def _only_raises_limits(asks: Mapping[str, dict[str, Any]], old: Mapping[str, di
 
 def _model_changes(spec: JobSpec, stored: JobRecord, fresh: JobRecord) -> str | None:
     old, new = stored.model_files, fresh.model_files
+    if (stored.dtype == ON_A_SERVER) != bool(spec.endpoint):
+        return f"it was begun {'without' if spec.endpoint else 'with'} an endpoint (--endpoint)"
     if old and new:
         differing = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
         return f"model (--model) has other contents in {', '.join(differing[:5])}" if differing else None

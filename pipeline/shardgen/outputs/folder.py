@@ -12,7 +12,9 @@ from shardgen.errors import BadJobError, JobError, is_transient
 from shardgen.stores.base import Entry
 from shardgen.stores.location import METADATA_FOLDER, Location, map_requests
 
-Part = Literal["manifest", "checkpoints", "ledger", "running", "crashes", "events", "exports", "kernels", "tmp"]
+Part = Literal[
+    "manifest", "listing", "checkpoints", "ledger", "running", "crashes", "events", "exports", "kernels", "tmp"
+]
 
 
 class ListedFile(NamedTuple):

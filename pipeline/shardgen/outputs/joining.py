@@ -91,7 +91,7 @@ def _original(results: "JobResults", saved: SavedFile) -> InputFile:
         if (file := results.input_of(source)).signature != known.signature:
             results.require_same_input(saved)
         return file
-    member = next(iter(known.members))
+    member = known.members.examples[0]
     places = locations_of(member, results.manifest.roots, saved.file.location)
     roots = [root for root in map(saved.file.location.stores.at, results.manifest.roots) if places[0].below(root)]
     if not (entry := roots[0].stat()):

@@ -5,25 +5,26 @@ on one history, and nothing that a later entry says renumbers a shard.
 """
 
 import hashlib
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import islice
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardgen.errors import BadJobError
 from shardgen.inputs.files import InputFile
 from shardgen.inputs.formats import form_of
-from shardgen.inputs.media_shards import MediaShard, Members
+from shardgen.inputs.media_shards import MediaShard
+from shardgen.inputs.members import NO_MEMBERS, Members, digest_of
 from shardgen.migration import job_fields
 from shardgen.outputs.fingerprint import JobRecord
 from shardgen.outputs.folder import OutputFolder
 from shardgen.stores.location import Location, map_requests
 
-FORMAT_VERSION = 1
-NO_MEMBERS: Members = MappingProxyType({})
+FORMAT_VERSION = 2
 
 
 class Shard(NamedTuple):
@@ -73,6 +74,7 @@ class Manifest:
     inputs: list[str] = field(default_factory=list)  # as the latest run gave them
     roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
     media_roots: list[str] = field(default_factory=list)  # that any run was given
+    pinned: dict[str, str] = field(default_factory=dict)  # a hub input that is streamed -> its root, with a commit
     location: str = ""  # of this folder, in the latest run
     files: dict[str, ShardedFile] = field(default_factory=dict)  # by source
     next_number: int = 0
@@ -92,7 +94,7 @@ class Manifest:
             expected = manifest._next_location(output)
             if location != expected or not isinstance(content, dict) or content.pop("sha256", "") != _digest(content):
                 raise BadJobError(f"{expected} is missing or damaged; restore it, or choose another --output")
-            manifest._apply(content)
+            manifest._apply(content, output)
         return manifest
 
     @property
@@ -104,10 +106,14 @@ class Manifest:
         """By input root: the forms of file that the job has taken from it."""
         by_length, forms = sorted(self.roots, key=lambda root: -len(self.roots[root])), dict[str, set[str]]()
         for source, file in self.files.items():
-            for name in (*islice(file.members, 1), *list(file.members)[-1:]) or [source]:
+            for name in file.members.examples or [source]:
                 for root in islice((root for root in by_length if name.startswith(self.roots[root])), 1):
                     forms.setdefault(root, set()).add(form_of(name.rpartition("/")[2]))
         return forms
+
+    @property
+    def files_digest(self) -> str:
+        return _digest({source: [file.signature, file.shards] for source, file in self.files.items()})[:32]
 
     def copy(self) -> "Manifest":
         return replace(self, files=dict(self.files))
@@ -137,6 +143,8 @@ class Manifest:
         entry = dict(self._differences(wanted))
         if entry:
             entry = {"format": FORMAT_VERSION, **entry}
+            changed = (wanted.files[source].members for source, file in entry.get("files", {}).items() if file)
+            map_requests(partial(_store, output), list(filter(None, changed)), output.location)
             try:
                 output.write_json(self._next_location(output), entry | {"sha256": _digest(entry)}, replace=False)
             except FileExistsError:
@@ -157,6 +165,8 @@ class Manifest:
             yield from {"inputs": wanted.inputs, "roots": wanted.roots}.items()
         if wanted.media_roots != self.media_roots:
             yield "media_roots", wanted.media_roots
+        if wanted.pinned != self.pinned:
+            yield "pinned", wanted.pinned
         if wanted.location != self.location:
             yield "location", wanted.location
         files: dict[str, Any] = dict.fromkeys(sorted(self.files.keys() - wanted.files.keys()))
@@ -164,19 +174,20 @@ class Manifest:
             if sharded_file != self.files.get(source):
                 ranges = [[shard.number, shard.start, shard.stop] for shard in sharded_file.shards]
                 files[source] = {"signature": sharded_file.signature, "shards": ranges}
-                files[source] |= {"members": list(sharded_file.members.items())} if sharded_file.members else {}
+                if members := sharded_file.members:
+                    files[source] |= {"members_digest": members.digest, "examples": members.examples}
                 files[source] |= {} if sharded_file.is_counted else {"estimated": True}
         if (borders := _up_to(wanted.borders, wanted.next_number)) != _up_to(self.borders, wanted.next_number):
             yield "borders", list(borders)  # the numbering has started over
         if files:
             yield from {"files": files, "next_number": wanted.next_number}.items()
 
-    def _apply(self, entry: dict[str, Any]) -> None:
+    def _apply(self, entry: dict[str, Any], output: OutputFolder) -> None:
         self.entries += 1
         self.job = JobRecord(**job_fields(entry)) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.media_roots = entry.get("media_roots", self.media_roots)
-        self.location = entry.get("location", self.location)
+        self.location, self.pinned = entry.get("location", self.location), entry.get("pinned", self.pinned)
         self.next_number = entry.get("next_number", self.next_number)
         self.borders = _up_to(entry.get("borders", self.borders), self.next_number)
         for source, sharded_file in entry.get("files", {}).items():
@@ -187,9 +198,30 @@ class Manifest:
                     Shard(number, source, start, stop, not sharded_file.get("estimated"))
                     for number, start, stop in sharded_file["shards"]
                 ]
-                self.files[source] = ShardedFile(
-                    sharded_file["signature"], shards, dict(sharded_file.get("members", ())) or NO_MEMBERS
-                )
+                signature, members = sharded_file["signature"], NO_MEMBERS
+                if digest := sharded_file.get("members_digest"):
+                    load = partial(_read_members, output, digest)
+                    members = Members(digest, signature, shards[-1].stop, sharded_file["examples"], load)
+                elif inline := sharded_file.get("members"):  # as format 1 has them
+                    members = Members.of(partial(dict, inline))
+                self.files[source] = ShardedFile(signature, shards, members)
+
+
+def _members_location(output: OutputFolder, digest: str) -> Location:
+    return output.metadata_folder / "members" / f"{digest}.json"
+
+
+def _store(output: OutputFolder, members: Members) -> None:
+    """From then on they are read from there, which frees the listing that they came from."""
+    output.put(_members_location(output, members.digest), io.BytesIO(members.content))
+    members.load = partial(_read_members, output, members.digest)
+
+
+def _read_members(output: OutputFolder, digest: str) -> dict[str, int]:
+    pairs = output.read_json(location := _members_location(output, digest))
+    if digest_of(json.dumps(pairs).encode()) != digest:
+        raise BadJobError(f"{location} is missing or damaged; restore it, or choose another --output")
+    return dict(pairs)
 
 
 def _up_to(borders: Sequence[int], next_number: int) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from shardgen.causes import Cause
 from shardgen.errors import BadJobError, is_transient
-from shardgen.inputs.readers.base import ENDPOINT
+from shardgen.inputs.readers.base import ENDPOINT, python_rows
 from shardgen.inputs.readers.parquet import opened, read_batches
 from shardgen.outputs.answers import RowResult, result_columns
 from shardgen.outputs.folder import ListedFile, OutputFolder
@@ -130,7 +130,7 @@ def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
     with opened(*saved.file) as file:
         columns = checkpoint_schema(file.schema_arrow).names
     for first, batch in read_batches(*saved.file, columns):
-        for index, values in enumerate(batch.to_pylist(), first):
+        for index, values in enumerate(python_rows(batch), first):
             row, its_reads = values.pop("row"), list[FileRead]()  # always 0 in a media shard's result file
             if pending and pending[0] == index:
                 its_reads, pending = pending[1], next(reads, None)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from shardgen.errors import BadJobError, InvalidRowError, one_line
 from shardgen.inputs.columns import CONVERSATIONS, Columns
 from shardgen.inputs.files import InputFile, partitions_in
+from shardgen.inputs.media_shards import MediaShard
 from shardgen.inputs.readers.base import ENDPOINT, KEY, READS, SOURCE, is_reserved, python_values
 from shardgen.media.modalities import MEDIA_FIELDS
 from shardgen.migration import garbled
@@ -35,7 +36,8 @@ def unify_schema(files: Sequence[InputFile], columns: Columns, answers: Sequence
         ids.append(_plain(schema.field(own.id).type) if own.id in schema.names else pa.string())
         for name, column in _carried(_no_rows(schema), own).items():
             carried.setdefault(name, []).append(_plain(column.type))
-    for source in (source for file in filled for source in getattr(file, "members", [file.source]) if "=" in source):
+    sources = (file.members.examples if isinstance(file, MediaShard) else [file.source] for file in filled)
+    for source in (source for own in sources for source in own if "=" in source):
         carried |= {name: [pa.string()] for name in partitions_in(source) if name not in carried}
     for types in (carried.get(columns.fields.get(field, ""), []) for field in ("messages", *MEDIA_FIELDS)):
         if pa.string() in types:  # a text file's JSON beside another file's structs

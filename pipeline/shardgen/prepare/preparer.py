@@ -13,7 +13,7 @@ from shardgen.errors import BadJobError, InvalidRowError, JobError, describe, is
 from shardgen.kernels.device import pixels_as, staged
 from shardgen.media.limits import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN
 from shardgen.media.modalities import MODEL_MODALITIES
-from shardgen.media.opening import RowMedia
+from shardgen.media.opening import NOTHING_READY, RowMedia
 from shardgen.models.loading import LoadedModel
 from shardgen.prepare.chat_template import ChatTemplate, require_rendered
 from shardgen.prepare.choices import ChoiceTokens, choice_tokens
@@ -31,7 +31,6 @@ from shardgen.types.prepared import PreparedRequest
 from shardgen.types.request import GenerationRequest
 
 PER_TOKEN_TENSORS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
-NOTHING_READY = RowMedia()
 NO_PROMPTS = "this model only transcribes, and takes no prompt; give names and terms to expect with --system"
 
 

@@ -19,14 +19,12 @@ from torchvision.transforms.v2 import functional
 from shardgen.errors import InvalidRowError
 from shardgen.media.document import MAX_PAGE_PIXELS, scaled
 from shardgen.media.image import FITTED, fitted_size
-from shardgen.media.modality import Fit, Size
+from shardgen.media.modality import TOKEN_PIXELS, Fit, Size
 from shardgen.media.video import Clip
 
 Media = Image.Image | Clip
 # How many tokens the processor gives a picture or a clip alone.
 Count = Callable[[Media], int]
-# A first guess at the pixels that make a token, which saves many tries on a large photo.
-TOKEN_PIXELS = 32 * 32
 SMALLEST_PIXELS = 14 * 14
 
 

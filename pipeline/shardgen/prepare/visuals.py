@@ -3,42 +3,35 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 
-from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, row_guard, suggestion
-from shardgen.fetch.links import Link
+from shardgen.errors import BadJobError, InvalidRowError, is_out_of_memory, suggestion
+from shardgen.media.access import AnyRequest, MediaAccess
 from shardgen.media.audio import RATE, USUAL_SECONDS
 from shardgen.media.decoded import DecodedMedia
 from shardgen.media.image import needs_padding, pixels_of
 from shardgen.media.limits import MAX_ROW_MEDIA, MAX_ROW_PIXELS, require_within
 from shardgen.media.modalities import MODALITIES, MODEL_MODALITIES, modality_of
 from shardgen.media.modality import Wanted
-from shardgen.media.opening import MediaPolicy, RowMedia
-from shardgen.media.reach import Reach, media_roots
-from shardgen.media.splitting import Splitter
+from shardgen.media.opening import RowMedia
+from shardgen.media.video import DEFAULT_FPS, DEFAULT_MAX_FRAMES
 from shardgen.prepare.pixel_bytes import AS_BYTES, TENSORS, normalisation_of
 from shardgen.prepare.token_limits import Media, TokenLimit, token_limit
 from shardgen.settings import GeneratorSettings
 from shardgen.stores.location import Stores
 from shardgen.types.conversation import Conversation
-from shardgen.types.media import MAX_FRAMES, FileRead, MediaRef, MediaSize
-from shardgen.types.parts import Split, SplitRequest
+from shardgen.types.media import MAX_FRAMES, FileRead, MediaRef
 from shardgen.types.prepared import Normalisation
 from shardgen.types.request import GenerationRequest
-from shardgen.values import page_ranges
 
 Output = TypeVar("Output")
 Tensors = Mapping[str, Any]
 Options = Mapping[str, Mapping[str, Any]]  # by kind of media
 
-# For processors that name no sampling of their own.
-DEFAULT_FPS = 1
-DEFAULT_MAX_FRAMES = 32
 # The processors that take more sound at a time than the usual.
 HEARD_SECONDS = {"Qwen3ASRProcessor": 1200}
 # Before a row's pictures take more pixels than this, all their headers are read.
@@ -98,10 +91,7 @@ class VisualLoader:
             raise BadJobError("sound (--sound) cannot apply: it needs a model that takes both video and sound")
         if settings.split and not (self.takes("audio") or self.takes("video")):
             raise BadJobError("split (--split) cannot apply: this model takes neither video nor sound")
-        pages = page_ranges(settings.pages) if settings.pages else None
-        self._splitter = Splitter(
-            pages, settings.split, settings.min_scene, settings.max_scene, settings.sound, self._heard_seconds
-        )
+        self.access = MediaAccess(settings, stores, self._heard_seconds, self._check_request)
         if (settings.fps or settings.max_frames) and not self.takes("video"):
             raise BadJobError("fps and max_frames cannot apply: this model takes no video")
         self._processor, self._limits = processor, dict[str, TokenLimit]()
@@ -119,8 +109,6 @@ class VisualLoader:
         self._fps = settings.fps or self._of_video("fps") or DEFAULT_FPS
         self._max_frames = settings.max_frames or self._of_video("max_frames", "num_frames") or DEFAULT_MAX_FRAMES
         self.decoded = DecodedMedia()
-        self._stores, self._hosts = stores, settings.allow_host
-        self._roots = media_roots(settings.media_root, stores)
 
     def takes(self, kind: str) -> bool:
         return self._parts.get(kind) is not None
@@ -135,27 +123,6 @@ class VisualLoader:
         require_within(sum(len(part.files) for part in videos), MAX_FRAMES, "frames", "the row")
         require_within(sum(part.options.nframes or 0 for part in videos), MAX_FRAMES, "frames", "the row")
 
-    def links(self, request: GenerationRequest | SplitRequest) -> list[Link]:
-        """What `load`, `measure` and `split` need to have been downloaded."""
-        if isinstance(request, GenerationRequest):
-            self.check(request.conversation)
-        links = []
-        for file in (file for ref in request.media for file in ref.files):
-            # `load` meets the same fault, after the files before this one.
-            with suppress(InvalidRowError), row_guard("bad_value", "its path or URL is malformed"):
-                links.append(file.file_path and self._reach(file).locate(file.file_path, file.modality))
-        return [link for link in dict.fromkeys(links) if isinstance(link, Link)]
-
-    def measure(self, media: Sequence[MediaRef], row: RowMedia) -> tuple[list[MediaSize], list[FileRead]]:
-        require_within(len(media), MAX_ROW_MEDIA, "pictures and clips", "the row")
-        reads = list[FileRead]()
-        return [modality_of(ref).measure(ref, MediaPolicy(self._reach(ref), row, reads)) for ref in media], reads
-
-    def split(self, request: SplitRequest, row: RowMedia) -> Split:
-        if (ref := request.ref).modality != "document":  # a text model may be asked about a page's text
-            self._require_taken(ref.modality)
-        return self._splitter(request, MediaPolicy(self._reach(ref), row))
-
     def load(self, conversation: Conversation, row: RowMedia) -> Visuals:
         media, reads, pixels = dict[str, list[Any]](), list[FileRead](), 0
         pictures = conversation.media("image")
@@ -163,7 +130,7 @@ class VisualLoader:
         @cache
         def check_headers() -> None:
             rest = pictures[len(media.get("image", ())) :]
-            total = pixels + sum(pixels_of(ref, MediaPolicy(self._reach(ref), row)) for ref in rest if not ref.page)
+            total = pixels + sum(pixels_of(ref, self.access.policy(ref, row)) for ref in rest if not ref.page)
             require_within(total, MAX_ROW_PIXELS, "pixels", "the row's set of pictures")
 
         def reserve(total: int) -> None:
@@ -199,11 +166,14 @@ class VisualLoader:
         if not self.takes(kind):
             raise InvalidRowError("media_unsupported", f"the row has {kind} input, which this model does not take")
 
-    def _reach(self, ref: MediaRef) -> Reach:
-        return Reach.of(ref.folder, self._stores, self._roots, self._hosts)
+    def _check_request(self, request: AnyRequest) -> None:
+        if isinstance(request, GenerationRequest):
+            self.check(request.conversation)
+        elif request.ref.modality != "document":  # a text model may be asked about a page's text
+            self._require_taken(request.ref.modality)
 
     def _decoded(self, ref: MediaRef, wanted: Wanted, row: RowMedia, pixels_before: int) -> tuple[Any, list[FileRead]]:
-        modality, policy = modality_of(ref), MediaPolicy(self._reach(ref), row)
+        modality, policy = modality_of(ref), self.access.policy(ref, row)
         return self.decoded.once(
             None if ref.is_part else ref.content,  # which no neighbour is likely to want
             (ref.modality, ref.file_path and os.fspath(ref.folder), ref.options, wanted),

@@ -15,7 +15,15 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from shardgen.errors import BadJobError, JobError, describe, is_mount_fault, without_secrets
+from shardgen.errors import (
+    BadJobError,
+    JobError,
+    describe,
+    exception_chain,
+    is_mount_fault,
+    told_to_wait,
+    without_secrets,
+)
 from shardgen.stores.base import Entry, Store, TransientError, Wanted
 from shardgen.stores.local import LocalStore
 from shardgen.types.events import Emit
@@ -27,7 +35,27 @@ METADATA_FOLDER = "_shardgen"  # in an output folder, for all that is not a resu
 URL = re.compile(r"(?P<origin>(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/]*))(?P<path>.*)", re.DOTALL)
 DEFAULT_RETRY_SECONDS = 120
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10
+MAX_TOLD_S = 2 * 3600  # the hub counts commits by the hour
 READ_AHEAD_BYTES = 64 << 10
+
+
+class Patience:
+    """How long to go on trying. A wait that a server asks for does not count, up to MAX_TOLD_S in all."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.renew()
+
+    def renew(self) -> None:
+        self._first_fault, self._told_until = math.inf, 0.0
+
+    def left(self, told_s: float = 0) -> float:
+        """Call it at each fault. It counts from the first, so a long read that breaks near its end is retried too."""
+        self._first_fault = min(self._first_fault, now := time.monotonic())
+        if told_s and now + told_s > self._first_fault + MAX_TOLD_S:
+            return 0
+        self._told_until = max(self._told_until, now + told_s if told_s else 0)
+        return max(self._first_fault, self._told_until) + self._seconds - now
 
 
 @dataclass
@@ -59,7 +87,7 @@ class Stores:
 
     def retry(self, subject: object, where: object, operation: Callable[[], T]) -> T:
         """Retries transient faults. It then raises JobError, so that the fault is not blamed on a row."""
-        give_up, pause = math.inf, FIRST_PAUSE_S
+        patience, pause = Patience(self.retry_seconds), FIRST_PAUSE_S
         with self.waiting():
             while True:
                 try:
@@ -68,16 +96,21 @@ class Stores:
                     if not isinstance(error, TransientError) and not is_mount_fault(error):
                         raise
                     cause = str(error) if isinstance(error, TransientError) else describe(error)
-                    # Counted from the first fault, so that a long read that breaks near its end is retried too.
-                    give_up = min(give_up, time.monotonic() + self.retry_seconds)
-                    if time.monotonic() >= give_up:
+                    replies = (getattr(one, "response", None) for one in exception_chain(error))
+                    told_s = max(told_to_wait(getattr(reply, "headers", None) or {}) for reply in replies)
+                    if (left := patience.left(told_s)) <= 0:
                         raise JobError(f"{subject} still fails after {self.retry_seconds:g} s: {cause}") from error
                 if self.emit:
-                    self.emit("store_retry", "warning", location=str(where), error=cause, pause_s=round(pause, 1))
-                self.pause(max(0, min(pause * random.uniform(0.5, 1), give_up - time.monotonic())))
+                    seconds = round(max(told_s, pause), 1)
+                    self.emit("store_retry", "warning", location=str(where), error=cause, pause_s=seconds)
+                self.pause(min(told_s + pause * random.uniform(0.5, 1), left))
                 pause = min(2 * pause, LONGEST_PAUSE_S)
 
     def _store(self, location: "Location") -> Store:
+        if location.origin == "hf://datasets" and location.origin not in self._opened:
+            from shardgen.stores.hub_files import HubFiles
+
+            self._opened[location.origin] = HubFiles(str(location))
         if location.origin not in self._opened:
             from shardgen.stores.remote import RemoteStore
 

@@ -10,16 +10,15 @@ import pyarrow as pa
 from shardgen.causes import Cause, CauseCounts
 from shardgen.errors import BadJobError, JobError, counted
 from shardgen.inputs.columns import Columns
-from shardgen.inputs.discovery import find_files
+from shardgen.inputs.discovery import Listing, find_files, named_files
 from shardgen.inputs.files import PARQUET_SUFFIXES, inspect_file
 from shardgen.inputs.hub import is_hub_name
+from shardgen.inputs.media_files import pass_over_existing
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.repeated_ids import RepeatedIds
 from shardgen.inputs.search import FileSearch
-from shardgen.inputs.sidecars import with_sidecar
-from shardgen.inputs.sources import FoundFile, locations_of
-from shardgen.media.modalities import media_kind
+from shardgen.inputs.sources import location_of, locations_of
 from shardgen.outputs.changed_media import ChangedMedia
 from shardgen.outputs.folder import OutputFolder
 from shardgen.outputs.job_results import with_earlier_jobs
@@ -112,25 +111,21 @@ def audit_inputs(
     assert manifest.job
     columns = with_earlier_jobs(Columns.of(manifest.job.settings, manifest.job.rules), manifest, stores)
     read_options = columns.read_options(cache)
-    found: dict[Location, FoundFile] = {}
-    listed = 0
-    for text in manifest.inputs:
+    texts = [text for text in manifest.inputs if not is_hub_name(text)]  # listing one would ask the hub
+
+    def listing_of(texts: list[str]) -> Listing | None:
         with suppress(BadJobError):
-            if not is_hub_name(text):  # listing one would download it
-                found |= {
-                    file.location: file
-                    for file in find_files([text], output.location, columns, read_options, manifest.forms).files
-                }
-                listed += 1
-    seen: set[Location] = set()
+            return find_files(texts, output.location, columns, read_options, manifest.forms)
+        return None
+
+    if not (listing := listing_of(texts)):
+        listing = listing_of(texts := [text for text in texts if listing_of([text])]) or listing_of([])
+    assert listing
+    tables, media, roots = named_files(listing, manifest.roots, lambda file, source: False)
+    found, listed, seen = {file.location: file for file in tables.values()}, len(texts), set[Location]()
 
     def state_of_media_shard(source: str) -> InputState:
-        sizes = {}
-        for member in manifest.files[source].members:
-            if file := next(filter(None, map(found.get, locations_of(member, manifest.roots, output.location))), None):
-                sizes[member] = file.entry.size
-                seen.add(file.location)
-        if not sizes:
+        if not (sizes := media.take(list(manifest.files[source].members))):
             return "removed" if listed == len(manifest.inputs) else "unreachable"
         return "changed" if replaced_members(output_state, source, sizes) else "same"
 
@@ -139,6 +134,8 @@ def audit_inputs(
             return state_of_media_shard(source)
         states = output_state.states_of(source)
         places = locations_of(source, manifest.roots, output.location)
+        if any(str(place).startswith(f"{root}/") for place in places for root in manifest.pinned.values()):
+            return "same"  # a commit never changes
         if listed == len(manifest.inputs) and not any(location in found for location in places):
             return "removed"
         with suppress(BadJobError, OSError):  # such as a store for which this machine has no credentials
@@ -174,16 +171,14 @@ def audit_inputs(
     ):
         if sources := [source for source in inputs if inputs[source] == state]:
             audit.remarks.append(f"{counted(len(sources), 'input file')} {remark}, such as {sources[0]}")
-    new_rows, new = (
-        0,
-        [file for file in found.values() if file.location not in seen and file.location.resolved() not in seen],
-    )
     if columns.skip_existing:
-        skipped = with_sidecar([file for file in new if media_kind(file.entry.name)], columns.skip_existing)
-        new = [file for file in new if file.location not in skipped]
+        pass_over_existing(media, columns.skip_existing, roots, output.location)
+    new = [file for file in found.values() if file.location not in seen and file.location.resolved() not in seen]
+    new_rows = media.new_count
     for file in new:
         with suppress(BadJobError):
-            new_rows += 1 if media_kind(file.entry.name) else inspect_file(*file[:2], "", read_options).rows
-    if new:
-        audit.fail(f"no results for {counted(len(new), 'new input file')}, such as {new[0].location}")
+            new_rows += inspect_file(*file[:2], "", read_options).rows
+    if count := len(new) + media.new_count:
+        example = new[0].location if new else location_of(media.sample(1)[0], roots, output.location)
+        audit.fail(f"no results for {counted(count, 'new input file')}, such as {example}")
     return inputs, new_rows

@@ -17,7 +17,7 @@ from shardgen.stores.base import Entry
 from shardgen.stores.location import Location
 
 BATCH_ROWS = 256
-BATCH_BYTES = 16 << 20
+BATCH_BYTES, PYTHON_BYTES = 16 << 20, 512 << 10
 # A request costs more than a read from a disk.
 DISK_BUFFER_BYTES, STORE_BUFFER_BYTES = 1 << 20, 8 << 20
 SIGNED_BYTES = 64 << 10
@@ -95,6 +95,16 @@ def read_as(form: str, location: Location, entry: Entry) -> Iterator[None]:
         if is_transient(error) or isinstance(error, BadJobError):
             raise
         raise BadJobError(f"cannot read {location} as {form}: {one_line(str(error))}") from error
+
+
+def slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Small enough to turn into Python values, where a list of log probabilities takes thirty times its bytes."""
+    rows = max(1, len(batch) * PYTHON_BYTES // max(1, batch.nbytes))
+    return (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def python_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    return (row for piece in slices(batch) for row in piece.to_pylist())
 
 
 def is_reserved(name: str) -> bool:

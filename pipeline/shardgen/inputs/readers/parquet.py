@@ -40,7 +40,11 @@ def read_batches(location: Location, entry: Entry, columns: list[str] | None = N
             group = file.metadata.row_group(index)
             first, end = end, end + group.num_rows
             if end > max(first, cursor()):
-                size = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+                # A dictionary stores a value in a few bits, and it takes about eight bytes once it is read.
+                values = sum(group.column(number).num_values for number in range(group.num_columns))
+                size = max(
+                    1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size, 8 * values))
+                )
                 for batch in file.iter_batches(size, [index], columns, use_threads=False):
                     yield first, batch
                     first += batch.num_rows

@@ -25,6 +25,8 @@ class ExportOptions(NamedTuple):
     remove: Sequence[str] = ()
     keep_lines: bool = False
     each_part: bool = False
+    public: bool = False
+    hub: str | None = None  # an -o that names a dataset on the hub, in place of `to`
 
 
 @dataclass

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError, row_guard
-from shardgen.inputs.readers.base import MEDIA_COLUMNS, PROBLEM
+from shardgen.inputs.readers.base import MEDIA_COLUMNS, PROBLEM, python_rows
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.media.clip_cache import ClipCache
 from shardgen.media.modalities import media_kind
@@ -60,7 +60,7 @@ class _ClipExport:
         folder = InputFolder(str(file.chain[-1].original.location.parent), file.roots)
         reach = Reach.of(folder, stores, list(map(stores.at, file.media_roots)))
         names = [name for name in published.schema.names if name in (*PLACE, PARTS, *self._text.needed)]
-        results = (row for _, batch in read_batches(*saved.file, names) for row in batch.to_pylist())
+        results = (row for _, batch in read_batches(*saved.file, names) for row in python_rows(batch))
         columns = [PROBLEM, MEDIA_COLUMNS["video"], MEDIA_COLUMNS["audio"]]
         media = (one.to_pylist()[0] for _, batch in file.batches() for one in _single_rows(batch.select(columns)))
         for row, own in zip(results, media, strict=True):

@@ -17,6 +17,7 @@ from shardgen.stores.location import REQUESTS_AT_ONCE, Location, map_requests
 from shardgen.tools.export.base import BY_STATUS, WRITTEN, ExportOptions, Outcomes
 from shardgen.tools.export.dataset_folder import DatasetFolder
 from shardgen.tools.export.features import FRAMES, DatasetSchema, Files, TooNarrowError, expected_counts
+from shardgen.tools.export.hub_dataset import HubDataset
 from shardgen.tools.published import PublishedResults
 from shardgen.types.answer import FAILED
 from shardgen.types.media import InputFolder, MediaRef
@@ -27,9 +28,15 @@ NO_MEDIA = "rows were left out, as their media is gone, too large, or not what t
 
 
 def export_dataset(published: PublishedResults, options: ExportOptions) -> Iterator[str]:
-    if not options.to:
-        raise BadJobError("--format parquet needs -o FOLDER, for the dataset's files")
-    folder = DatasetFolder(options.to, published, options.overwrite)
+    folder: DatasetFolder | HubDataset
+    if options.hub:
+        folder = HubDataset(published, options)
+    elif options.public:
+        raise BadJobError("--public is for a dataset on the hub, as in -o hf:OWNER/NAME")
+    elif options.to:
+        folder = DatasetFolder(options.to, published, options.overwrite)
+    else:
+        raise BadJobError("--format parquet needs -o FOLDER or -o hf:OWNER/NAME, for the dataset's files")
     files = [join(published, saved, options.statuses, saved.file.entry.name) for saved in published.saved]
     if not (files := [file for file in files if file.rows]):
         raise BadJobError(f"the job has no {' or '.join(options.statuses)} rows; --status chooses which to take")
@@ -42,7 +49,7 @@ def export_dataset(published: PublishedResults, options: ExportOptions) -> Itera
         except TooNarrowError as error:  # only reading every row shows how many pictures one may have
             counts = error.counts
     yield f"{counted(outcomes.counts[WRITTEN], 'row')} written, in {counted(written, 'file')}."
-    yield from schema.remarks
+    yield from (*schema.remarks, *folder.remarks)
     if left_out := published.rows - sum(file.rows for file in files):
         yield f"{left_out:,} {BY_STATUS}."
     if outcomes.undone:

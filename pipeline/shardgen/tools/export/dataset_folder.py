@@ -2,10 +2,11 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,6 +28,8 @@ NOTES = re.compile(r"\..*|(readme|licen[cs]e)(\.md)?", re.IGNORECASE)  # which a
 class DatasetFolder:
     """On a disk, a failed export leaves the folder as it was. A store cannot rename, so there it leaves no files."""
 
+    remarks: Sequence[str] = ()
+
     def __init__(self, folder: Location, results: JobResults, overwrite: bool) -> None:
         self._folder, self._staging = folder, folder if folder.origin else folder / STAGING
         require_apart(folder, results)
@@ -40,14 +43,14 @@ class DatasetFolder:
 
     def write(self, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> int:
         """Returns the number of files."""
-        groups, names = _row_groups(batches), list[str]()
+        groups, names = row_groups(batches), list[str]()
         try:
             group = next(groups, None)  # most faults of the input show here, before anything is deleted
             _clear(self._staging)
             try:
                 while group is not None:
                     names.append(f"train-{len(names):05}.parquet")
-                    self._write_file(self._staging / names[-1], schema, chain([group], groups))
+                    self._write_file(self._staging / names[-1], schema, group, groups)
                     group = next(groups, None)
             except BaseException:
                 _clear(self._staging)
@@ -64,17 +67,11 @@ class DatasetFolder:
                     Path(self._staging.path).rmdir()
         return len(names)
 
-    def _write_file(self, target: Location, schema: pa.Schema, groups: Iterator[pa.Table]) -> None:
-        """Takes row groups until the file is full."""
+    def _write_file(self, target: Location, schema: pa.Schema, first: pa.Table, groups: Iterator[pa.Table]) -> None:
         if scratch := None if target.origin else Path(self._staging.path):
             scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=scratch) as file:
-            with pq.ParquetWriter(file, schema) as writer:
-                writer.add_key_value_metadata({MARK: "1"})
-                for group in groups:
-                    writer.write_table(group)
-                    if file.tell() >= FILE_BYTES:
-                        break
+            write_file(file, schema, first, groups)
             target.put(file, None)
 
     def _is_ours(self, entry: Entry) -> bool:
@@ -83,6 +80,19 @@ class DatasetFolder:
                 with opened(self._folder / entry.name, entry) as file:
                     return MARK in (file.metadata.metadata or {})
         return False
+
+
+def write_file(file: IO[bytes], schema: pa.Schema, first: pa.Table, groups: Iterator[pa.Table]) -> int:
+    """Takes row groups until the file is full. Returns its rows."""
+    rows = 0
+    with pq.ParquetWriter(file, schema) as writer:
+        writer.add_key_value_metadata({MARK: "1"})
+        for group in chain([first], groups):
+            writer.write_table(group)
+            rows += len(group)
+            if file.tell() >= FILE_BYTES:
+                break
+    return rows
 
 
 def require_apart(folder: Location, results: JobResults) -> None:
@@ -105,7 +115,7 @@ def _clear(folder: Location) -> None:
             (folder / entry.name).delete()
 
 
-def _row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+def row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
     held, size, rows = list[pa.RecordBatch](), 0, 0
     for batch in batches:
         held.append(batch)

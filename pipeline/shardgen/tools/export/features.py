@@ -39,7 +39,7 @@ def expected_counts(files: Sequence[JoinedFile]) -> Counts:
     counts = dict.fromkeys(FEATURES, 0)
     for file in files:
         first = file.chain[-1]
-        for kind in set(map(media_kind, first.results.manifest.files[first.saved.metadata.source].members)):
+        for kind in set(map(media_kind, first.results.manifest.files[first.saved.metadata.source].members.examples)):
             counts[kind or "image"] = max(counts[kind or "image"], 1)
         for name in _replaced(file, "image") if not first.original.entry.is_folder else ():
             column = file.schema.field(name).type

@@ -33,12 +33,14 @@ EXPORT_FORMATS = {
     "txt": ExportFormat(export_sidecars, ["ok"], [*TEXT_OPTIONS, "keep_lines", "each_part"]),
     "clips": ExportFormat(export_clips, ["ok"], [*TEXT_OPTIONS, "keep_lines", "each_part", "to"]),
     "webdataset": ExportFormat(export_tars, ["ok"], [*TEXT_OPTIONS, "to"]),
-    "parquet": ExportFormat(export_dataset, ["ok"], ["to"]),
+    "parquet": ExportFormat(export_dataset, ["ok"], ["to", "public"]),
 }
 
 
 def export_results(output: OutputFolder, name: str | None, options: ExportOptions, partial: bool) -> Iterator[str]:
     """Yields what to tell the user."""
+    if options.hub and name != "parquet":
+        raise BadJobError("only a dataset can go to the hub: give --format parquet -o hf:OWNER/NAME")
     if not name:
         name = options.to.name.rpartition(".")[2].lower() if options.to else "jsonl"
         if name not in ("jsonl", "csv"):

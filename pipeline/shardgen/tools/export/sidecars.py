@@ -9,12 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from shardgen.errors import BadJobError, InvalidRowError, JobError
 from shardgen.inputs.content import parse_content
 from shardgen.inputs.conversations import as_question
 from shardgen.inputs.layouts import FILE_NAME_COLUMNS
 from shardgen.inputs.media_shards import sidecar_names
-from shardgen.inputs.readers.base import BATCH_ROWS
+from shardgen.inputs.readers.base import BATCH_ROWS, python_rows
 from shardgen.inputs.readers.parquet import read_batches
 from shardgen.inputs.sidecars import is_blank, sidecar_of
 from shardgen.media.modalities import MEDIA_FIELDS
@@ -91,7 +93,7 @@ class SidecarExport:
         return outcomes
 
     def _captions(self, outcomes: Outcomes) -> Iterator[Caption]:
-        taken = set[str]()
+        taken = set[int]()  # digests, as there may be millions
         for saved in self._published.saved:
             sizes = self._published.manifest.files[saved.metadata.source].members
             for row, reads in self._rows(saved):
@@ -109,10 +111,10 @@ class SidecarExport:
                     outcomes.add(NO_FILE, place)
                 elif not reads and source in sizes and (entry := media.stat()) and entry.size != sizes[source]:
                     outcomes.add(CHANGED, str(media))  # an earlier release kept only its size
-                elif str(target) in taken:
+                elif (digest := xxhash.xxh3_128_intdigest(os.fsencode(str(target)))) in taken:
                     outcomes.add(SHARED, str(media))
                 else:
-                    taken.add(str(target))
+                    taken.add(digest)
                     keeps_lines = self._options.keep_lines or page or (parts and parts[0]["page"])  # a document's
                     yield Caption(source, reads, media, target, (text if keeps_lines else on_one_line(text)).encode())
 
@@ -122,7 +124,7 @@ class SidecarExport:
         reads = read_reads(saved)
         pending = next(reads, None)
         for first, batch in read_batches(*saved.file, names):
-            for index, row in enumerate(batch.to_pylist(), first):
+            for index, row in enumerate(python_rows(batch), first):
                 own: Sequence[FileRead] = ()
                 if pending and pending[0] == index:
                     own, pending = pending[1], next(reads, None)

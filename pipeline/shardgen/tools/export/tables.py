@@ -15,6 +15,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from shardgen.errors import BadJobError, JobError, counted
+from shardgen.inputs.readers.base import slices
 from shardgen.inputs.readers.compression import CODECS
 from shardgen.tools.export.base import ExportOptions
 from shardgen.tools.export.parts import each_part, part_columns
@@ -76,7 +77,7 @@ def write_lines(objects: Iterable[dict[str, Any]], stream: TextIO) -> int:
 
 def json_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
-    return (dict(zip(names, values, strict=True)) for values in _rows([batch]))
+    return (dict(zip(names, values, strict=True)) for values in _rows(slices(batch)))
 
 
 def _exported(published: PublishedResults, options: ExportOptions) -> Iterator[dict[str, Any]]:

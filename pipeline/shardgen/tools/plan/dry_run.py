@@ -27,7 +27,7 @@ class DryRun:
         # By ask: its request for the row with the lowest key.
         self.firsts: dict[str, tuple[int, GenerationRequest, PreparedRequest]] = {}
         self._lock = threading.Lock()
-        self._prefetcher = prefetcher = Prefetcher(preparation, self._prepare, WINDOW, InFlightRows())
+        self._prefetcher = prefetcher = Prefetcher(preparation.access, self._prepare, WINDOW, InFlightRows())
         self.split = prefetcher.split
         self.submit, self.flush, self.close = prefetcher.submit, prefetcher.flush, prefetcher.close
 

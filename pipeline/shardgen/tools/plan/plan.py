@@ -105,6 +105,10 @@ def make_plan(spec: JobSpec, sample: int | None, gpu: str, earlier: str | None, 
     def emit(event: str, level: str = "info", **fields: Any) -> None:
         warnings.extend([fields["message"]] if "message" in fields else [])
 
+    if spec.endpoint:
+        raise BadJobError(
+            "plan sizes a model that shardgen runs itself, so leave out --endpoint. To try a server, run with --limit"
+        )
     card = gpu_named(gpu)
     run = RunContext(spec, WorkerConfig(new_run_id()), emit, Cancellation())
     output = OutputFolder(run.stores.at(spec.output))
@@ -219,7 +223,7 @@ def _examine(run: RunContext, work: Work, dtype: str, card: Gpu, stats: PromptSt
     config = replace(engine_config(spec, meta_model), drafter=None if spec.drafter == "none" else spec.drafter)
     sized_for = partial(forecast, meta_model, config, card.bytes)
     expected = sized_for()
-    warn_of_settings(settings, preparation.preparer, expected.engine, run.emit, work.rows_sample)
+    warn_of_settings(settings, bool(preparation.preparer.template), expected.engine, run.emit, work.rows_sample)
     if expected.fallback:
         run.emit("engine_fallback", message=expected.fallback)
     visual = {getattr(meta_model.model.config, f"{kind}_token_id", None) for kind in MODALITIES}

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from shardgen.monitoring.events import Event
 
-EVENTS = ("model_loaded", "progress", "oom_split")
+EVENTS = ("model_loaded", "endpoint_ready", "progress", "oom_split")
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 540, 170, 56, 18, 26
 COLOURS = ("#2f6fde", "#e08a1e", "#1c9c6b", "#a355c9", "#d2527f", "#2aa3b8", "#8a7a25", "#6b7280")
 # At most, for a worker. With many workers each has fewer.
@@ -26,7 +26,7 @@ def speed_chart(events: Iterable[Event], by_rows: bool) -> tuple[str, str]:
         time, worker = datetime.fromisoformat(event["utc"]).timestamp(), int(event["worker"])
         if event["event"] == "oom_split":
             splits.append(time)
-        elif event["event"] == "model_loaded":
+        elif event["event"] in ("model_loaded", "endpoint_ready"):
             if lines[worker]:
                 restarts.append(time)
             lines[worker].append([(time, 0)])

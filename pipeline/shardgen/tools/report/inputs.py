@@ -61,11 +61,11 @@ def _opened(
                 yield FoundFile(location, entry, location.parent)
 
     if sharded_file.members:
-        names = (card.source for card in cards)
-        files = {
-            name: file for name in names for file in found(name) if file.entry.size == sharded_file.members.get(name)
-        }
-        return media_shard_of(source, sharded_file.members, files, columns) if files else None
+        members, names, stores = sharded_file.members, {card.source for card in cards}, published.output.location.stores
+        same = {name for name in names for file in found(name) if file.entry.size == members.get(name)}
+        return (
+            media_shard_of(source, members, names - same, published.manifest.roots, columns, stores) if same else None
+        )
     opened = (inspect_file(file.location, file.entry, source, columns.read_options(cache)) for file in found(source))
     return next((file for file in opened if file.signature == sharded_file.signature), None)
 
