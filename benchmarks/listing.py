@@ -6,14 +6,12 @@ The files are links to a few tiny pictures, on a local disk. No model runs: the 
 import io
 import json
 import os
-import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import click
-import pyarrow as pa
 from PIL import Image
 from timed_run import measured
 
@@ -86,7 +84,9 @@ def figures(folder: Path, files: int, in_a_folder: int) -> dict:
 
         found = {"first worker": worker(0)}
         write_results(settings, 0.5)
-        (lease := folder / "out/_shardgen/running/peer-0.json").write_text(json.dumps({"time": 0, "expires": time.time() + 600}))
+        (lease := folder / "out/_shardgen/running/peer-0.json").write_text(
+            json.dumps({"time": 0, "expires": time.time() + 600})
+        )
         found["joining worker"] = sorted((worker(1) for _ in range(3)), key=lambda one: one["seconds"])[1]
         lease.unlink()
         write_results(settings, 1)
@@ -100,7 +100,9 @@ def figures(folder: Path, files: int, in_a_folder: int) -> dict:
 
 
 @click.command(help=__doc__)
-@click.option("--files", default=100_000, show_default=True, help="In the smaller job. The larger has ten times as many.")
+@click.option(
+    "--files", default=100_000, show_default=True, help="In the smaller job. The larger has ten times as many."
+)
 @click.option("--in-a-folder", default=10**7, show_default=True, help="By default all are in one, which costs most.")
 def main(files: int, in_a_folder: int) -> None:
     for count in (files, 10 * files):

@@ -82,7 +82,9 @@ def timed_command(
 
 def measured(arguments: list[str], code: int = 0) -> dict[str, float]:
     """Any command of shardgen. The memory is the system's own record of the largest of its processes."""
-    peak = "import os, sys; _, s, u = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); print(s >> 8, u[2])"
+    peak = (
+        "import os, sys; _, s, u = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); print(s >> 8, u[2])"
+    )
     started, command = time.perf_counter(), [sys.executable, "-c", peak, sys.executable, "-m", "shardgen", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     found, kilobytes = map(int, done.stdout.split()[-2:])

@@ -56,7 +56,7 @@ def test_olmocr_gets_the_text_first_and_is_asked_again_without_its_front_matter(
     if is_upright:
         assert (outcome.column("status"), outcome.column("attempts")) == ([status], [1])
         shardgen("export", outcome.output, *shlex.split(text.splitlines()[2])[4:])
-        assert (tmp_path / "in/a.md").read_text() == "Text"
+        assert (tmp_path / "in/a.md").read_text()[:-1] == "Text"  # the end token is a byte
         shown = shardgen("plan", file, "--input", tmp_path / "in", "--model", here["model"]).stdout
         assert "is_diagram.<|vision_start|>" in shown
     else:

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from PIL import Image
 
-from support.jobs import put, read_folder, shardgen
+from support.jobs import put, read_folder
 from support.programs import free_ports
 from support.recipes import run_script, script_of
 from support.serving import serving

@@ -33,13 +33,20 @@ def server():
 
 
 def media_in(body):
-    parts = [part for part in body["messages"][-1]["content"] if part["type"] != "text"]
-    texts = (part["image_url"]["url"].partition(",")[2] if "image_url" in part else part["input_audio"]["data"] for part in parts)
+    parts = [part for part in body["messages"][-1]["content"] if isinstance(part, dict) and part["type"] != "text"]
+    texts = (
+        part["image_url"]["url"].partition(",")[2] if "image_url" in part else part["input_audio"]["data"]
+        for part in parts
+    )
     return list(map(base64.b64decode, texts))
 
 
 def sent(server, text):
-    (body,) = (body for body in server.bodies if isinstance(content := body["messages"][-1]["content"], list) and content[-1].get("text") == text)
+    (body,) = (
+        body
+        for body in server.bodies
+        if isinstance(content := body["messages"][-1]["content"], list) and content[-1].get("text") == text
+    )
     return media_in(body)
 
 
@@ -56,9 +63,20 @@ def test_a_job_resumes_reports_and_exports_and_may_move_to_another_address(ask, 
 
 
 def test_no_torch_is_loaded(server, tmp_path):
-    put(tmp_path / "in", {"a.png": encoded(picture()), "b.pdf": pdf("a"), "c.wav": wav(tones()), "d.mkv": clip([picture()])})
-    spec = {"input": "in", "output": "out", "model": "a", "endpoint": server.url, "prompt": "1", "json_schema": {"type": "integer"}}
-    code = f"import sys, shardgen as s; s.run_job(s.JobSpec(**{spec})); print({{'torch', 'transformers'}} & set(sys.modules))"
+    put(
+        tmp_path / "in",
+        {"a.png": encoded(picture()), "b.pdf": pdf("a"), "c.wav": wav(tones()), "d.mkv": clip([picture()])},
+    )
+    spec = {
+        "input": "in",
+        "output": "out",
+        "model": "a",
+        "endpoint": server.url,
+        "prompt": "1",
+        "json_schema": {"type": "integer"},
+    }
+    code = f"import sys, shardgen as s; s.run_job(s.JobSpec(**{spec}))"
+    code += "; print({'torch', 'transformers'} & set(sys.modules))"
     *_, end, loaded = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).splitlines()
     assert json.loads(end)["counts"]["ok"] == 4 and loaded == "set()"
 
@@ -66,7 +84,12 @@ def test_no_torch_is_loaded(server, tmp_path):
 def test_media_is_upright_shrunk_and_without_metadata(ask, server, tmp_path, web):
     (exif := Image.Exif()).update({0x0112: 6, 0x010F: "a camera's maker"})
     web.files["/a"] = encoded(picture(), "WEBP", lossless=True)
-    images = [encoded(picture(size=(3000, 2000)), "JPEG", exif=exif, comment=b"maker"), f"{web.url}/a".encode(), b"broken", None]
+    images = [
+        encoded(picture(size=(3000, 2000)), "JPEG", exif=exif, comment=b"maker"),
+        f"{web.url}/a".encode(),
+        b"broken",
+        None,
+    ]
     videos = [None, None, None, clip([picture(n, (640, 480)) for n in range(6)], rate=1)]
     write_shard(tmp_path / "in/a.parquet", prompt=["large", "small", "broken", "clip"], image=images, video=videos)
     outcome = ask(max_image_tokens=600, max_video_tokens=300, max_frames=3, allow_host=web.host)
@@ -88,7 +111,13 @@ def test_parts_and_steps_work_as_with_a_model(ask, server, tmp_path):
     assert outcome.column("status") == ["rejected", "ok", "skipped"]
     again = [body for body in server.bodies if body["messages"][-1]["content"] == "after part 2"]
     assert [(body["temperature"], len(body["messages"])) for body in again] == [(0, 3), (0.7, 3)]
-    sounds = [data for body in server.bodies[3:] if len(body["messages"]) == 1 for data in media_in(body) if data[:4] == b"RIFF"]
+    sounds = [
+        data
+        for body in server.bodies[3:]
+        if len(body["messages"]) == 1
+        for data in media_in(body)
+        if data[:4] == b"RIFF"
+    ]
     assert sum(len(data) - 44 for data in sounds) == 2 * 40 * 16000
 
 
@@ -151,14 +180,23 @@ def test_log_probabilities_are_stored_or_the_job_is_refused(ask, server, tmp_pat
     ids=str,
 )
 def test_what_the_protocol_cannot_express_is_refused(settings):
-    with pytest.raises(ValueError, match=f"{next(iter(settings)).replace('ask', 'answer_prefix')}.*cannot be used with"):
+    with pytest.raises(
+        ValueError, match=f"{next(iter(settings)).replace('ask', 'answer_prefix')}.*cannot be used with"
+    ):
         JobSpec(input="a", output="b", model="c", endpoint="http://127.0.0.1:1/v1", **settings)
 
 
 def test_a_lines_options_are_sent_or_its_row_is_invalid(ask, server, tmp_path):
     options = [{"presence_penalty": 1, "max_tokens": 3}, {"top_k": 3}, {"guided_regex": "a+"}]
     bodies = [{"messages": [{"role": "user", "content": "Hi"}], **own} for own in options]
-    put(tmp_path / "in", {"a.jsonl": [{"custom_id": str(n), "url": "/v1/chat/completions", "body": body} for n, body in enumerate(bodies)]})
+    put(
+        tmp_path / "in",
+        {
+            "a.jsonl": [
+                {"custom_id": str(n), "url": "/v1/chat/completions", "body": body} for n, body in enumerate(bodies)
+            ]
+        },
+    )
     assert ask(max_failed=1).column("cause") == [None, "option_unsupported", "option_unsupported"]
     assert options[0].items() <= server.bodies[-1].items()
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import random
 import threading
-import time
 
 import pytest
 from aiohttp import web
@@ -74,7 +73,9 @@ def test_a_request_that_always_fails_while_others_are_answered_is_that_rows(ask,
 
 def test_random_faults_cost_no_row(ask, server):
     rng = random.Random(0)
-    server.fault = lambda text, request: rng.choice([*FAULTS.values()])(request) if text != "Hello" and rng.random() < 0.05 else None
+    server.fault = lambda text, request: (
+        rng.choice([*FAULTS.values()])(request) if text != "Hello" and rng.random() < 0.05 else None
+    )
     assert ask().column("generated_text") == TEXTS
 
 
@@ -101,7 +102,11 @@ def test_concurrency_rises_to_its_limit_and_falls_to_what_the_server_takes(ask, 
 
     server.fault = hold_until_full
     assert ask(endpoint_concurrency=150, stall_seconds=20).code == 0 and server.peak == 150
-    server.seconds, server.fault, before = 0.02, lambda text, request: refusal(429) if server.open > 20 else None, len(server.bodies)
+    server.seconds, server.fault, before = (
+        0.02,
+        lambda text, request: refusal(429) if server.open > 20 else None,
+        len(server.bodies),
+    )
     assert set(ask(output=tmp_path / "small").column("status")) == {"ok"} and len(server.bodies) - before < 1.25 * 900
 
 

@@ -119,7 +119,7 @@ def test_a_worker_that_keeps_failing_is_given_up(job, expected, monkeypatch, cod
     calls = []
 
     def failing(run):
-        calls.append(run.claim(0))
+        calls.append(run.claim(0, False))
         return ExitStatus(code, "injected", run.stats.totals())
 
     monkeypatch.setattr(

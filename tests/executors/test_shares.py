@@ -61,10 +61,10 @@ def test_a_file_that_arrives_while_workers_start_is_shared_out_and_told_of(job, 
     def start_the_other(event):
         if event["event"] == "shard_start" and not late:
             write_shard(tmp_path / "in/a.parquet", prompt=prompts(4))
-            late.append(job(shard_rows=2, worker_index=1, worker_count=2))
+            late.append(job(shard_rows=2, worker_index=0, worker_count=2))
 
-    early = job(start_the_other, shard_rows=2, worker_index=0, worker_count=2)
-    assert (started(early), started(late[0])) == ([0, 2], [1, 3]) and late[0].events.named("new_input")
+    early = job(start_the_other, shard_rows=2, worker_index=1, worker_count=2)
+    assert (started(early), started(late[0])) == ([1, 3], [0, 2]) and late[0].events.named("new_input")
     assert status_of(early.output)["audit"]["ok"]
 
 

@@ -194,7 +194,7 @@ def test_a_job_saves_its_other_rows_while_a_url_hangs_and_is_not_stalled(
 
 
 def test_a_host_that_only_refuses_is_given_up(web, other, monkeypatch):
-    monkeypatch.setattr(download, "_seconds_until", lambda header: 0.05)
+    monkeypatch.setattr(download, "told_to_wait", lambda headers: 0.05)
     *failures, last = fetch(*(f"{web.url}/429/{n}" for n in range(200)), f"{other.url}/a.png", fetch_concurrency=4)
     assert last == PICTURE and "answered 429 after each" in failures[-1] and len(web.asked) < 40
 

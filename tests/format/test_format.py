@@ -95,7 +95,7 @@ def test_all_of_the_released_interface_is_still_there():
     released = set((RELEASE / "interface.txt").read_text().splitlines())
     # CHANGELOG.md has the upgrade step for each of these.
     events = "columns_missing|columns_unused|media_column_unused|row_remark|same_prompt_for_all"
-    gone = rf"event ({events})\b|.*media_placeholders"
+    gone = rf"event ({events})\b|.*media_placeholders|setting shard_rows"
     assert (
         len(released) > 300
         and {fact for fact in released - set(interface.facts()) if not re.match(gone, fact)} == set()

@@ -28,11 +28,11 @@ def test_system_folders_are_skipped_and_other_suffixes_are_counted(job, tmp_path
         "$RECYCLE.BIN/c.png",
         "@me/d.png",
     )
-    put(tmp_path / "in", "a.txt", "Thumbs.db", ".DS_Store", "README.md", "a.CR2", "sub/b.cr2", "sub/c.psd")
+    put(tmp_path / "in", "a.txt", "Thumbs.db", ".DS_Store", "README.md", "a.CR2", "sub/b.cr2", "sub/c.docx")
     outcome = job(model=smolvlm_folder, prompt="look")
     (warning,) = outcome.events.named("files_passed_over")
     assert outcome.column("id") == ["@me/d.png", "a.png"] and status_of(outcome.output)["audit"]["ok"]
-    assert warning["files"] == 3 and "2 .cr2, 1 .psd" in warning["message"]
+    assert warning["files"] == 3 and "2 .cr2, 1 .docx" in warning["message"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only valid names")

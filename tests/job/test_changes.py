@@ -31,7 +31,7 @@ def edit_unseen(path):
 
 
 def test_every_setting_is_known_to_change_answers_or_not():
-    identity = {"model", "revision", "dtype"}
+    identity = {"model", "revision", "dtype", "endpoint"}
     speed = {"device", "engine", "batch_size", "max_padded_tokens", "max_padding_ratio", "padding_multiple"}
     speed |= {"minimum_width", "pad_batch_power2", "fixed_batch_size", "require_fast_kernels"}
     speed |= {"drafter", "draft_tokens"}
@@ -40,7 +40,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
     operation |= {"media_root", "allow_host", "heartbeat_file", "termination_log"}
     operation |= {"fetch_concurrency", "fetch_per_host", "fetch_timeout", "fetch_retries", "user_agent"}
     operation |= {"require_progress", "workers", "ray", "worker_count", "worker_index"}
-    operation |= {"ignore_robots", "keep_removed"}
+    operation |= {"ignore_robots", "keep_removed", "endpoint_concurrency"}
     assert set(JobSpec.model_fields) == {*ANSWER_SETTINGS, *identity, *speed, *operation}
 
 
@@ -206,7 +206,7 @@ def test_a_file_that_is_rewritten_while_it_is_read(job, path, monkeypatch, prefi
     monkeypatch.setattr(
         reader, "input_columns", lambda batch, first, *more: (first or write(prefix), real(batch, first, *more))[1]
     )
-    outcome = job(max_new_tokens=1)
+    outcome = job(max_new_tokens=1, shard_rows=300)
     assert outcome.code == code and len(list(outcome.output.glob("*.parquet"))) == 1 - code
 
 

@@ -21,7 +21,7 @@ def test_each_shard_gets_one_file_with_its_rows_in_order(engine, job, tmp_path, 
     texts = prompts(700)
     write_shard(tmp_path / "in/a.parquet", prompt=texts[:600])
     write_shard(tmp_path / "in/sub/a.parquet", prompt=texts[600:])
-    outcome = job(engine=engine, token_ids=True, batch_size=16, max_new_tokens=3)
+    outcome = job(engine=engine, token_ids=True, batch_size=16, max_new_tokens=3, shard_rows=600)
 
     assert outcome.code == 0 and len(list(outcome.output.glob("*.parquet"))) == 2
     assert outcome.column("id") == [f"a.parquet:{n}" for n in range(600)] + [f"sub/a.parquet:{n}" for n in range(100)]

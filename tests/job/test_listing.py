@@ -12,12 +12,10 @@ from hypothesis import strategies as st
 from shardgen import JobSpec
 from shardgen.inputs import members
 from shardgen.inputs.search import FileSearch
-from shardgen.job import listing
 from shardgen.job.shares import PICTURE_ROWS, TABLE_ROWS, assign, shard_size
 from shardgen.outputs.manifest import Shard
 from shardgen.stores.local import LocalStore
-from support.chat_server import ChatServer
-from support.jobs import prompts, put, run_command, status_of, write_shard
+from support.jobs import put, read_folder, run_command, status_of, write_shard
 from support.media import encoded, picture
 
 PICTURE = encoded(picture(size=(32, 32)))
@@ -75,7 +73,9 @@ def test_two_workers_share_forty_pictures_and_too_few_shards_are_told_of(server,
     assert run_command(tmp_path / "one", *flags, "--shard-rows", 40).events.named("idle_workers")
 
 
-def test_a_worker_that_joins_reads_only_its_own_members_and_a_later_run_finds_new_files(ask, tmp_path, listings, monkeypatch):
+def test_a_worker_that_joins_reads_only_its_own_members_and_a_later_run_finds_new_files(
+    ask, tmp_path, listings, monkeypatch
+):
     add(tmp_path, range(48))
     settings, read, reads = {"worker_count": 3, "shard_rows": 4}, LocalStore.read, []
     monkeypatch.setattr(LocalStore, "read", lambda self, url, *more: reads.append(url) or read(self, url, *more))
@@ -99,7 +99,9 @@ def test_a_worker_that_joins_reads_only_its_own_members_and_a_later_run_finds_ne
 def test_workers_that_start_together_wait_for_one_listing(ask, tmp_path, monkeypatch, listings):
     add(tmp_path, range(24))
     waiting, media, codes = threading.Semaphore(0), FileSearch.media, []
-    monkeypatch.setattr(FileSearch, "media", lambda self: [waiting.acquire(timeout=30) for _ in range(3)] and media(self))
+    monkeypatch.setattr(
+        FileSearch, "media", lambda self: [waiting.acquire(timeout=30) for _ in range(3)] and media(self)
+    )
 
     def work(index):
         note = lambda event: event["event"] == "waiting_for_listing" and waiting.release()  # noqa: E731
@@ -107,7 +109,7 @@ def test_workers_that_start_together_wait_for_one_listing(ask, tmp_path, monkeyp
 
     threads = [threading.Thread(target=work, args=[index]) for index in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert codes == [0] * 4 and len(listings) == 1 and status_of(tmp_path / "out")["audit"]["ok"]
+    assert codes == [0] * 4 and len(listings) == 1 and len(read_folder(tmp_path / "out")) == 24
 
 
 def test_a_worker_that_died_while_listing_holds_up_no_one_for_long(ask, tmp_path):
@@ -131,15 +133,19 @@ def test_a_worker_with_other_settings_or_inputs_does_not_join(ask, tmp_path, cha
     add(tmp_path, range(12))
     others, change = [], change | ({"input": tmp_path / "in/0"} if "input" in change else {})
     ask(worker_index=0, worker_count=3)
-    ask(on_event=while_at_work(lambda: others.append(ask(worker_index=2, worker_count=3, **change))), worker_index=1, worker_count=3)
+    ask(
+        on_event=while_at_work(lambda: others.append(ask(worker_index=2, worker_count=3, **change))),
+        worker_index=1,
+        worker_count=3,
+    )
     assert not others[0].events.named("listing_joined") and others[0].code == (2 if "prompt" in change else 0)
 
 
 def test_a_worker_that_joins_knows_which_files_have_left_the_input(ask, tmp_path):
     add(tmp_path, range(12))
-    write_shard(tmp_path / "t.parquet", topic=prompts(3))
+    write_shard(tmp_path / "t.parquet", image=[PICTURE] * 3)
     settings = {"worker_count": 2, "shard_rows": 3, "max_failed": 1}
-    ask(input=[tmp_path / "in", tmp_path / "t.parquet"], limit=1, shard_rows=3)
+    assert ask(input=[tmp_path / "in", tmp_path / "t.parquet"], limit=1, shard_rows=3).code == 0
     settings["input"] = [tmp_path / "in/0", tmp_path / "in/2", tmp_path / "t.parquet"]
     outcome = ask(on_event=while_at_work(lambda: ask(worker_index=1, **settings)), worker_index=0, **settings)
     assert outcome.column("status") == ["ok"] * 11 and not [id for id in outcome.column("id") if "1/" in id]

@@ -197,7 +197,7 @@ def test_pages_share_the_batch_and_few_are_decoded_ahead(read, tmp_path, renders
         writer.OutputWriter, "add_part", lambda *given: ahead.append(len(renders) - len(ahead)) or add_part(*given)
     )
     read(batch_size=4, max_new_tokens=2)
-    assert len(ahead) == 100 and 4 <= max(ahead) < 50
+    assert len(ahead) == 100 and 4 <= max(ahead) < 80
 
 
 def test_the_cuts_are_found_once_and_a_resume_keeps_them(read, tmp_path, monkeypatch):

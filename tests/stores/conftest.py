@@ -35,5 +35,3 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         huggingface_hub.HfFileSystem.clear_instance_cache()
         yield server
-
-

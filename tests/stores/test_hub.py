@@ -2,21 +2,15 @@
 
 import json
 import shutil
-import time
 from itertools import repeat
 from pathlib import Path
-from types import SimpleNamespace
 
-import datasets
 import huggingface_hub
 import pytest
-from huggingface_hub import _tree_cache, constants, file_download, hf_api
-from huggingface_hub.utils import _http
+from huggingface_hub import _tree_cache, constants
 from safetensors.torch import load_file, save_file
 
-from shardgen.stores import location
 from support import mtp, tiny
-from support.hub import Hub
 from support.jobs import prompts, write_shard
 
 

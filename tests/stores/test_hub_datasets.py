@@ -1,7 +1,6 @@
 """From a dataset on the hub to a published one, with the real client and a hub on loopback."""
 
 import io
-import json
 import os
 import re
 import shlex
@@ -11,7 +10,6 @@ from collections import Counter
 from itertools import repeat
 
 import datasets
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
@@ -19,7 +17,6 @@ from huggingface_hub import DatasetCard
 from shardgen import JobSpec
 from shardgen.inputs import hub as hub_inputs
 from shardgen.tools.export import dataset_folder, hub_dataset
-from support.chat_server import ChatServer
 from support.hub import TOKEN, sha256
 from support.jobs import COMMAND, prompts, put, shardgen, started, status_of, until, write_shard
 from support.media import encoded, picture
@@ -73,7 +70,10 @@ def test_configs_splits_and_classes_are_kept_and_nothing_is_cached(ask, reviews,
 def test_a_job_keeps_its_commit_until_another_is_named(ask, reviews, hub):
     settings = {"input": "hf:own/reviews::train"}
     assert ask(limit=1, **settings).code == 0
-    more = {"en/train-1.parquet": parquet(prompt=["changed"], label=[0]), "en/train-2.parquet": parquet(prompt=["new"], label=[0])}
+    more = {
+        "en/train-1.parquet": parquet(prompt=["changed"], label=[0]),
+        "en/train-2.parquet": parquet(prompt=["new"], label=[0]),
+    }
     commit = hub.publish("own/reviews", hub.files("own/reviews") | more)
     kept = ask(**settings)
     hub.asked.clear()
@@ -132,29 +132,52 @@ def test_a_429_is_waited_out_for_as_long_as_it_says(ask, hub, reviews):
     hub.faults.clear()
     hub.asked.clear()
     hub.limit = 1, 1.5
-    outcome = ask(lambda event: event["event"] == "store_retry" and setattr(hub, "limit", None), input="hf:own/reviews", store_retry_seconds=0.1)
+    outcome = ask(
+        on_event=lambda event: event["event"] == "store_retry" and setattr(hub, "limit", None),
+        input="hf:own/reviews",
+        store_retry_seconds=0.1,
+    )
     assert outcome.code == 0 and outcome.events.named("store_retry")[0]["pause_s"] == 2 and not hub.too_soon
 
 
 @pytest.mark.parametrize("output", ["hf:own/name", "hf://datasets/own/name/out"])
 def test_a_repository_is_no_output(output):
-    with pytest.raises(ValueError, match="each checkpoint would be a commit.*export OUTPUT"):
+    with pytest.raises(ValueError, match=r"each checkpoint would be a commit.*export OUTPUT"):
         JobSpec(input="a", model="b", output=output)
 
 
 def test_a_dataset_is_private_and_its_card_tells_of_the_job_and_of_no_secret(job, hub, tmp_path, smolvlm_folder, web):
     signed = f"{web.url}/a.png?X-Amz-Signature=abc123"
     put(tmp_path / "in", {"a.png": encoded(picture())})
-    write_shard(tmp_path / "in/t.parquet", image=[str(tmp_path / "in/a.png"), signed, "gone.png"], notes=[[signed], None, [f"see {tmp_path}/in/a.png", "https://a.example/?q=1"]])
+    write_shard(
+        tmp_path / "in/t.parquet",
+        image=[str(tmp_path / "in/a.png"), signed, "gone.png"],
+        notes=[[signed], None, [f"see {tmp_path}/in/a.png", "https://a.example/?q=1"]],
+    )
     prompt = f"Describe it.\n```\n<script>{TOKEN}"
-    outcome = job(input=tmp_path / "in/t.parquet", model=smolvlm_folder, prompt=prompt, allow_host=web.host, top_p=0.5, temperature=1)
+    outcome = job(
+        input=tmp_path / "in/t.parquet",
+        model=smolvlm_folder,
+        prompt=prompt,
+        allow_host=web.host,
+        top_p=0.5,
+        temperature=1,
+    )
     done = publish(outcome, *(f"--status={status}" for status in ("ok", "truncated", "invalid")))
     assert done.exit_code == 0 and "private" in done.output and hub.private == {"own/made"} and hub.made_commits == [2]
-    rows, card = loaded().cast_column("image", datasets.Image(decode=False)), hub.files("own/made")["README.md"].decode()
-    assert rows[0]["image"]["bytes"] == encoded(picture()) and rows["generated_text"] == outcome.column("generated_text")
+    rows, card = (
+        loaded().cast_column("image", datasets.Image(decode=False)),
+        hub.files("own/made")["README.md"].decode(),
+    )
+    assert rows[0]["image"]["bytes"] == encoded(picture()) and rows["generated_text"] == outcome.column(
+        "generated_text"
+    )
     assert rows[2]["notes"] == ["see a.png", "https://a.example/?q=1"] and rows[1]["notes"] is None
     assert not [secret for secret in ("abc123", TOKEN, "/tmp", "pytest") if secret in f"{card} {rows[:]}"]
-    assert all(fact in card for fact in ('"model": "smolvlm', "````text\nDescribe it.", '"top_p": 0.5', '"invalid": 1', "3 rows"))
+    assert all(
+        fact in card
+        for fact in ('"model": "smolvlm', "````text\nDescribe it.", '"top_p": 0.5', '"invalid": 1', "3 rows")
+    )
     assert "shardgen" in DatasetCard(card).data.tags
 
 
@@ -201,7 +224,9 @@ def test_no_one_elses_files_are_replaced(many_files, hub, monkeypatch):
 def test_the_recipe_goes_from_the_hub_to_the_hub_through_kills_and_429s(hub, tmp_path, smolvlm_folder, monkeypatch):
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"]))
     files = {
-        f"data/train-{n}.parquet": parquet(features, image=[{"bytes": encoded(picture(n * 99 + k))} for k in range(40)], label=[n % 2] * 40)
+        f"data/train-{n}.parquet": parquet(
+            features, image=[{"bytes": encoded(picture(n * 99 + k))} for k in range(40)], label=[n % 2] * 40
+        )
         for n in range(4)
     }
     hub.publish("acme/photos", files)
@@ -209,7 +234,11 @@ def test_the_recipe_goes_from_the_hub_to_the_hub_through_kills_and_429s(hub, tmp
     for name, value in (hub.environment | {"HF_HOME": str(tmp_path / "home")}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
-    script = re.sub(r"--model \S+", "--model HuggingFaceTB/tiny --answer-prefix A", script_of("hub.md", "From a dataset to a dataset"))
+    script = re.sub(
+        r"--model \S+",
+        "--model HuggingFaceTB/tiny --answer-prefix A",
+        script_of("hub.md", "From a dataset to a dataset"),
+    )
     run, export = (shlex.split(line)[1:] for line in script.replace("\\\n", "").splitlines())
     hub.limit = 11, 1
     with started("captions", *run[1:], "--batch-size=1", "--checkpoint-seconds=0") as (process, events):
@@ -224,5 +253,7 @@ def test_the_recipe_goes_from_the_hub_to_the_hub_through_kills_and_429s(hub, tmp
     hub.limit, hub.closed_until = None, 0
     rows = datasets.load_dataset("acme/captions", split="train")
     ok = [row for row in pq.read_table("captions").to_pylist() if row["status"] == "ok"]
-    assert len(ok) > 100 and rows["generated_text"] == [row["generated_text"] for row in ok] and len(hub.cdn.uploads) == 1
+    assert (
+        len(ok) > 100 and rows["generated_text"] == [row["generated_text"] for row in ok] and len(hub.cdn.uploads) == 1
+    )
     assert rows.features["label"] == features["label"] and rows[0]["image"].size == picture().size

@@ -34,7 +34,9 @@ class ChatServer:
 
     def start(self):
         async def listen():
-            (app := web.Application(client_max_size=2**30)).router.add_post("/v1/{path:(chat/)?completions}", self._answer)
+            (app := web.Application(client_max_size=2**30)).router.add_post(
+                "/v1/{path:(chat/)?completions}", self._answer
+            )
             self._runner = web.AppRunner(app, shutdown_timeout=0.01, handler_cancellation=True)
             await self._runner.setup()
             await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()

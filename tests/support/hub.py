@@ -41,9 +41,19 @@ class Hub(Listener):
         self.faults = {}  # by a part of the path: an iterator of statuses
         self.lost_replies = 0  # so many commits land, and are answered with a 504
         self.asked, self.private, self.made_commits = [], set(), []
-        self.closed_until, self.limit, self.too_soon = 0, None, 0  # `limit` is a number of requests, and the wait after them
+        self.closed_until, self.limit, self.too_soon = (
+            0,
+            None,
+            0,
+        )  # `limit` is a number of requests, and the wait after them
         self.cdn = Listener(CdnHandler)
-        self.cdn.blobs, self.cdn.read, self.cdn.uploads, self.cdn.signature, self.cdn.tokens = {}, [], [], "first", set()
+        self.cdn.blobs, self.cdn.read, self.cdn.uploads, self.cdn.signature, self.cdn.tokens = (
+            {},
+            [],
+            [],
+            "first",
+            set(),
+        )
         self.on_upload = lambda: None
         self.cdn.hub = self
 
@@ -109,7 +119,8 @@ class CdnHandler(Answering):
     do_HEAD = do_GET
 
     def do_PUT(self):
-        self.server.blobs[sha256(data := self.content())] = data
+        data = self.content()
+        self.server.blobs[sha256(data)] = data
         self.server.uploads.append(sha256(data))
         self.server.hub.on_upload()
         self.answer(200)
@@ -139,7 +150,9 @@ class Handler(Answering):
         else:
             return self.answer(404)
         if (name, revision or "main") not in hub.commits:
-            return self.answer(404, X_Error_Code="RevisionNotFound" if (name, "main") in hub.commits else "RepoNotFound")
+            return self.answer(
+                404, X_Error_Code="RevisionNotFound" if (name, "main") in hub.commits else "RepoNotFound"
+            )
         commit, files = hub.commits[name, revision or "main"]
         if api and kind == "paths-info":
             wanted = parse_qs(self.body.decode()).get("paths", ())
@@ -157,7 +170,9 @@ class Handler(Answering):
         if not is_large(below):
             return self.answer(200, data, X_Repo_Commit=commit, ETag=hashlib.sha1(data).hexdigest())
         address = f"{hub.cdn.url}/{sha256(data)}?signature={hub.cdn.signature}"
-        return self.answer(302, Location=address, X_Repo_Commit=commit, X_Linked_Etag=sha256(data), X_Linked_Size=len(data))
+        return self.answer(
+            302, Location=address, X_Repo_Commit=commit, X_Linked_Etag=sha256(data), X_Linked_Size=len(data)
+        )
 
     do_HEAD = do_POST = do_PUT = do_GET
 
@@ -179,13 +194,17 @@ class Handler(Answering):
             return self.answer(200, {})
         if kind == "preupload":
             modes = {one["path"]: "lfs" if is_large(one["path"]) else "regular" for one in lines[0]["files"]}
-            return self.answer(200, {"files": [{"path": k, "uploadMode": v, "shouldIgnore": False} for k, v in modes.items()]})
+            return self.answer(
+                200, {"files": [{"path": k, "uploadMode": v, "shouldIgnore": False} for k, v in modes.items()]}
+            )
         files = dict(hub.files(name))
         for kind, value in ((line["key"], line["value"]) for line in lines[1:]):
             if kind == "deletedFile" and files.pop(value["path"], None) is None:
                 return self.answer(404, X_Error_Code="EntryNotFound")
             if kind != "deletedFile":
-                files[value["path"]] = hub.cdn.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                files[value["path"]] = (
+                    hub.cdn.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                )
         commit = hub.publish(name, files)
         hub.made_commits.append(len(lines) - 1)
         if hub.lost_replies:
@@ -203,5 +222,7 @@ def tree_of(files):
     entries = [{"type": "directory", "path": folder, "size": 0, "oid": "0" * 40} for folder in sorted(folders)]
     for path, data in files.items():
         large = {"lfs": {"oid": sha256(data), "size": len(data), "pointerSize": 130}} if is_large(path) else {}
-        entries.append({"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest(), **large})
+        entries.append(
+            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest(), **large}
+        )
     return entries

@@ -5,22 +5,21 @@ It fetches and converts any other dataset, and the Arrow files in its cache are 
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shardgen.errors import BadJobError, JobError, describe, one_line, transient_download_fault
 from shardgen.inputs.files import PARQUET_SUFFIXES
 from shardgen.inputs.readers.compression import suffix_of
 from shardgen.inputs.readers.parquet import opened
-from shardgen.inputs.readers.tar import is_tar
 from shardgen.inputs.sources import FoundFile
 from shardgen.stores.base import TransientError
 from shardgen.stores.location import Stores
 
-T = TypeVar("T")
+STREAMED = {"parquet": PARQUET_SUFFIXES, "webdataset": (".tar",)}  # by the builder that `datasets` has for them
 CHANGING = ("columns", "filters", "features")  # a config with these has other rows than its files
 FORM = "hf:NAME[@REVISION][:CONFIG[:SPLIT]]"
 _NAME = re.compile(r"hf:(?P<path>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<name>[^:]*)(:(?P<split>\w[\w.-]*))?)?")
@@ -42,50 +41,33 @@ def pins_of(inputs: Collection[str], pinned: Mapping[str, str], roots: Collectio
 
 def streamed_files(text: str, root: str | None, stores: Stores) -> list[FoundFile]:
     """Empty for a dataset that has to go through `datasets`. `root` is that of an earlier run."""
-    import huggingface_hub
+    from huggingface_hub import is_offline_mode
 
-    from shardgen.stores.hub import retry_hub
-    from shardgen.stores.hub_files import entry_of
-
-    def asked(operation: Callable[[], T]) -> T:
-        return retry_hub(stores, f"could not fetch input {text}: the hub", operation)
+    from shardgen.stores.hub_files import files_of
 
     with _loading(text) as arguments:
-        name = str(arguments["path"])
-        if not root and (Path(name).is_dir() or huggingface_hub.is_offline_mode()):
+        name, revision = str(arguments["path"]), root.rpartition("@")[2] if root else arguments["revision"]
+        if not root and (Path(name).is_dir() or "/" not in name or is_offline_mode()):
             return []
-        if not root:
-            info = asked(partial(huggingface_hub.dataset_info, name, revision=arguments["revision"], expand=["sha"]))
-            root = f"hf://datasets/{info.id}@{info.sha}"
-        name, _, commit = root.removeprefix("hf://datasets/").partition("@")
-        builder = stores.retry(
-            f"could not fetch input {text}: the hub", text, lambda: _builder(name, arguments["name"], commit)
-        )
-        if builder.name not in ("parquet", "webdataset") or any(getattr(builder.config, key, None) for key in CHANGING):
+        subject = f"could not fetch input {text}: the hub"
+        builder = stores.retry(subject, text, partial(_builder, name, arguments["name"], revision, bool(root)))
+        if builder.name not in STREAMED or any(getattr(builder.config, key, None) for key in CHANGING):
             return []
         splits = {str(split): urls for split, urls in builder.config.data_files.items()}
         if (split := arguments["split"]) and split not in splits:
             raise ValueError(f"it has no split {split}, but {', '.join(splits)}")
-        paths = {
-            url.removeprefix(f"{root}/") for urls in ([splits[split]] if split else splits.values()) for url in urls
-        }
-        tree = asked(
-            lambda: list(huggingface_hub.list_repo_tree(name, recursive=True, revision=commit, repo_type="dataset"))
-        )
+        urls, top = set(splits[split]) if split else set().union(*splits.values()), stores.at(builder.base_path)
+        listed = (FoundFile(top / path, entry, top) for path, entry in files_of(top, subject).items())
         files = [
-            FoundFile(
-                stores.at(root) / one.path,
-                entry_of(one.path, one.size, one.lfs.sha256 if one.lfs else one.blob_id),
-                stores.at(root),
-            )
-            for one in tree
-            if one.path in paths and isinstance(one, huggingface_hub.RepoFile)
-            if (is_tar(one.path) if builder.name == "webdataset" else suffix_of(one.path) in PARQUET_SUFFIXES)
+            file
+            for file in listed
+            if str(file.location) in urls and suffix_of(file.entry.name) in STREAMED[builder.name]
         ]
-        is_plain = len(files) == len(paths) > 0 and (
-            builder.name != "parquet" or _has_features(files[0], builder.info.features)
-        )
-        return files if is_plain else []
+        if len(files) < max(1, len(urls)) or (
+            builder.name == "parquet" and not _has_features(files[0], builder.info.features)
+        ):
+            return []
+        return files
 
 
 def cached_files(text: str, stores: Stores) -> list[str]:
@@ -165,10 +147,10 @@ def _through_datasets() -> Iterator[Any]:
         raise
 
 
-def _builder(name: str, config: str | None, commit: str) -> Any:
+def _builder(name: str, config: str | None, revision: str | None, is_pinned: bool) -> Any:
     with _through_datasets() as datasets:
-        builder = datasets.load_dataset_builder(name, config, revision=commit)
-    if type(builder).__name__ == "Cache":  # what `datasets` falls back on
+        builder = datasets.load_dataset_builder(name, config, revision=revision)
+    if is_pinned and type(builder).__name__ == "Cache":  # what `datasets` falls back on
         raise TransientError("it cannot be reached")
     return builder
 

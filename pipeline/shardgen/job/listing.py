@@ -55,13 +55,13 @@ class ListingTurn:
         self._outcome = listing
 
     def _wait_or_begin(self) -> None:
-        run, has_waited = self._run, False
+        run, has_waited, has_told = self._run, False, False
         while run.has_peers or run.spec.has_pool:
             number, listing = latest_listing(self._output)
             if listing.is_under_way and run.spec.worker_count > 1:
-                if not has_waited:
+                if not has_told:
                     run.emit("waiting_for_listing")
-                has_waited = True
+                has_waited = has_told = True
                 run.cancellation.pause(LOOKING_S)
             elif run.worker.in_pool or (not listing.expires and (has_waited or (listing.files and self._is_late()))):
                 self.shared = listing if listing.files else None

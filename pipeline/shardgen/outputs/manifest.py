@@ -70,6 +70,7 @@ class Manifest:
     """The job and its shards, as the manifest's entries add up. Every run reads it, and appends its changes."""
 
     entries: int = 0
+    format: int = 1  # the highest that an entry has needed
     job: JobRecord | None = None
     inputs: list[str] = field(default_factory=list)  # as the latest run gave them
     roots: dict[str, str] = field(default_factory=dict)  # an input root -> its label in `source`
@@ -142,7 +143,8 @@ class Manifest:
         """Writes the entry that turns this into `wanted`. False if another worker has written one first."""
         entry = dict(self._differences(wanted))
         if entry:
-            entry = {"format": FORMAT_VERSION, **entry}
+            has_members = any("members_digest" in (file or ()) for file in entry.get("files", {}).values())
+            entry = {"format": FORMAT_VERSION if has_members or "pinned" in entry else 1, **entry}
             changed = (wanted.files[source].members for source, file in entry.get("files", {}).items() if file)
             map_requests(partial(_store, output), list(filter(None, changed)), output.location)
             try:
@@ -183,7 +185,7 @@ class Manifest:
             yield from {"files": files, "next_number": wanted.next_number}.items()
 
     def _apply(self, entry: dict[str, Any], output: OutputFolder) -> None:
-        self.entries += 1
+        self.entries, self.format = self.entries + 1, max(self.format, entry.get("format", 1))
         self.job = JobRecord(**job_fields(entry)) if "job" in entry else self.job
         self.inputs, self.roots = entry.get("inputs", self.inputs), entry.get("roots", self.roots)
         self.media_roots = entry.get("media_roots", self.media_roots)

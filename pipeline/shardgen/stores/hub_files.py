@@ -6,7 +6,7 @@ costs one request to the hub, however many pieces it is read in. A commit's file
 
 import errno
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -14,15 +14,29 @@ from huggingface_hub import errors, utils
 
 from shardgen.errors import is_transient_status
 from shardgen.stores.base import Entry
+from shardgen.stores.hub import retry_hub
+from shardgen.stores.location import Location
 from shardgen.stores.remote import RemoteStore
 
 PINNED = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)@(?P<commit>[0-9a-f]{40})(/(?P<path>.+))?", re.DOTALL)
 READING_S = 60
 
 
-def entry_of(path: str, size: int, digest: str) -> Entry:
+def _entry_of(path: str, size: int, digest: str) -> Entry:
     """The stamp has the content's digest, so a file that another commit has too is known to be the same."""
     return Entry(path.rpartition("/")[2], False, size, f"{size}:{digest}")
+
+
+def files_of(root: Location, subject: str) -> dict[str, Entry]:
+    """By path, all files of a commit."""
+    name, _, commit = root.path[1:].partition("@")
+    tree = partial(huggingface_hub.list_repo_tree, name, recursive=True, revision=commit, repo_type="dataset")
+    files = (
+        one
+        for one in retry_hub(root.stores, subject, lambda: list(tree()))
+        if isinstance(one, huggingface_hub.RepoFile)
+    )
+    return {one.path: _entry_of(one.path, one.size, one.lfs.sha256 if one.lfs else one.blob_id) for one in files}
 
 
 class HubFiles(RemoteStore):
@@ -35,7 +49,7 @@ class HubFiles(RemoteStore):
     def stat(self, url: str) -> Entry:
         with self._sorted_errors(url):
             found = self._resolved(url)
-        return entry_of(url, found.size or 0, found.etag or "") if found else super().stat(url)
+        return _entry_of(url, found.size or 0, found.etag or "") if found else super().stat(url)
 
     def read(self, url: str, start: int | None, stop: int | None) -> bytes:
         if not PINNED.fullmatch(url):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from shardgen.errors import BadJobError, counted
 from shardgen.outputs.folder import OutputFolder
-from shardgen.outputs.manifest import FORMAT_VERSION, shard_name
+from shardgen.outputs.manifest import shard_name
 from shardgen.outputs.run_records import LeaseRecord, latest_speed, read_records
 from shardgen.outputs.state import OutputState, ShardState
 from shardgen.outputs.verification_cache import VerificationCache
@@ -94,7 +94,7 @@ def read_status(output_name: str) -> JobStatus:
         statuses.update(shard_counts)
     return JobStatus(
         output=str(output.location),
-        format=FORMAT_VERSION,
+        format=output_state.manifest.format,
         model=job.model,
         shard_counts={
             name: sum(shard.state == name for shard in shards) for name in ("done", "under_way", "waiting", "removed")
