@@ -148,7 +148,8 @@ def test_a_worker_that_joins_knows_which_files_have_left_the_input(ask, tmp_path
     assert ask(input=[tmp_path / "in", tmp_path / "t.parquet"], limit=1, shard_rows=3).code == 0
     settings["input"] = [tmp_path / "in/0", tmp_path / "in/2", tmp_path / "t.parquet"]
     outcome = ask(on_event=while_at_work(lambda: ask(worker_index=1, **settings)), worker_index=0, **settings)
-    assert outcome.column("status") == ["ok"] * 11 and not [id for id in outcome.column("id") if "1/" in id]
+    left = [row["id"] for row in outcome.table.to_pylist() if row["status"] != "ok"]
+    assert len(outcome.table) == 15 and left == [f"1/{number:03}.png" for number in (1, 4, 7, 10)]
 
 
 def test_a_lost_list_of_members_is_an_error_and_no_empty_shard(ask, tmp_path):
