@@ -85,7 +85,7 @@ def figures(folder: Path, files: int, in_a_folder: int) -> dict:
         found = {"first worker": worker(0)}
         write_results(settings, 0.5)
         (lease := folder / "out/_shardgen/running/peer-0.json").write_text(
-            json.dumps({"time": 0, "expires": time.time() + 600})
+            json.dumps({"written": 0, "expires": time.time() + 600})
         )
         found["joining worker"] = sorted((worker(1) for _ in range(3)), key=lambda one: one["seconds"])[1]
         lease.unlink()

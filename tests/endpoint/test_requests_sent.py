@@ -139,6 +139,7 @@ def test_each_sample_has_a_seed_of_its_own_that_a_rerun_repeats(ask, server, tmp
         (lambda: reply(None, message={"refusal": "I cannot"}), {}, {"error": "the server refused it: I cannot"}),
         (lambda: reply("b", message={"reasoning_content": "a"}), {}, {"generated_text": "b", "reasoning": "a"}),
         (lambda: reply("<think>a</think> b"), {}, {"generated_text": "b", "reasoning": "a"}),
+        (lambda: reply("a</think> b", "eos_token"), {}, {"generated_text": "b", "reasoning": "a", "status": "ok"}),
         (lambda: reply("a END b", "length"), {"stop": "END"}, {"generated_text": "a", "finish_reason": "stop"}),
         (lambda: reply("a\ud800"), {}, {"generated_text": "a?"}),
         (lambda: reply('"a"'), {"json_schema": {"type": "integer"}}, {"status": "error", "cause": "json_schema"}),

@@ -40,7 +40,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "503", "429"])
+@pytest.mark.parametrize("fault", [*FAULTS, "503", "429", "400"])
 def test_a_server_that_goes_down_costs_no_row(ask, server, fault):
     respond = FAULTS.get(fault, lambda request: refusal(int(fault)))
     server.fault = lambda text, request: respond(request) if len(server.bodies) > 50 else None
@@ -61,9 +61,9 @@ def test_a_server_that_restarts_is_waited_for_at_the_start_and_in_the_middle(ask
     assert ask(on_event=restart_later).column("generated_text") == TEXTS
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "403"])
+@pytest.mark.parametrize("fault", [*FAULTS, "403", "429"])
 def test_a_request_that_always_fails_while_others_are_answered_is_that_rows(ask, server, fault):
-    respond = FAULTS.get(fault, lambda request: refusal(403))
+    respond = FAULTS.get(fault, lambda request: refusal(int(fault)))
     server.fault = lambda text, request: respond(request) if text == TEXTS[7] else None
     statuses = ask().column("status")
     assert statuses.pop(7) == ("invalid" if fault == "403" else "error") and set(statuses) == {"ok"}
@@ -145,3 +145,20 @@ def test_a_stop_ends_a_wait_for_the_server(ask, server):
     server.fault = lambda text, request: asyncio.sleep(99) if len(server.bodies) > 60 else None
     stopped = ask(deadline=2)
     assert stopped.code == 75 and 0 < stopped.end["rows_generated"] < 200
+
+
+def test_a_key_that_is_revoked_in_the_middle_exits_2(ask, server):
+    server.fault = lambda text, request: refusal(403) if len(server.bodies) > 50 else None
+    assert ask().code == 2
+
+
+def test_a_queue_that_is_too_long_costs_no_row(ask, server):
+    slot = asyncio.Lock()
+
+    async def one_at_a_time(text, request):
+        async with slot:
+            await asyncio.sleep(0.1)
+
+    server.fault = one_at_a_time
+    outcome = ask(stall_seconds=1, limit=40)
+    assert outcome.column("generated_text") == TEXTS[:40] and outcome.events.named("endpoint_retry")

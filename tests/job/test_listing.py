@@ -15,7 +15,8 @@ from shardgen.inputs.search import FileSearch
 from shardgen.job.shares import PICTURE_ROWS, TABLE_ROWS, assign, shard_size
 from shardgen.outputs.manifest import Shard
 from shardgen.stores.local import LocalStore
-from support.jobs import put, read_folder, run_command, status_of, write_shard
+from support.chat_server import refusal
+from support.jobs import put, read_folder, run_command, shardgen, status_of, write_shard
 from support.media import encoded, picture
 
 PICTURE = encoded(picture(size=(32, 32)))
@@ -122,7 +123,7 @@ def test_a_worker_that_died_while_listing_holds_up_no_one_for_long(ask, tmp_path
 def test_worker_0_finds_new_files_though_a_killed_runs_leases_have_not_expired(ask, tmp_path):
     add(tmp_path, range(4))
     ask(worker_index=1, worker_count=2)
-    put(tmp_path / "out/_shardgen/running", {"dead-1.json": json.dumps({"time": 0, "expires": time.time() + 99})})
+    put(tmp_path / "out/_shardgen/running", {"dead-1.json": json.dumps({"written": 0, "expires": time.time() + 99})})
     add(tmp_path, [4, 5])
     assert ask(worker_index=0, worker_count=2).events.named("new_input")
     assert len(ask(worker_index=1, worker_count=2).table) == 6
@@ -159,3 +160,21 @@ def test_a_lost_list_of_members_is_an_error_and_no_empty_shard(ask, tmp_path):
     members._loaded.cache_clear()
     outcome = ask()
     assert outcome.code == 2 and "is missing or damaged" in outcome.end["error"]
+
+
+def test_overwrite_does_not_rely_on_a_killed_runs_listing(ask, tmp_path):
+    write_shard(tmp_path / "in/a.parquet", image=[PICTURE] * 16)
+    ask(worker_index=1, worker_count=2)
+    put(tmp_path / "out/_shardgen/running", {"dead-0.json": json.dumps({"written": 0, "expires": time.time() + 99})})
+    write_shard(tmp_path / "in/a.parquet", image=[encoded(picture(1))] * 16)
+    assert [len(ask(worker_index=index, worker_count=2, overwrite=True).table) for index in (1, 0)] == [8, 16]
+
+
+def test_a_first_try_that_failed_does_not_tie_the_folder_to_its_input(ask, server, tmp_path):
+    server.fault = lambda text, request: refusal(401)
+    add(tmp_path, range(12))
+    assert ask(input=tmp_path / "in/0", worker_index=0, worker_count=2).code == 2
+    server.fault = lambda text, request: None
+    for index in (0, 1):
+        ask(input=tmp_path / "in/1", worker_index=index, worker_count=2)
+    assert len(shardgen("export", tmp_path / "out").stdout.splitlines()) == 4

@@ -10,16 +10,19 @@ import pytest
 
 from shardgen import Generator, Request
 from shardgen.executors import launch
-from shardgen.job import writer
+from shardgen.job import resume, writer
 from shardgen.llm import llm
 from shardgen.media import pdf as pdfs
 from shardgen.media import scenes
 from shardgen.media.pdf import Pdf
+from shardgen.media.timeline import Timeline
 from support import tiny
+from support.chat_server import refusal, reply
 from support.documents import book, pdf, with_slow_page
 from support.films import BIKES
 from support.jobs import names_in, put, shardgen, status_of, write_shard
 from support.media import encoded, picture, tones, wav
+from support.programs import ffmpeg, needs
 from support.tars import write_tar
 
 
@@ -235,3 +238,41 @@ def test_plan_counts_parts_and_progress_shows_them(read, tmp_path, seeing_folder
     assert "Parts:    42\n" in shardgen("plan", *flags, "--all").stdout
     counts = [(one["parts_done"], one["parts_left"]) for one in read().events.named("progress")]
     assert any(done and left for done, left in counts) and max(map(sum, counts)) == 42
+
+
+def test_a_stretch_without_words_does_not_fail_its_recording(ask, server, tmp_path):
+    put(tmp_path / "in", {"a.wav": wav(tones(0, 3))})
+    server.fault = lambda text, request: reply("") if text == "1" else None
+    outcome = ask(split=1, prompt_template="{part.index}")
+    assert (outcome.column("status"), outcome.column("generated_text")) == (["ok"], ["0\n\n2"])
+
+
+def test_a_tiff_of_one_page_is_a_page_in_a_job_that_speaks_of_pages(ask, tmp_path):
+    put(tmp_path / "in", {"a.tif": encoded(picture(), "TIFF")})
+    assert ask(prompt_template="{part.page}").column("generated_text") == ["1"]
+    assert ask(prompt="a", pages="2-", output=tmp_path / "later").column("cause") == ["no_pages"]
+
+
+def test_a_retry_loses_no_text_in_a_job_that_has_no_column_for_parts(ask, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "files_have_parts", lambda *_: False)
+    write_shard(tmp_path / "in/a.parquet", prompt=["row"], audio=[wav(tones())])
+    server.fault = lambda text, request: reply("cut", "length") if text == "row" else None
+    ask()
+    server.fault = lambda text, request: refusal(400) if text == "row" else None
+    assert ask(retry_failed=True).column("generated_text") == ["cut"]
+
+
+@needs("ffmpeg")
+def test_the_end_of_a_broadcast_is_found_once_and_a_tail_of_sound_is_no_part(ask, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=64x48:10:4", "-f", "lavfi", "-i", "sine=d=4.5", tmp_path / "in/a.ts")
+    searches, find_end = [], Timeline._find_end
+    monkeypatch.setattr(Timeline, "_find_end", lambda self: searches.append(self) or find_end(self))
+    outcome = ask(prompt="see", split=2.1, sound=True)
+    assert parts_of(outcome, "start") == [0, 2.1] and parts_of(outcome, "end")[1] > 4.4 and len(searches) == 1
+    longer = ask(prompt="see", split=0.3, sound=True, output=tmp_path / "fine")
+    assert shardgen("export", longer.output, "--format", "clips", "-o", tmp_path / "clips").exit_code == 0
+    assert (
+        shardgen("export", outcome.output, "--format", "clips", "-o", tmp_path / "clips", "--overwrite").exit_code == 0
+    )
+    assert len(list(tmp_path.glob("clips/*"))) == 4

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from shardgen import Generator, Request
-from shardgen.errors import BadJobError
+from shardgen.errors import BadJobError, InvalidRowError
 from shardgen.media import audio
 from shardgen.media.modality import Wanted
 from shardgen.media.opening import MediaPolicy
@@ -194,3 +194,13 @@ def test_with_sound_a_clip_comes_with_its_own_track_in_step(gemma, tmp_path):
     )
     assert heard.token_ids == apart.token_ids and heard.prompt_tokens == apart.prompt_tokens
     assert no_track.token_ids == ignored.token_ids and ignored.prompt_tokens < heard.prompt_tokens - 70
+
+
+@needs("ffmpeg")
+@pytest.mark.parametrize("name", ["stereo.wav", "deep.flac", "a.mp3"])
+def test_a_recording_that_is_cut_off_is_refused_and_one_from_a_pipe_is_not(tmp_path, name):
+    (source := tmp_path / "source.wav").write_bytes(wav(tones(0, 9)))
+    data = converted(source, tmp_path / name)[0]
+    with pytest.raises(InvalidRowError, match="cut off"):
+        split(data[: len(data) // 3])
+    assert split(ffmpeg("-i", source, "-f", name.partition(".")[2], "-"))

@@ -10,6 +10,7 @@ from collections import Counter
 from itertools import repeat
 
 import datasets
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
@@ -257,3 +258,36 @@ def test_the_recipe_goes_from_the_hub_to_the_hub_through_kills_and_429s(hub, tmp
         len(ok) > 100 and rows["generated_text"] == [row["generated_text"] for row in ok] and len(hub.cdn.uploads) == 1
     )
     assert rows.features["label"] == features["label"] and rows[0]["image"].size == picture().size
+
+
+def test_only_secrets_are_taken_out_of_the_rows(ask, hub, tmp_path):
+    kept = [
+        "hf_dataset_sample_000001_left",
+        "sk-learn-classification-pipeline",
+        "https://a.example/?keywords=a&author=b",
+    ]
+    private = [f"file://{tmp_path}/in/a", f"a,{tmp_path}/in", "https://a.example/?a=1&sig=abc123"]
+    pairs = pa.array([[("key", text)] for text in private], pa.map_(pa.string(), pa.string()))
+    write_shard(tmp_path / "in/a.parquet", id=kept, prompt=kept, pairs=pairs)
+    assert "taken out of: pairs" in publish(ask()).output
+    (data,) = (data for path, data in hub.files("own/made").items() if path.endswith(".parquet"))
+    rows = pq.read_table(io.BytesIO(data)).to_pydict()
+    assert rows["id"] == rows["generated_text"] == kept
+    assert [own[0][1] for own in rows["pairs"]] == ["file://a", "a,", "https://a.example/"]
+
+
+def test_a_dataset_that_lacks_a_row_stays_private_and_another_jobs_does_not_replace_it(ask, hub, tmp_path):
+    put(tmp_path / "in", {f"{n}.png": encoded(picture(n)) for n in range(2)})
+    outcome, other = (ask(prompt="look", output=tmp_path / name) for name in "ab")
+    (tmp_path / "in/1.png").rename(tmp_path / "1.png")
+    assert publish(outcome, "--public").exit_code == 4 and hub.private
+    (tmp_path / "1.png").rename(tmp_path / "in/1.png")
+    assert publish(outcome, "--public").exit_code == 0 and b"has 2 rows" in hub.files("own/made")["README.md"]
+    assert "add --overwrite" in publish(other, "--public").output
+
+
+def test_shards_hold_whole_row_groups(ask, hub):
+    pq.write_table(pa.table({"prompt": prompts(2000)}), buffer := io.BytesIO(), row_group_size=100)
+    hub.publish("own/rows", {"train.parquet": buffer.getvalue()})
+    ends = ask(input="hf:own/rows", worker_count=8, worker_index=1).events.named("shard_end")
+    assert {(event["first_row"] % 100, event["rows"]) for event in ends} == {(0, 100)}

@@ -94,6 +94,8 @@ class BodyMaker:
         require_within(sum(map(len, conversation.texts)), MAX_CHARACTERS, "characters", "the prompt")
         if params.raw and media:
             raise InvalidRowError("media_unsupported", "a server takes media only in a chat, so leave out --raw")
+        if conversation.media("document"):
+            raise InvalidRowError("media_unsupported", "only a row's own document is read, and none among the examples")
         size = 0
         for ref in media:
             if id(ref) not in encoded:

@@ -9,6 +9,7 @@ import os
 import random
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ from shardgen.types.events import Emit
 
 T = TypeVar("T")
 FIRST_PAUSE_S, LONGEST_PAUSE_S, CONNECTING_S = 0.5, 10, 30
-MAX_OWN_FAULTS = 5
+MAX_OWN_FAULTS, MAX_OVERLOADS = 5, 8
 MAX_REPLY_BYTES = 256 << 20
 REFUSED, OVERLOADED = (400, 413, 415, 422), (429, 503)
 TOO_LONG = re.compile(r"context.(length|size|window)|maximum (model|context) len|too many tokens", re.IGNORECASE)
@@ -36,9 +37,11 @@ TOO_LONG = re.compile(r"context.(length|size|window)|maximum (model|context) len
 class _FaultError(Exception):
     """Status 0 is no reply that could be read."""
 
-    def __init__(self, message: str, status: int = 0, wait_s: float = 0, is_down: bool = False) -> None:
+    def __init__(
+        self, message: str, status: int = 0, wait_s: float = 0, is_down: bool = False, has_timed_out: bool = False
+    ) -> None:
         super().__init__(message)
-        self.status, self.wait_s, self.is_servers = status, wait_s, is_down or status in OVERLOADED
+        self.status, self.wait_s, self.is_down, self.has_timed_out = status, wait_s, is_down, has_timed_out
 
 
 class Client:
@@ -76,7 +79,7 @@ class Client:
 
     async def ask(self, body: Body, read: Callable[[Any], T], is_trial: bool = False) -> T | Failure:
         """`read` gets the reply's JSON. Raises JobError if the server stays down, or does not take the key."""
-        own_faults, pause = 0, FIRST_PAUSE_S
+        faults, pause = Counter[bool](), FIRST_PAUSE_S  # by whether they were overloads
         while True:
             async with self.concurrency.turn() as started:
                 try:
@@ -87,33 +90,41 @@ class Client:
                     self.concurrency.grow()
                     self._patience.renew()
                     return answer
-                if fault.status in REFUSED:
-                    return Failure("context_length" if TOO_LONG.search(str(fault)) else "refused", str(fault))
-                if is_trial and 300 <= fault.status < 500 and fault.status not in (408, 409, 429):
-                    hint = "; give a URL that ends like /v1, and a --model that it serves" * (
-                        fault.status in (404, 405)
-                    )
-                    raise BadJobError(f"{self._name} cannot be used: {fault}{hint}")
-                has_timed_out = time.monotonic() - started >= self._settings.stall_seconds
-                if not (fault.is_servers or is_trial) and await self._answers_a_trial():
-                    self._patience.renew()
-                    if has_timed_out:
-                        self.concurrency.shrink(started)
-                    if (own_faults := own_faults + 1) == MAX_OWN_FAULTS or fault.status == 403:
-                        return Failure("refused" if fault.status == 403 else "model_error", str(fault))
-                else:
-                    self._note_down(fault, started, pause)
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+                if failure := await self._judge(fault, started, pause, faults, is_trial):
+                    return failure
+            await asyncio.sleep(max(fault.wait_s, pause * random.uniform(0.5, 1)))
             pause = min(2 * pause, LONGEST_PAUSE_S)
 
-    def _note_down(self, fault: _FaultError, started: float, pause: float) -> None:
-        """An overloaded server gets fewer requests from now on. One that was down gets as many as before."""
+    async def _judge(
+        self, fault: _FaultError, started: float, pause: float, faults: Counter[bool], is_trial: bool
+    ) -> Failure | None:
+        """Returns None if the request is to be sent again. `faults` counts those that it has had."""
+        status, is_overload = fault.status, fault.status in OVERLOADED or fault.has_timed_out
+        if status in REFUSED and (is_trial or TOO_LONG.search(str(fault))):
+            return Failure("refused" if is_trial else "context_length", str(fault))
+        if is_trial and 300 <= status < 500 and status not in (408, 409, 429):
+            hint = "; give a URL that ends like /v1, and a --model that it serves" if status in (404, 405) else ""
+            raise BadJobError(f"{self._name} cannot be used: {fault}{hint}")
+        if is_overload and faults[True] < 2:  # one request that never fits must not slow the others down
+            self.concurrency.shrink(started)
+        # A timeout beside other requests may be only their queue. A limit on tokens may never let one request in.
+        faults[True] += is_overload and not fault.wait_s and not (fault.has_timed_out and self.concurrency.open > 1)
+        may_be_own = faults[True] >= (1 if fault.has_timed_out else MAX_OVERLOADS) if is_overload else not fault.is_down
+        if is_trial or not may_be_own or not await self._answers_a_trial():
+            if may_be_own and status == 403:
+                raise BadJobError(f"{self._name} no longer takes the key: {fault}")
+            self._note_down(fault, pause)
+            return None
+        self._patience.renew()
+        faults[False] += 1
+        if status in (*REFUSED, 403):
+            return Failure("refused", str(fault))
+        return Failure("model_error", str(fault)) if status in OVERLOADED or faults[False] == MAX_OWN_FAULTS else None
+
+    def _note_down(self, fault: _FaultError, pause: float) -> None:
         self.concurrency.pause(fault.wait_s)
         if self._patience.left(fault.wait_s) <= 0:
             raise JobError(f"{self._name} still fails after {self._settings.store_retry_seconds:g} s: {fault}")
-        is_overloaded = fault.status in OVERLOADED or time.monotonic() - started >= self._settings.stall_seconds
-        if is_overloaded:
-            self.concurrency.shrink(started)
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + LONGEST_PAUSE_S
             limit, seconds = int(self.concurrency.limit), round(max(pause, fault.wait_s), 1)
@@ -145,7 +156,9 @@ class Client:
         except (aiohttp.ClientError, TimeoutError) as error:
             is_down = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             problem = "it took too long" if type(error) is TimeoutError else self._clean(describe(error))
-            raise _FaultError(f"the server did not answer: {problem}", is_down=is_down) from None
+            raise _FaultError(
+                f"the server did not answer: {problem}", is_down=is_down, has_timed_out=type(error) is TimeoutError
+            ) from None
         if status == 200:
             try:
                 return read(json.loads(text))

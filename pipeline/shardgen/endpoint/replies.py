@@ -7,7 +7,7 @@ from shardgen.errors import BadJobError, one_line
 from shardgen.types.answer import Sample, Verdict, token_text
 from shardgen.types.params import RequestParams
 
-# A server without a parser for its model leaves these in the text.
+# A server without a parser for its model leaves these in the text. Some templates write the first themselves.
 THINKING_OPENS, THINKING_CLOSES = "<think>", "</think>"
 
 
@@ -23,12 +23,16 @@ def sample_of(
     text, reasoning = (
         _text(value) for value in (message.get("content"), message.get("reasoning_content") or message.get("reasoning"))
     )
-    if not (reasoning or params.raw) and text.lstrip().startswith(THINKING_OPENS):
+    if not (reasoning or params.raw) and (text.lstrip().startswith(THINKING_OPENS) or THINKING_CLOSES in text):
         reasoning, _, text = text.lstrip().removeprefix(THINKING_OPENS).partition(THINKING_CLOSES)
     # The protocol has one word for both ways to end. vLLM and SGLang add the string, and a few servers ignore `stop`.
     cut = min((text.find(stop) for stop in params.stop if stop in text), default=None)
     has_stopped = cut is not None or any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop"))
-    ending = "stop" if has_stopped else {"stop": "eos"}.get(choice["finish_reason"], choice["finish_reason"])
+    ending = (
+        "stop"
+        if has_stopped
+        else {"stop": "eos", "eos_token": "eos"}.get(choice["finish_reason"], choice["finish_reason"])
+    )
     if ending not in ("stop", "eos", "length"):
         raise ValueError(f"its finish_reason is {ending!r:.40}")
     text = text[:cut].strip() if params.strips else text[:cut]

@@ -111,6 +111,11 @@ class InputFile:
         return self.layout.dialect.get("has_parts")
 
     @property
+    def remote_group_rows(self) -> int:
+        """How many rows have to be downloaded together. A row group can only be read from its start."""
+        return int(self.layout.dialect.get("group_rows", 1)) if self.location.origin else 1
+
+    @property
     def request_options(self) -> list[str]:
         """The names of those that its OpenAI requests have."""
         return list(self.layout.dialect.get("options", ()))

@@ -33,7 +33,7 @@ Say = Callable[[str, str], str]  # a setting and its value, as the user would wr
 SAMPLED_ROWS, SAMPLED_SIDECARS = 256, 16
 HOLDS = {name: modality.plural for name, modality in MODALITIES.items()} | {"array": "arrays"}
 # A URL often has no suffix. Then its column's name is all that there is to go by.
-MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip", re.IGNORECASE)
+MEDIA_WORD = re.compile("image|img|photo|picture|thumb|video|clip|^documents?$", re.IGNORECASE)
 NUMBERED = re.compile(r"(image|img|video)_?(\d+|[a-d])")
 # What other tools read as part of a request, and the column that we read in its place, if there is one.
 REQUEST_NAMES = {

@@ -75,7 +75,9 @@ class ListingTurn:
 
     def _is_late(self) -> bool:
         leases = read_records(self._output, "running", LeaseRecord).values()
-        return bool(self._run.spec.worker_index) and any(lease.expires > time.time() for lease in leases)
+        # With --overwrite, a dead run's listing could hide the changes that this run is for.
+        may_join = self._run.spec.worker_index and not self._run.spec.overwrite
+        return bool(may_join) and any(lease.expires > time.time() for lease in leases)
 
     def _renew(self, done: threading.Event) -> None:
         while not done.wait(RENEWING_S) and self._number is not None:

@@ -36,6 +36,8 @@ from shardgen.types.parts import Part
 
 # Roughly what a result from an earlier run takes in memory.
 RESULT_BYTES = 1024
+# After so many rows, a pool's worker claims no more until its engine has room. Fewer would starve its batches.
+CLAIMED_AT_ONCE = 2000
 AFTER_OWN_SHARE = -1  # as a group, it ends the stream before it
 
 Item = Row | Pause
@@ -48,6 +50,7 @@ class TaskReader:
         self._run, self._work, self._writer, self._early_stop = run, work, writer, early_stop
         self._reader, self._repeats = RowReader(), RepeatedIds()
         self._seeds = Seeds(work) if work.draws else None
+        self._claimed_rows = 0
         self._columns_left_out: set[str] = set()
         self._read_options = work.columns.read_options(work.cache)
         fingerprint, round_number = work.record.fingerprint(), work.round.number
@@ -91,7 +94,9 @@ class TaskReader:
 
     def _items_of(self, task: Task) -> Iterator[tuple[int | None, Item]]:
         yield from self._with_suspects_apart(by_media(self._items(task)))
-        if self._run.worker.in_pool:  # claim no more shards until the engine has room
+        self._claimed_rows += task.rows_left
+        if self._run.worker.in_pool and self._claimed_rows >= CLAIMED_AT_ONCE:
+            self._claimed_rows = 0
             yield None, Pause(flush=True)
 
     def _with_suspects_apart(self, items: Iterator[Item]) -> Iterator[tuple[int | None, Item]]:

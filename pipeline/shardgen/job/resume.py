@@ -150,7 +150,8 @@ def _resume(
 
     has_options = any(OVERRIDES in saved.metadata.uses for state in existing.states.values() for saved in state.saved)
     record, changes = record_for(spec, stored.job, cache, run.stores, has_options)
-    others_running |= run.has_peers and not changes  # they may be loading, or have ended, and rely on the manifest
+    # Peers may be loading, or have ended, and rely on the manifest.
+    others_running |= run.has_peers and not changes and stored.inputs == _inputs(run)
     # A first try that saved nothing does not tie the folder to its settings or its inputs.
     is_tied = stored.job is not None and (others_running or existing.has_results_to_keep)
     if changes and is_tied and not spec.overwrite:
@@ -199,7 +200,7 @@ def _resume(
     known_rows = {source: file.rows for source, file in manifest.files.items()}
     new_rows = sum(max(0, file.rows - known_rows.get(file.source, 0)) for file in opened if file.is_counted)
     for file in opened:
-        manifest.add_file(file, shard_size(spec, new_rows, TABLE_ROWS))
+        manifest.add_file(file, shard_size(spec, new_rows, TABLE_ROWS, file.remote_group_rows))
     media_shards |= {shard.source: shard for shard in _new_media_shards(run, resumed, media)}
     resumed.sources += media_shards
     resumed.files |= media_shards

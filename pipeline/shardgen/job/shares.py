@@ -15,15 +15,16 @@ GPUS_A_MACHINE = 8  # for `--workers auto`, which counts them later
 TABLE_ROWS, PICTURE_ROWS, OTHER_MEDIA_ROWS = (256, 50_000), (16, 2000), (1, 2000)
 
 
-def shard_size(spec: JobSpec, rows: int, bounds: tuple[int, int]) -> int:
-    """For so many new rows."""
+def shard_size(spec: JobSpec, rows: int, bounds: tuple[int, int], group_rows: int = 1) -> int:
+    """For so many new rows. Shards hold whole groups of `group_rows`, unless that would leave workers idle."""
     if spec.shard_rows or not rows:
         return spec.shard_rows or bounds[1]
     workers = spec.worker_count * (
         spec.workers if isinstance(spec.workers, int) else GPUS_A_MACHINE if spec.has_pool else 1
     )
     count = max(min(SHARDS, -(-rows // bounds[0])), SHARDS_A_WORKER * workers if workers > 1 else 1)
-    return min(bounds[1], -(-rows // count))
+    size = min(bounds[1], -(-rows // count))
+    return max(1, size // group_rows) * group_rows if 2 * max(workers, GPUS_A_MACHINE) * group_rows <= rows else size
 
 
 def assign(shards: Sequence[Shard], borders: Sequence[int], workers: int) -> dict[int, int]:

@@ -226,9 +226,9 @@ class OutputWriter:
             place = {name: values[name][index].as_py() for name in ("source", "row")}
             self._run.send(RowFailed(verdict.cause, verdict.error or ""))
             self._run.emit("row_failed", "warning", shard=number, **place, **verdict._asdict())
-        if (old := batch.retried.get(row)) and not finished.parts:  # each part has kept its own better answer
-            answers = after_retrying(self._work.columns.graph, old.answers(list(answers)), answers)
         parts = finished.parts if self._work.has_parts else ()
+        if (old := batch.retried.get(row)) and not parts:  # each part has kept its own better answer
+            answers = after_retrying(self._work.columns.graph, old.answers(list(answers)), answers)
         result = RowResult.of(answers, finished.spent, batch.sidecars(row), self._run.spec.token_ids, parts)
         batch.shard.unsaved_parts.pop(row, None)
         self._stats.parts.close(finished.key)

@@ -30,7 +30,7 @@ def write_clip(ref: MediaRef, policy: MediaPolicy, file: IO[bytes]) -> None:
     sampling = FrameSampling.for_one_frame(ref)
     with (
         open_media(ref, policy, MAX_BYTES) as pictures,
-        closing(Timeline(pictures, from_file_start=True)) as timeline,
+        closing(Timeline(pictures, True, ref.digest)) as timeline,
         open_media(ref, policy, MAX_BYTES) as sounds,
         closing(Track(sounds)) as track,
         av.open(file, "w", "mp4") as container,

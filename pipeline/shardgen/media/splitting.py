@@ -1,5 +1,6 @@
 """Splitting a document into pages, and a clip or a recording into stretches. No page is rendered here."""
 
+import uuid
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
@@ -44,7 +45,10 @@ class Splitter:
     def _pages(self, request: SplitRequest, policy: MediaPolicy) -> Split:
         ref, texts = request.ref, dict[Part, str]()
         with open_media(ref, policy, document.MAX_BYTES) as stream:
-            if ref.modality == "image" and (is_pdf(stream) or document.count_pages(stream, "") == 1):
+            may_be_picture = not (self.pages or request.named)
+            if ref.modality == "image" and (
+                is_pdf(stream) or (may_be_picture and document.count_pages(stream, "") == 1)
+            ):
                 return Split(ref, {})
             digest = digest_of_stream(stream, policy.row.beat)
             require_within(count := document.count_pages(stream, digest), MAX_PARTS, "pages", "the document")
@@ -54,7 +58,7 @@ class Splitter:
             parts: dict[Part, MediaRef | Failure] = {
                 Part(n - 1, n): ref._replace(modality="image", page=n, digest=digest, is_part=True) for n in numbers
             }
-            for part in parts if request.wants_text and is_pdf(stream) else ():
+            for part in parts if "text" in request.named and is_pdf(stream) else ():
                 policy.row.beat()
                 try:
                     texts[part] = Pdf(stream, digest).text(part.index + 1)
@@ -72,9 +76,14 @@ class Splitter:
                 levels, sound_end, can_seek = _sound_of(stream, ref, policy)
                 ref = ref._replace(can_seek=can_seek)
             if ref.modality == "video":
+                ref = ref._replace(digest=uuid.uuid4().hex)
                 pictures_end, cuts = _pictures_of(stream, ref, policy, self.split == "scenes" and not request.stored)
         if not (parts := [Part(one.index, None, one.start, one.end) for one in request.stored]):
             borders = self._borders(start, max(pictures_end, sound_end), cuts, levels)
+            # A clip's sound often goes on for a moment after its pictures.
+            is_tail = len(borders) > 2 and borders[-2] >= pictures_end > borders[-1] - stretches.LEAST_REST_S
+            if is_tail and borders[-1] - borders[-3] <= self.heard_seconds:
+                del borders[-2]
             require_within(len(borders) - 1, MAX_PARTS, "parts", "the row")
             parts = [Part(index, None, *pair) for index, pair in enumerate(pairwise(round(t, 6) for t in borders))]
 
@@ -122,7 +131,7 @@ def _pictures_of(stream: IO[bytes], ref: MediaRef, policy: MediaPolicy, finds_cu
     from shardgen.media.timeline import Timeline
 
     sampling = video.FrameSampling.for_one_frame(ref)
-    with closing(Timeline(stream, from_file_start=True)) as timeline:
+    with closing(Timeline(stream, True, ref.digest)) as timeline:
         end = sampling.start + sampling.stretch(timeline.duration, timeline.file_duration)
         return float(end), find_cuts(timeline, sampling.start, end, policy.row.beat) if finds_cuts else []
 

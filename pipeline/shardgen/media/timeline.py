@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
+from functools import lru_cache
 from itertools import dropwhile
 from typing import IO, Any, NamedTuple
 
@@ -32,8 +33,11 @@ class Shown(NamedTuple):
 class Timeline:
     """Trusts only the packets' own timestamps: headers often lack a duration and a frame count, or are wrong."""
 
-    def __init__(self, stream: IO[bytes], from_file_start: bool = False) -> None:
-        """Times count from the first frame, or else as on a player's clock, where the sound may start earlier."""
+    def __init__(self, stream: IO[bytes], from_file_start: bool = False, digest: str = "") -> None:
+        """Times count from the first frame, or else as on a player's clock, where the sound may start earlier.
+
+        Finding the end can take reading the whole file. With a `digest`, that is done once for all of its parts.
+        """
         self._stream, self._container = stream, open_container(stream)
         self.can_seek = True  # unless it lacks timestamps, or they start again
         self._shown: Shown
@@ -47,7 +51,10 @@ class Timeline:
             file_start = Fraction(self._container.start_time or 0, av.time_base)
             declared = Fraction(self._container.duration or 0, av.time_base)
             own = self._seconds(self._video.duration or 0) or declared  # silence after the last frame is zeros too
-            self.duration = self._find_end() - self._origin
+            known = _ends(digest) if digest else []
+            known[:] = known or [self._find_end(), self._origin, self.can_seek]
+            end, self._origin, self.can_seek = known
+            self.duration = end - self._origin
             if max(own, self._video.frames * self._step) > self.duration + 1 and self._ends_in_zeros():
                 raise ValueError("it is cut off, and ends in zeros")
             if from_file_start and self.can_seek and file_start < self._origin:
@@ -180,6 +187,12 @@ class Timeline:
         return int(seconds / self._seconds(1))
 
 
+@lru_cache(maxsize=256)
+def _ends(digest: str) -> list[Any]:
+    """For a `Timeline` to fill."""
+    return []
+
+
 def open_container(stream: IO[bytes], noun: str = "a video") -> InputContainer:
     stream.seek(0)
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
@@ -206,7 +219,10 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
     # An album's cover is stored as a video stream.
     videos = [video for video in container.streams.video if not video.disposition & video.disposition.attached_pic]
     if not videos:
-        raise ValueError("it has no video stream" + (", only sound" if container.streams.audio else ""))
+        raise ValueError(
+            "it has no video stream"
+            + (", only sound, which belongs in a table's column audio" if container.streams.audio else "")
+        )
     video = next((video for video in videos if video.frames != 1), videos[0])  # an animated AVIF starts with a still
     if video.codec_context is None:
         raise ValueError("there is no decoder for its codec")

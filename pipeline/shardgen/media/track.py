@@ -1,5 +1,6 @@
 """Reading a file's sound in order, with each piece at its place on a player's clock."""
 
+import io
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -62,6 +63,21 @@ class Track:
                     assert position is not None
                     yield position, piece.to_ndarray().reshape(piece.samples, -1)
                     position += piece.samples
+        if (position or 0) / rate < self._stated_s() - LEAD_S:
+            raise ValueError("it is cut off")
+
+    def _stated_s(self) -> float:
+        """The length that its header has, where that is no guess. FFmpeg's for a WAV is that of what is there."""
+        form, stream = self._container.format.name, self.stream
+        if form == "flac" or (form == "mp3" and stream.start_time):  # only a Xing header gives an MP3 a start
+            return float((stream.duration or 0) * stream.time_base)
+        self._file.seek(0)
+        stated = int.from_bytes(head[4:], "little") if (head := self._file.read(8))[:4] == b"RIFF" else 0
+        return 8 * stated / stream.bit_rate - 1 if form == "wav" and stream.bit_rate and self._is_short(stated) else 0
+
+    def _is_short(self, stated: int) -> bool:
+        """A WAV that was written to a pipe states about 2 or 4 GiB."""
+        return self._file.seek(0, io.SEEK_END) < stated < 2**31 - 2**20
 
     def _frames(self, start: float) -> Iterator[av.AudioFrame]:
         if start > LEAD_S:

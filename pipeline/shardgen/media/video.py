@@ -127,7 +127,7 @@ def measure(ref: MediaRef, policy: MediaPolicy) -> MediaSize:
         return size._replace(duration=options.fps and len(ref.frames) / options.fps)
     sampling = FrameSampling.for_one_frame(ref)
     is_segment = options.video_start is not None or options.video_end is not None
-    with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment)) as timeline:
+    with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment, ref.digest)) as timeline:
         first, length = timeline.first, sampling.stretch(timeline.duration, timeline.file_duration)
         sides = round(first.width * timeline.pixel_aspect), first.height
         return MediaSize(*(sides[::-1] if round(first.rotation / 90) % 2 else sides), float(length))
@@ -155,7 +155,7 @@ def _decoded(
     from shardgen.media.timeline import Timeline
 
     is_segment = sampling.first_second is not None or sampling.end is not None
-    with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment)) as timeline:
+    with open_media(ref, policy, MAX_BYTES) as stream, closing(Timeline(stream, is_segment, ref.digest)) as timeline:
         length, first = sampling.stretch(timeline.duration, timeline.file_duration), timeline.first
         moments = sampling.moments(length)
         size = sampling.size(first.width * float(timeline.pixel_aspect), first.height, len(moments))

@@ -53,10 +53,11 @@ class PartsProgram:
     def _in_parts(self, row: Row, ref: MediaRef | None) -> Steps:
         split: Split | Failure | None = self.steps.refusal(row)
         if not split and ref:
-            split = yield SplitRequest(row.key, ref, "text" in self.steps.graph.of_part, row.parts)
+            split = yield SplitRequest(row.key, ref, self.steps.graph.of_part, row.parts)
         if isinstance(split, Split) and ref and not self.has_column and len(split.parts) > 1:
             split = Failure(
-                "media_unsupported", NO_COLUMN.format("--split 30" if ref.modality == "audio" else "--pages 1-")
+                "media_unsupported",
+                NO_COLUMN.format("--where 'part.index is defined'" if ref.modality == "audio" else "--pages 1-"),
             )
         if not isinstance(split, Split):
             failure = split or Failure("bad_value", "the row no longer has the media that its parts were made from")
@@ -88,9 +89,10 @@ class PartsProgram:
         values = {"index": part.index, "page": part.page, "start": part.start, "end": part.end}
         values_with_text = values | {"text": AnswerText(split.texts.get(part, ""))}
         id = f"{row.key if row.id is None else row.id} part {part.index}"
-        answers = yield from self.steps(
-            replace(row, content=content, id=id, earlier=part.answers, part=values_with_text)
-        )
+        earlier = part.answers or ({} if self.has_column else row.earlier)  # there, a row's one part is the row
+        answers = yield from self.steps(replace(row, content=content, id=id, earlier=earlier, part=values_with_text))
+        if isinstance(media, MediaRef) and media.modality == "audio":  # music or noise has no words to write down
+            answers = {name: _skipped_if_empty(answer) for name, answer in answers.items()}
         answers = after_retrying(self.steps.graph, part.answers, answers) if part.answers else answers
         by_index[part.index] = part = replace(part, answers=answers)
         self.on_part(row.key, part)
@@ -101,6 +103,14 @@ class PartsProgram:
 
     def _failed(self, failure: Failure) -> Answers:
         return dict.fromkeys(self.steps.graph.steps, Answer.failed(failure))
+
+
+def _skipped_if_empty(answer: Answer) -> Answer:
+    if any(sample.cause != "empty_answer" for sample in answer.samples):
+        return answer
+    return answer._replace(
+        samples=[one._replace(status="skipped", cause="blank", error=None) for one in answer.samples]
+    )
 
 
 def _is_tiff(ref: MediaRef) -> bool:

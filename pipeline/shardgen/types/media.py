@@ -46,7 +46,7 @@ class MediaRef(NamedTuple):
     # Splitting sets the rest.
     is_part: bool = False
     page: int | None = None  # from 1. A page of a document is an image
-    digest: str = ""  # of that document
+    digest: str = ""  # the same for all parts of a file, so that what is learnt of it can be kept
     with_sound: bool = False  # whether the model gets a clip's own sound too
     can_seek: bool = True  # in its sound
 

@@ -1,6 +1,6 @@
 """The parts of a row: a document's pages, or the stretches of a clip or a recording."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Part:
 class SplitRequest(NamedTuple):
     key: int  # of the row
     ref: MediaRef
-    wants_text: bool = False  # each page's text layer
+    named: Collection[str] = ()  # the attributes of a part that the job uses
     stored: Sequence[Part] = ()  # as an earlier run has split it
 
     @property
@@ -39,7 +39,7 @@ class SplitRequest(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A row's media in parts. A TIFF of one page has none, and is a picture like any other."""
+    """A row's media in parts. A TIFF of one page has none, unless the job speaks of pages."""
 
     whole: MediaRef  # the same media, in a form that each part can open without another download
     parts: Mapping[Part, MediaRef | Failure]  # each with what the model gets, or why it is not asked

@@ -23,9 +23,9 @@ from shardgen.stores.location import Location
 def scan(location: Location, entry: Entry, options: ScanOptions) -> Layout:
     with opened(location, entry) as file:
         footer = location.read(max(0, entry.size - file.metadata.serialized_size - 8), entry.size)
-        return Layout(
-            file.metadata.num_rows, file.schema_arrow, f"{entry.size}:{hashlib.sha256(footer).hexdigest()[:32]}"
-        )
+        signature = f"{entry.size}:{hashlib.sha256(footer).hexdigest()[:32]}"
+        group_rows = file.metadata.row_group(0).num_rows if file.num_row_groups else 0
+        return Layout(file.metadata.num_rows, file.schema_arrow, signature, {"group_rows": max(1, group_rows)})
 
 
 def read(location: Location, entry: Entry, layout: Layout, cursor: Cursor, columns: list[str] | None) -> Batches:

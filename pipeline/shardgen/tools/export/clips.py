@@ -5,8 +5,10 @@ import io
 import posixpath
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from shardgen.errors import BadJobError, InvalidRowError, JobError, row_guard
@@ -17,6 +19,7 @@ from shardgen.media.modalities import media_kind
 from shardgen.media.opening import MediaPolicy, RowMedia
 from shardgen.media.parsing import parse_media
 from shardgen.media.reach import Reach
+from shardgen.media.video import measure
 from shardgen.outputs.answers import PARTS
 from shardgen.outputs.joining import join
 from shardgen.outputs.results import SavedFile
@@ -70,8 +73,12 @@ class _ClipExport:
         from shardgen.media.encoding import can_seek_in
 
         stem, place, ref = self._stem(row), f"{row['source']} row {row['row']}", None
-        kind = "video" if media[MEDIA_COLUMNS["video"]] else "audio"
+        splits_clips = any(map(self._published.job.settings.get, ("split", "sound")))
+        has_clip, has_sound = (media[MEDIA_COLUMNS[kind]] for kind in ("video", "audio"))
+        kind, pictures_end = "video" if has_clip and (splits_clips or not has_sound) else "audio", 0.0
         values = media[MEDIA_COLUMNS[kind]]
+        if self._options.overwrite and row.get(PARTS):
+            self._remove_later(stem, len(row[PARTS]))
         for part in each_part(row):
             if not self._text.is_wanted(part):
                 self.outcomes.add(BY_STATUS, place)
@@ -85,13 +92,28 @@ class _ClipExport:
                 try:
                     with row_guard("media_undecodable", "it cannot be cut"):
                         if not ref:
-                            ref = parse_media(kind, values[0])[0]
+                            ref = parse_media(kind, values[0])[0]._replace(digest=uuid.uuid4().hex)
+                            if kind == "video":
+                                pictures_end = float(ref.options.video_start or 0) + (
+                                    measure(ref, policy).duration or 0
+                                )
                             ref = ref._replace(can_seek=kind == "video" or can_seek_in(ref, policy))
                         is_whole = part["index"] is None
                         name = stem if is_whole else f"{stem}-{part['index']:04}"
-                        self._write(name, ref if is_whole else ref.between(part["start"], part["end"]), text, policy)
+                        own = ref if is_whole else ref.between(part["start"], part["end"])
+                        is_only_sound = not is_whole and part["start"] >= pictures_end
+                        self._write(name, own._replace(modality="audio") if is_only_sound else own, text, policy)
                 except InvalidRowError as error:
                     self.outcomes.add(NO_MEDIA, f"{place}: {error}")
+
+    def _remove_later(self, stem: str, first: int) -> None:
+        """An earlier export may have cut the film into more parts, which a trainer would then see twice."""
+        for index in count(first):
+            files = [self._folder / f"{stem}-{index:04}.{ending}" for ending in ("mp4", "wav", self._text.extension)]
+            if not any(file.stat() for file in files):
+                return
+            for file in files:
+                file.delete()
 
     def _write(self, name: str, ref: MediaRef, text: str, policy: MediaPolicy) -> None:
         """The text goes first, so a clip that is there with the right text is finished."""
@@ -104,6 +126,10 @@ class _ClipExport:
             old = None
             with suppress(FileNotFoundError):
                 old = sidecar.read()
+            if old is None and clip.stat() and not self._options.overwrite:  # it gets a text of another extension
+                sidecar.put(io.BytesIO(content), None)
+                self.outcomes.add(WRITTEN, str(clip))
+                return
             if not self._options.overwrite and (clip.stat() or old not in (None, content)):
                 self.outcomes.add(UNCHANGED if old == content else KEPT, str(clip))
                 return

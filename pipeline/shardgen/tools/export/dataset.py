@@ -49,7 +49,8 @@ def export_dataset(published: PublishedResults, options: ExportOptions) -> Itera
         except TooNarrowError as error:  # only reading every row shows how many pictures one may have
             counts = error.counts
     yield f"{counted(outcomes.counts[WRITTEN], 'row')} written, in {counted(written, 'file')}."
-    yield from (*schema.remarks, *folder.remarks)
+    yield from schema.remarks
+    yield from folder.release(not outcomes.undone) if isinstance(folder, HubDataset) and written else ()
     if left_out := published.rows - sum(file.rows for file in files):
         yield f"{left_out:,} {BY_STATUS}."
     if outcomes.undone:

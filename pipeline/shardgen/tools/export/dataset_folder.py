@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -27,8 +27,6 @@ NOTES = re.compile(r"\..*|(readme|licen[cs]e)(\.md)?", re.IGNORECASE)  # which a
 
 class DatasetFolder:
     """On a disk, a failed export leaves the folder as it was. A store cannot rename, so there it leaves no files."""
-
-    remarks: Sequence[str] = ()
 
     def __init__(self, folder: Location, results: JobResults, overwrite: bool) -> None:
         self._folder, self._staging = folder, folder if folder.origin else folder / STAGING

@@ -17,8 +17,9 @@ from shardgen.settings import KEY_VARIABLE, JobSpec
 
 TAG = "shardgen"  # among a card's tags, so that no one else's is replaced unasked
 # Each pattern means the same in Python and in Arrow. What follows its first group is taken out.
-SIGNED_QUERY = r"(?i)(https?://[^\s?\"']+)\?[^\s\"']*(?:sig|token|key|credential|auth)[\w-]*=[^\s\"']*"
-LOGIN, TOKEN = r"(://)[^\s/@]*:[^\s/@]*@", r"\b(hf_|sk-)[A-Za-z0-9_-]{20,}"
+SECRET_NAMES = r"(?:x-(?:amz|goog)-)?signature|sig|(?:access_)?token|api_?key"
+SIGNED_QUERY = rf"(?i)(https?://[^\s?\"']+)\?(?:[^\s\"']*[&;])?(?:{SECRET_NAMES})=[^\s\"']*"
+LOGIN, TOKEN = r"(://)[^\s/@]*:[^\s/@]*@", r"\b(hf_|sk-(?:[a-z]+-)?)[A-Za-z0-9]{30,}\b"
 
 
 class Redactor:
@@ -29,12 +30,11 @@ class Redactor:
         folders = {
             one for job in jobs for one in (*job.manifest.roots, *job.manifest.media_roots, str(job.output.location))
         }
-        own = sorted((f"{one}/" for one in folders if len(one) > 1 and not one.startswith(("hf:", "http"))), key=len)[
-            ::-1
-        ]
+        own = sorted((one for one in folders if len(one) > 1 and not one.startswith(("hf:", "http"))), key=len)
         keys = [key for name in (KEY_VARIABLE, "HF_TOKEN") if len(key := os.environ.get(name, "").strip()) >= 8]
         # A folder's path is not looked for inside a word or a URL.
-        exact = [*(rf"(^|[\s\"'(\[=]){_literal(folder)}" for folder in own), *(f"(){_literal(key)}" for key in keys)]
+        exact = [rf"(^|[^\w/.-]|file://){_literal(folder)}(?:/|\b|$)" for folder in reversed(own)]
+        exact += [f"(){_literal(key)}" for key in keys]
         self._patterns, self.changed = [SIGNED_QUERY, LOGIN, TOKEN, *exact], set[str]()
 
     def text(self, text: str) -> str:
@@ -55,6 +55,8 @@ class Redactor:
             lengths = pc.list_value_length(array).fill_null(0)
             offsets = pa.concat_arrays([pa.array([0], lengths.type), pc.cumulative_sum(lengths)])
             return type(array).from_arrays(offsets, self._array(name, array.flatten()), kind, mask=array.is_null())
+        if kind.num_fields and "string" in str(kind):  # a rare kind, such as a map
+            return pa.array(self._value(name, array.to_pylist()), kind)
         if not (pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_dictionary(kind)):
             return array
         if pa.types.is_dictionary(kind):
@@ -64,6 +66,16 @@ class Redactor:
             clean = pc.replace_substring_regex(clean, pattern, r"\1")
         self.changed |= set() if clean.equals(array) else {name}
         return clean
+
+    def _value(self, name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._value(name, inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self._value(name, inner) for inner in value)
+        if isinstance(value, str) and (clean := self.text(value)) != value:
+            self.changed.add(name)
+            return clean
+        return value
 
 
 def card_of(results: JobResults, name: str, pattern: str, rows: int, statuses: Sequence[str]) -> str:
@@ -89,7 +101,11 @@ def _about(results: JobResults) -> Iterator[str]:
     is_path = bool(job.model_files) or job.model.startswith(("/", ".", "~"))  # a server may name its model by a path
     facts = {"model": os.path.split(job.model.rstrip("/"))[1] if is_path else job.model, "commit": job.commit}
     facts |= {"answered by": "a server"} if job.dtype == ON_A_SERVER else {"dtype": job.dtype}
-    inputs = [f"{text}, at {root.rpartition('@')[2]}" for text, root in results.manifest.pinned.items()]
+    inputs = [
+        f"{text}, at {root.rpartition('@')[2]}"
+        for text, root in results.manifest.pinned.items()
+        if text in results.manifest.inputs
+    ]
     yield from _fenced(
         json.dumps(
             {**{k: v for k, v in facts.items() if v}, "rows": dict(counts)} | ({"input": inputs} if inputs else {}),

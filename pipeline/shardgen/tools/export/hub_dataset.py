@@ -37,8 +37,8 @@ class HubDataset:
             raise BadJobError(f"-o must name a dataset as hf:OWNER/NAME, not {options.hub!r}")
         utils.disable_progress_bars()
         self._name, self._results, self._options, self._api = found[1], results, options, HfApi()
-        self._redactor, self.remarks = Redactor(results), list[str]()
-        made_of = [sorted(options.statuses), *(saved.metadata for saved in results.saved)]
+        self._redactor, self._has_changed = Redactor(results), False
+        made_of = [sorted(options.statuses), *((saved.file.entry, saved.metadata) for saved in results.saved)]
         self._folder = f"data/{hashlib.sha256(ascii(made_of).encode()).hexdigest()[:12]}"
         self._is_private, self._files = self._call(self._look)
         if not (self._is_private or options.public):
@@ -72,6 +72,16 @@ class HubDataset:
                 self._finish(paths, rows, uploaded)
         return len(paths)
 
+    def release(self, is_whole: bool) -> Iterator[str]:
+        """Makes it public if that was asked for, and yields what to tell the user."""
+        if self._options.public and self._is_private and is_whole:
+            self._call(lambda: self._api.update_repo_settings(self._name, repo_type="dataset", private=False))
+            self._is_private = False
+        if changed := ", ".join(sorted(self._redactor.changed)):
+            yield f"Local folders, tokens or the signatures of URLs were taken out of: {changed}."
+        visibility = "private" if self._is_private else "public"
+        yield f"The dataset is {visibility}, at {self._api.endpoint}/datasets/{self._name}"
+
     def _uploaded(self, path: str, local: Path) -> list[CommitOperationAdd]:
         """Nothing if the repository has that file."""
         added = CommitOperationAdd(path, local)
@@ -79,25 +89,20 @@ class HubDataset:
             self._call(lambda: self._api.preupload_lfs_files(self._name, [added], repo_type="dataset"))
         if not (is_new and added.path_or_fileobj):  # or the hub wants it inside the commit
             local.unlink()
+        self._has_changed |= is_new
         return [added] * is_new
 
     def _finish(self, paths: Sequence[str], rows: int, uploaded: list[CommitOperationAdd]) -> None:
         options = self._options
         card = card_of(self._results, self._name, f"{self._folder}/*/train-*.parquet", rows, options.statuses)
         # A card that already points here may have been edited since.
-        is_current = CARD in self._files and not options.overwrite
+        is_current = CARD in self._files and not (options.overwrite or self._has_changed)
         added = uploaded + ([] if is_current else [CommitOperationAdd(CARD, card.encode())])
         old = sorted(set(filter(OURS.fullmatch, self._files)) - set(paths), key=lambda path: self._folder not in path)
         room = FILES_A_COMMIT + 1 - len(added)
         self._commit("Publish the dataset", added, old[:room])
         for start in range(room, len(old), FILES_A_COMMIT):
             self._commit("Remove an earlier export", [], old[start : start + FILES_A_COMMIT])
-        if options.public and self._is_private:
-            self._call(lambda: self._api.update_repo_settings(self._name, repo_type="dataset", private=False))
-        address = f"{self._api.endpoint}/datasets/{self._name}"
-        self.remarks.append(f"The dataset is {'public' if options.public else 'private'}, at {address}")
-        if changed := ", ".join(sorted(self._redactor.changed)):
-            self.remarks.append(f"Local folders, tokens or the signatures of URLs were taken out of: {changed}.")
 
     def _commit(self, message: str, added: Sequence[CommitOperationAdd], deleted: Sequence[str] = ()) -> None:
         tries = count()
