@@ -39,13 +39,14 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
-def test_turn_pdfs_into_text(follow, tmp_path):
+def test_turn_pdfs_into_text(follow, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDGEN_PROCESSOR_OPTION", "do_image_splitting=false")  # these small pages need no more
     lines = ["The ferry leaves at nine.", "It calls at three islands."]
     put(
         tmp_path / "pdfs",
         {
             "report.pdf": pdf(
-                *(lambda page, line=line: page.drawString(40, 60, line) for line in lines), size=(400, 100)
+                *(lambda page, line=line: page.drawString(30, 180, line) for line in lines), size=(220, 220)
             )
         },
     )

@@ -4,8 +4,9 @@ import re
 from importlib.resources import files
 
 import pytest
-from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from support import tiny
 from support.jobs import put, read_folder
 from support.programs import free_ports
 from support.recipes import run_script, script_of
@@ -28,10 +29,13 @@ def test_text_and_conversations(job, tmp_path):
 
 
 def test_the_recipe_with_pictures(job, tmp_path, monkeypatch):
+    """With a copy of the model that takes a picture as one tile, and not as thirteen."""
     script = script_of("servers.md", "Caption a folder through a server").replace("\\\n", "")
-    (tmp_path / "photos").mkdir()
-    Image.open(files("skimage.data") / "chelsea.png").save(tmp_path / "photos/cat.png")
+    put(tmp_path / "photos", {"cat.png": (files("skimage.data") / "chelsea.png").read_bytes()})
     model = re.search(r"--model (\S+)", script)[1]
+    processor = AutoProcessor.from_pretrained(model)
+    processor.image_processor.do_image_splitting = False
+    tiny.save(tmp_path / model, AutoModelForImageTextToText.from_pretrained(model), processor)
     monkeypatch.chdir(tmp_path)
     with serving(model, port := free_ports(1)[0]):
         run_script(script.replace("localhost:8000", f"127.0.0.1:{port}"), tmp_path)

@@ -242,7 +242,7 @@ def test_the_recipe_goes_from_the_hub_to_the_hub_through_kills_and_429s(hub, tmp
     )
     run, export = (shlex.split(line)[1:] for line in script.replace("\\\n", "").splitlines())
     hub.limit = 11, 1
-    with started("captions", *run[1:], "--batch-size=1", "--checkpoint-seconds=0") as (process, events):
+    with started("captions/", *run[1:], "--batch-size=1", "--checkpoint-seconds=0") as (process, events):
         until(events, "checkpoint")
         os.killpg(process.pid, signal.SIGKILL)
     run_script(shlex.join(["shardgen", *run]), tmp_path)
