@@ -39,17 +39,11 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
-def test_turn_pdfs_into_text(follow, tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDGEN_PROCESSOR_OPTION", "do_image_splitting=false")  # these small pages need no more
+def test_turn_pdfs_into_text(follow, tmp_path):
+    """The pages are strips, which take five tiles and not thirteen."""
     lines = ["The ferry leaves at nine.", "It calls at three islands."]
-    put(
-        tmp_path / "pdfs",
-        {
-            "report.pdf": pdf(
-                *(lambda page, line=line: page.drawString(30, 180, line) for line in lines), size=(220, 220)
-            )
-        },
-    )
+    pages = (lambda page, line=line: page.drawString(40, 60, line) for line in lines)
+    put(tmp_path / "pdfs", {"report.pdf": pdf(*pages, size=(400, 100))})
     follow("Turn PDFs into text")
     assert [line for line in (tmp_path / "pdfs/report.md").read_text().splitlines() if line] == lines
 

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from shardgen import Generator, Request
+from shardgen.models.families import VISION_ENCODERS
 from support.jobs import run_command, write_shard
 from support.media import clip
 from support.oracle import assert_greedy, chat_inputs
@@ -75,12 +76,15 @@ def test_the_caption_is_the_models_own(captions):
     assert_greedy(model, inputs, captions["auto"].column("token_ids")[0])
 
 
-def test_a_real_idefics3_captions_through_the_general_route(tmp_path):
+@pytest.mark.parametrize("general_route", [False, True])
+def test_a_real_idefics3_captions(job, tmp_path, monkeypatch, general_route):
+    if general_route:
+        monkeypatch.delitem(VISION_ENCODERS, "idefics3")
     name, images = "HuggingFaceTB/SmolVLM-256M-Instruct", [photo("chelsea.png"), photo("coffee.png")]
-    shard = write_shard(tmp_path / "a.parquet", image=[image.read_bytes() for image in images])
-    flags = ["--input", shard, "--model", name, "--processor-option", "do_image_splitting=false", "--device", "cpu"]
-    outcome = run_command(tmp_path / "out", *flags, "--prompt", "What is this?", "--max-new-tokens", 16, "--token-ids")
-    assert outcome.events.named("model_loaded")[0]["engine"] == "continuous" and outcome.stderr == ""
+    write_shard(tmp_path / "in/a.parquet", image=[image.read_bytes() for image in images])
+    settings = {"model": name, "processor_option": {"do_image_splitting": False}, "prompt": "What is this?"}
+    outcome = job(**settings, max_new_tokens=16, token_ids=True)
+    assert outcome.events.named("model_loaded")[0]["engine"] == "continuous"
     assert re.search("cat.*(coffee|cup)", " ".join(outcome.column("generated_text")).lower(), re.S)
     model = transformers.Idefics3ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)

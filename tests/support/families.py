@@ -49,6 +49,7 @@ FAMILIES = {
     "llava with clip": partial(tiny.llava, "clip_vision_model"),
     "internvl": tiny.internvl,
     "smolvlm": tiny.smolvlm,
+    "idefics3": partial(tiny.smolvlm, idefics3=True),
     "qwen3.5": tiny.qwen3_5,
     "qwen3.5 moe": partial(tiny.qwen3_5, moe=True),
     "qwen3.5 ending in a delta layer": partial(tiny.qwen3_5, layer_types=["full_attention", "linear_attention"] * 2),

@@ -61,20 +61,19 @@ def text_model(family="llama", **changes):
     return randomised(transformers.AutoModelForCausalLM, config), tokenizer
 
 
-def smolvlm():
+def smolvlm(idefics3=False):
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     specials = ["<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
     tokenizer = byte_tokenizer(specials, chat_template=None)
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    processor = transformers.SmolVLMProcessor(
-        transformers.SmolVLMImageProcessor(**sizes),
-        tokenizer,
-        transformers.SmolVLMVideoProcessor(**sizes),
-        image_seq_len=4,
-        chat_template=PARTS_TEMPLATE,
-    )
+    common = {"image_seq_len": 4, "chat_template": PARTS_TEMPLATE}
+    if idefics3:
+        processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**sizes), tokenizer, **common)
+    else:
+        images, videos = transformers.SmolVLMImageProcessor(**sizes), transformers.SmolVLMVideoProcessor(**sizes)
+        processor = transformers.SmolVLMProcessor(images, tokenizer, videos, **common)
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.SmolVLMConfig(
+    config = (transformers.Idefics3Config if idefics3 else transformers.SmolVLMConfig)(
         text_config={"model_type": "llama", "vocab_size": len(tokenizer), "eos_token_id": 258, **TEXT_SIZES},
         vision_config={**vision, "image_size": 32, "patch_size": 8, "initializer_range": 0.2},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),

@@ -37,7 +37,7 @@ TEXT_MODELS: dict[str, Callable[[Any, Any, Backend], TextModel]] = {
 VISION_ENCODERS: dict[str, type[Vision]] = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", *QWEN_3_5), Qwen3VLVision),
     "qwen2_5_vl": Qwen25VLVision,
-    "smolvlm": SmolVLMVision,
+    **dict.fromkeys(("smolvlm", "idefics3"), SmolVLMVision),
     "gemma4": Gemma4Vision,
     "qwen3_asr": Qwen3ASRSound,
 }

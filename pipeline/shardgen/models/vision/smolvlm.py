@@ -1,4 +1,4 @@
-"""SmolVLM's tower: square tiles through SigLIP, and then transformers' connector."""
+"""SmolVLM's and Idefics3's tower: square tiles through SigLIP, and then transformers' connector."""
 
 from collections.abc import Sequence
 from itertools import repeat
