@@ -95,7 +95,9 @@ def against(shard: str, serve: str, dtype: str, runs: int) -> None:
             command = [*shlex.split(serve), settings["model"], "--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}"]
             with subprocess.Popen(command, stdout=sys.stderr, env=VLLM | os.environ) as server:
                 try:
-                    while server.poll() is None and not _is_up(url):
+                    while not _is_up(url):
+                        if server.poll() is not None:
+                            raise click.ClickException(f"the server exited {server.returncode} before it was ready")
                         time.sleep(1)
                     ends["server"].append(
                         timed_run([*flags, f"--endpoint={url}/v1", f"--output={folder}/server-{turn}"]).end
