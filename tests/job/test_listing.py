@@ -143,14 +143,16 @@ def test_a_worker_with_other_settings_or_inputs_does_not_join(ask, tmp_path, cha
 
 
 def test_a_worker_that_joins_knows_which_files_have_left_the_input(ask, tmp_path):
+    """The second shard has begun, so it keeps a row for each. The third has not, and drops them."""
     add(tmp_path, range(12))
-    write_shard(tmp_path / "t.parquet", image=[PICTURE] * 3)
-    settings = {"worker_count": 2, "shard_rows": 3, "max_failed": 1}
-    assert ask(input=[tmp_path / "in", tmp_path / "t.parquet"], limit=1, shard_rows=3).code == 0
-    settings["input"] = [tmp_path / "in/0", tmp_path / "in/2", tmp_path / "t.parquet"]
-    outcome = ask(on_event=while_at_work(lambda: ask(worker_index=1, **settings)), worker_index=0, **settings)
+    assert ask(limit=4, shard_rows=3).code == 0
+    settings, joined = {"worker_count": 2, "max_failed": 1, "input": [tmp_path / "in/0", tmp_path / "in/2"]}, []
+    join = while_at_work(lambda: joined.append(ask(worker_index=1, **settings)))
+    outcome = ask(on_event=join, worker_index=0, **settings)
+    assert outcome.code == 0  # though the other worker has replaced a result file among the job's first rows
+    assert joined[0].events.named("listing_joined") and joined[0].events[-1]["counts"]["invalid"] == 2
     left = [row["id"] for row in outcome.table.to_pylist() if row["status"] != "ok"]
-    assert len(outcome.table) == 15 and left == [f"1/{number:03}.png" for number in (1, 4, 7, 10)]
+    assert len(outcome.table) == 10 and left == ["1/001.png", "1/004.png"]
 
 
 def test_a_lost_list_of_members_is_an_error_and_no_empty_shard(ask, tmp_path):

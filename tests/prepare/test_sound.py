@@ -167,7 +167,9 @@ def test_sound_that_could_not_be_heard_whole_is_refused(gemma):
 def test_silence_is_not_asked_about(gemma):
     sound = wav(np.concatenate([tones(0, 0.9), np.zeros(41600), tones(1, 0.5)]))
     result = Generator(*gemma, max_new_tokens=1, split=1).generate([Request("a", audio=sound)])[0]
-    assert [part["cause"] == "blank" for part in result.parts] == [False, True, True, False]
+    unasked = [part["cause"] for part in result.parts if not part["prompt_tokens"]]
+    assert [bool(part["prompt_tokens"]) for part in result.parts] == [True, False, False, True]
+    assert unasked == ["blank"] * 2
 
 
 @pytest.mark.parametrize("make", [tiny.text_model, tiny.qwen3_5, tiny.gemma4])

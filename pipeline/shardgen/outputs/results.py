@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from shardgen.causes import Cause
 from shardgen.errors import BadJobError, is_transient
-from shardgen.inputs.readers.base import ENDPOINT, python_rows
+from shardgen.inputs.readers.base import ENDPOINT, python_rows, read_as
 from shardgen.inputs.readers.parquet import opened, read_batches
 from shardgen.outputs.answers import RowResult, result_columns
 from shardgen.outputs.folder import ListedFile, OutputFolder
@@ -118,9 +118,10 @@ def read_reads(saved: SavedFile) -> Iterator[tuple[int, list[FileRead]]]:
     with opened(*saved.file) as file:
         end = saved.file.entry.size - 8 - file.metadata.serialized_size
         packed = saved.file.location.read(end - int(file.metadata.metadata[READS_KEY]), end)
-    for line in gzip.GzipFile(fileobj=io.BytesIO(packed)):
-        index, reads = json.loads(line)
-        yield index, [FileRead(*read) for read in reads]
+    with read_as("a result file", *saved.file):  # another worker may have replaced it since it was listed
+        for line in gzip.GzipFile(fileobj=io.BytesIO(packed)):
+            index, reads = json.loads(line)
+            yield index, [FileRead(*read) for read in reads]
 
 
 def read_results(saved: SavedFile) -> Iterator[tuple[int, RowResult]]:
